@@ -1,0 +1,7 @@
+#include "command.h"
+
+namespace fpemu::cli {
+
+std::vector<Command> CaseCommands() { return {}; }
+
+}  // namespace fpemu::cli

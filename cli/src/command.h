@@ -1,0 +1,52 @@
+// A command as data. Only main.cc knows the argument parser.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fpemu::cli {
+
+// The exit status. An Error that a command throws makes it 2.
+inline constexpr int kPassed = 0;
+inline constexpr int kFailed = 1;
+
+struct Option {
+  // "--unit", "-o,--output", or a bare word for a positional argument. Values are looked up by the
+  // last name without its dashes.
+  std::string names;
+  std::string value;  // what help shows for the value; empty for a switch
+  std::string help;
+  bool required = false;
+  bool repeats = false;
+};
+
+class Arguments {
+ public:
+  explicit Arguments(std::map<std::string, std::vector<std::string>> given)
+      : given_(std::move(given)) {}
+
+  bool Has(const std::string& name) const { return !All(name).empty(); }
+  const std::vector<std::string>& All(const std::string& name) const { return given_.at(name); }
+  std::optional<std::string> Get(const std::string& name) const {
+    return Has(name) ? std::optional(All(name).back()) : std::nullopt;
+  }
+
+ private:
+  std::map<std::string, std::vector<std::string>> given_;
+};
+
+struct Command {
+  std::string name;
+  std::string help;
+  std::vector<Option> options;
+  std::function<int(const Arguments&)> run;
+};
+
+std::vector<Command> CaseCommands();
+std::vector<Command> DeviceCommands();
+std::vector<Command> FormatCommands();
+
+}  // namespace fpemu::cli

@@ -1,0 +1,94 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+#include <new>
+
+#include "command.h"
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
+
+namespace fpemu::cli {
+namespace {
+
+constexpr int kUnusable = 2;
+
+std::vector<Command> AllCommands() {
+  std::vector<Command> all;
+  for (const auto& group : {CaseCommands(), DeviceCommands(), FormatCommands()}) {
+    all.insert(all.end(), group.begin(), group.end());
+  }
+  return all;
+}
+
+std::string KeyOf(const Option& option) {
+  const std::string last = option.names.substr(option.names.rfind(',') + 1);
+  return last.substr(last.find_first_not_of('-'));
+}
+
+// Lets --SFA_Layout stand for --sfa-layout.
+std::string CanonicalFlag(std::string word) {
+  if (!word.starts_with("--")) return word;
+  const size_t length = std::min(word.find('='), word.size());
+  std::string flag = CanonicalName(word.substr(0, length));
+  std::ranges::replace(flag, '_', '-');
+  return word.replace(0, length, flag);
+}
+
+CLI::Option* Declare(CLI::App& app, const Option& option) {
+  if (option.value.empty()) return app.add_flag(option.names)->description(option.help);
+  CLI::Option* added = app.add_option(option.names)->description(option.help);
+  added->type_name(option.value)->required(option.required);
+  if (option.repeats && added->get_positional()) added->expected(1, -1)->allow_extra_args();
+  if (option.repeats) added->take_all();
+  return added;
+}
+
+int Run(int argc, char** argv) {
+  CLI::App app(
+      "Computes the exact bits that a GPU's matrix unit gives, and checks kernels by them.",
+      "fpemu");
+  app.set_version_flag("--version", "fpemu " FPEMU_VERSION);
+  app.require_subcommand(0, 1);
+  const std::vector<Command> commands = AllCommands();
+  std::map<std::string, std::map<std::string, CLI::Option*>> declared;
+  for (const Command& command : commands) {
+    CLI::App* parser = app.add_subcommand(command.name, command.help);
+    for (const Option& option : command.options) {
+      declared[command.name][KeyOf(option)] = Declare(*parser, option);
+    }
+  }
+  if (argc > 1 && argv[1][0] != '-' && !declared.contains(argv[1])) {
+    FailUnknownName("command", argv[1], NamesOf(commands));
+  }
+  std::vector<std::string> reversed;
+  for (int i = argc - 1; i > 0; --i) reversed.push_back(CanonicalFlag(argv[i]));
+  try {
+    app.parse(reversed);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? kPassed : kUnusable;
+  }
+  for (const Command& command : commands) {
+    if (!app.got_subcommand(command.name)) continue;
+    std::map<std::string, std::vector<std::string>> given;
+    for (const auto& [key, option] : declared[command.name]) given[key] = option->results();
+    const int status = command.run(Arguments(std::move(given)));
+    if (std::fflush(stdout) != 0) Fail("cannot write to standard output");
+    return status;
+  }
+  std::fputs(app.help().c_str(), stderr);
+  return kUnusable;
+}
+
+}  // namespace
+}  // namespace fpemu::cli
+
+int main(int argc, char** argv) {
+  try {
+    return fpemu::cli::Run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("fpemu: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "fpemu: %s\n", error.what());
+  }
+  return fpemu::cli::kUnusable;
+}

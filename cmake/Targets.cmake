@@ -1,0 +1,49 @@
+# Each folder is one library with include/ and src/, and may have tests/ and bench/.
+
+# A fused multiply-add that the source did not ask for would change results.
+function(fpemu_options target)
+  target_compile_options(${target} PRIVATE
+                         $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
+                         -ffp-contract=off>)
+endfunction()
+
+# The library fpemu::<name>, from src/ of the current folder and any further sources.
+function(fpemu_library name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+  add_library(fpemu_${name} STATIC ${sources} ${ARGN})
+  add_library(fpemu::${name} ALIAS fpemu_${name})
+  target_compile_features(fpemu_${name} PUBLIC cxx_std_20)
+  target_include_directories(fpemu_${name} PRIVATE src
+                             PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  fpemu_options(fpemu_${name})
+endfunction()
+
+# The program <name>_test, from tests/ of the current folder. Each test case is one CTest test.
+function(fpemu_tests name)
+  if(NOT FPEMU_TESTS)
+    return()
+  endif()
+  file(GLOB sources CONFIGURE_DEPENDS tests/*.cc)
+  add_executable(${name}_test ${sources})
+  target_link_libraries(${name}_test PRIVATE fpemu_testing ${ARGN})
+  target_include_directories(${name}_test PRIVATE src)
+  fpemu_options(${name}_test)
+  # Test bodies gain nothing from full optimisation, and take much longer to compile with it.
+  target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  set(list_file ${CMAKE_CURRENT_BINARY_DIR}/${name}_test_list.cmake)
+  file(GENERATE OUTPUT ${list_file} CONTENT
+       "include(\"${PROJECT_SOURCE_DIR}/cmake/ListTests.cmake\")
+fpemu_list_tests(${name} \"$<TARGET_FILE:${name}_test>\")\n")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${list_file})
+endfunction()
+
+# The program <name>_bench, from bench/ of the current folder.
+function(fpemu_benchmarks name)
+  if(NOT FPEMU_BENCHMARKS)
+    return()
+  endif()
+  file(GLOB sources CONFIGURE_DEPENDS bench/*.cc)
+  add_executable(${name}_bench ${sources})
+  target_link_libraries(${name}_bench PRIVATE benchmark::benchmark ${ARGN})
+  fpemu_options(${name}_bench)
+endfunction()
