@@ -1,0 +1,70 @@
+// What computes outputs. All engines give the same bits.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fpemu/emu/arithmetic.h"
+#include "fpemu/emu/problem.h"
+#include "fpemu/formats/progress.h"
+
+namespace fpemu {
+
+struct Range {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  int64_t end() const { return first + count; }
+};
+
+struct Position {
+  int64_t batch = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+
+  auto operator<=>(const Position&) const = default;
+};
+
+// A box of outputs, which are numbered in row-major order.
+struct Window {
+  Range batches;
+  Range rows;
+  Range columns;
+
+  int64_t size() const { return batches.count * rows.count * columns.count; }
+  // Of the rows of all its batches.
+  int64_t lines() const { return batches.count * rows.count; }
+  Position LineStart(int64_t line) const {
+    return {batches.first + line / rows.count, rows.first + line % rows.count, columns.first};
+  }
+};
+
+Window WholeOutput(const Problem& problem);
+// Covers the output with windows of bounded size and work.
+std::vector<Window> Windows(const Problem& problem);
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  // As reports name it: "cpu", "cuda" or "vulkan".
+  virtual std::string device() const = 0;
+  // Writes the window's outputs, as codes of problem.out_format. Fails if the engine does not
+  // cover the arithmetic.
+  virtual void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
+                   std::span<uint32_t> codes) = 0;
+};
+
+// SIMD, on all of OpenMP's threads.
+std::unique_ptr<Engine> MakeCpuEngine();
+// The scalar definition, one output at a time.
+std::unique_ptr<Engine> MakeReferenceEngine();
+
+// The whole tensor `out`.
+Tensor Emulate(const Problem& problem, const Arithmetic& arithmetic, Engine& engine,
+               const Progress& progress = {});
+
+}  // namespace fpemu

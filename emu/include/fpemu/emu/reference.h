@@ -1,0 +1,20 @@
+// Single outputs by the scalar definition.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "fpemu/emu/arithmetic.h"
+#include "fpemu/emu/engine.h"
+
+namespace fpemu {
+
+// Dot (path.h) on two rows of factors.
+float ReferenceSum(const Datapath& datapath, const Path& path, std::span<const Unpacked> a,
+                   std::span<const Unpacked> b, float acc);
+
+// The initial accumulator of one output.
+float AccAt(const Problem& problem, const Position& at);
+
+}  // namespace fpemu

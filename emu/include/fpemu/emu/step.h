@@ -1,0 +1,278 @@
+// One step of each accumulation algorithm, in integers. This is the definition: every fast path
+// must give these bits. `A` and `B` are anything that yields an Unpacked factor from [k]. The
+// accumulator `c` and the result are codes of the datapath's accumulator format.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "fpemu/emu/datapath.h"
+
+namespace fpemu {
+
+// Below the exponent of any term.
+inline constexpr int kNoExponent = -8000;
+
+// value * 2^shift, rounded toward minus infinity.
+constexpr int64_t ShiftFloor(int64_t value, int shift) {
+  return shift >= 0 ? value << (shift < 63 ? shift : 63) : value >> (shift > -63 ? -shift : 63);
+}
+
+// value * 2^shift, rounded toward zero.
+constexpr int64_t ShiftCut(int64_t value, int shift) {
+  const int64_t magnitude = ShiftFloor(value < 0 ? -value : value, shift);
+  return value < 0 ? -magnitude : magnitude;
+}
+
+// The NaNs and infinities among the terms of a sum.
+class NonFinite {
+ public:
+  constexpr void Add(const Unpacked& term) {
+    if (term.kind == Kind::kNan) seen_ = kBoth;
+    if (term.kind == Kind::kInfinite) AddInfinity(term.negative);
+  }
+  constexpr void AddInfinity(bool negative) { seen_ |= negative ? kMinus : kPlus; }
+  constexpr void AddProduct(const Unpacked& a, const Unpacked& b) {
+    if (a.kind == Kind::kFinite && b.kind == Kind::kFinite) return;
+    if (MakesNan(a) || MakesNan(b)) seen_ = kBoth;
+    AddInfinity(a.negative != b.negative);
+  }
+
+  constexpr bool any() const { return seen_ != 0; }
+  constexpr uint32_t Code(const FloatFormat& format) const {
+    return seen_ == kBoth ? NanCode(format) : OverflowCode(format, seen_ == kMinus);
+  }
+
+ private:
+  enum : uint8_t { kPlus = 1, kMinus = 2, kBoth = 3 };
+
+  // ...when the other factor is not finite.
+  static constexpr bool MakesNan(const Unpacked& x) {
+    return x.kind == Kind::kNan || (x.kind == Kind::kFinite && x.significand == 0);
+  }
+
+  int seen_ = 0;
+};
+
+// The last act of T and G: sum * 2^exponent into the accumulator. Unlike IEEE 754, cutting toward
+// zero overflows to infinity, and no result is -0.
+constexpr uint32_t ConvertSum(const Datapath& unit, int64_t sum, int exponent) {
+  const FloatFormat& format = unit.accumulator;
+  const bool half = format.mantissa_bits == 10;
+  uint32_t code = Round(format, sum < 0, sum < 0 ? -sum : sum, exponent,
+                        half ? Rounding::kNearestEven : Rounding::kTowardZero);
+  code &= ~0U << (format.mantissa_bits - unit.result_bits);
+  return code == SignBit(format) ? 0 : code;
+}
+
+// Algorithms T (Group = 1) and G (Group = 16) on the products [first, first + count). A term is the
+// exact sum of one group. Each is cut onto a grid below the largest nominal exponent, and they are
+// added exactly.
+template <int Group, typename A, typename B>
+constexpr uint32_t AlignedStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+                               int count, uint32_t c_code) {
+  const Unpacked c = Unpack(unit.accumulator, c_code);
+  NonFinite specials;
+  specials.Add(c);
+  int lead = c.significand != 0 && c.exponent > unit.min_exponent ? c.exponent : unit.min_exponent;
+  // Any non-zero product has a say, also one that its group cancels.
+  for (int64_t k = first; k < first + count; ++k) {
+    const Unpacked x = a[k];
+    const Unpacked y = b[k];
+    specials.AddProduct(x, y);
+    const int nominal = x.significand * y.significand != 0 ? x.exponent + y.exponent : kNoExponent;
+    lead = nominal > lead ? nominal : lead;
+  }
+  if (specials.any()) return specials.Code(unit.accumulator);
+
+  const int grid = lead - unit.grid_bits;
+  const int product_grid = grid + unit.fraction_bits();
+  int64_t sum = ShiftCut(c.significand, c.exponent - unit.accumulator.mantissa_bits - grid);
+  for (int64_t k = first; k < first + count; k += Group) {
+    int32_t term = 0;
+    for (int i = 0; i < Group; ++i) term += a[k + i].significand * b[k + i].significand;
+    sum += ShiftCut(term, a[k].exponent + b[k].exponent - product_grid);
+  }
+  return ConvertSum(unit, sum, grid);
+}
+
+// An IEEE addition of two codes of f32 or f16. Going through f32 cannot round f16 twice.
+constexpr uint32_t AddCodes(const FloatFormat& format, uint32_t x, uint32_t y) {
+  return Encode(format,
+                static_cast<float>(Decode(format, x)) + static_cast<float>(Decode(format, y)));
+}
+
+// The factors of one instruction at the positions 4i + offset and 4i + offset + 1.
+template <typename Row>
+struct EveryOtherPair {
+  const Row& row;
+  int64_t first;
+  int count;
+  int offset;
+
+  constexpr Unpacked operator[](int64_t i) const {
+    const int64_t k = i / 2 * 4 + i % 2 + offset;
+    return k < count ? row[first + k] : Unpacked{};
+  }
+};
+
+// Algorithm H: two T steps from zero on interleaved halves, then an ordinary addition of C.
+template <typename A, typename B>
+constexpr uint32_t HalvedStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+                              int count, uint32_t c_code) {
+  uint32_t sum = 0;
+  for (int offset = 0; offset < 4; offset += 2) {
+    sum = AlignedStep<1>(unit, EveryOtherPair<A>{a, first, count, offset},
+                         EveryOtherPair<B>{b, first, count, offset}, 0, unit.step / 2, sum);
+  }
+  return AddCodes(unit.accumulator, sum, c_code);
+}
+
+// Algorithms R (Sets = 1) and R8 (Sets = 2: even and odd k apart). The products are added without
+// C; from then on, bits are dropped toward minus infinity until the last rounding.
+template <int Sets, typename A, typename B>
+constexpr uint32_t RoundedStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+                               int count, uint32_t c_code) {
+  constexpr int kGuardBits = 8;
+  constexpr int kKeptBits = 31;
+  const Unpacked c = Unpack(unit.accumulator, c_code);
+  NonFinite specials;
+  specials.Add(c);
+  int leads[2] = {kNoExponent, kNoExponent};
+  for (int i = 0; i < count; ++i) {
+    const Unpacked x = a[first + i];
+    const Unpacked y = b[first + i];
+    specials.AddProduct(x, y);
+    const int32_t product = x.significand * y.significand;
+    if (product == 0) continue;
+    const int nominal = x.exponent + y.exponent;
+    if (nominal > leads[i % Sets]) leads[i % Sets] = nominal;
+    if (BitWidth(product < 0 ? -product : product) + nominal - unit.fraction_bits() > 128) {
+      specials.AddInfinity(product < 0);
+    }
+  }
+  if (specials.any()) return specials.Code(unit.accumulator);
+
+  int64_t sums[2] = {0, 0};
+  for (int i = 0; i < count; ++i) {
+    const Unpacked x = a[first + i];
+    const Unpacked y = b[first + i];
+    const int shift = x.exponent + y.exponent - leads[i % Sets] + unit.grid_bits;
+    sums[i % Sets] += ShiftCut(x.significand * y.significand, shift - unit.fraction_bits());
+  }
+  const int product_lead = leads[0] > leads[1] ? leads[0] : leads[1];
+  const int64_t products =
+      ShiftFloor(sums[0], leads[0] - product_lead) + ShiftFloor(sums[1], leads[1] - product_lead);
+
+  const int lead = product_lead > c.exponent ? product_lead : c.exponent;
+  const bool c_vanishes = Sets == 2 && c.exponent < lead - unit.grid_bits - 1;
+  const int c_shift = c.exponent - unit.accumulator.mantissa_bits + unit.grid_bits - lead;
+  int64_t sum = ShiftFloor(products, product_lead - lead + kGuardBits) +
+                (c_vanishes ? 0 : ShiftFloor(c.significand, c_shift) << kGuardBits);
+  int exponent = lead - unit.grid_bits - kGuardBits;
+
+  const int top = BitWidth(sum < 0 ? -sum : sum) - 1 + exponent;
+  const int lowest = MinExponent(unit.accumulator);
+  const int excess = (top > lowest ? top : lowest) - kKeptBits - exponent;
+  if (excess > 0) {
+    sum = ShiftFloor(sum, -excess);
+    exponent += excess;
+  }
+  return Round(unit.accumulator, sum < 0, sum < 0 ? -sum : sum, exponent);
+}
+
+// The unit `fp32`: one fused multiply-add for each product.
+template <typename A, typename B>
+FPEMU_HOST_DEVICE uint32_t FusedSteps(const Datapath& unit, const A& a, const B& b, int64_t first,
+                                      int count, uint32_t c_code) {
+  auto sum = std::bit_cast<float>(c_code);
+  for (int64_t k = first; k < first + count; ++k) {
+    sum = fmaf(static_cast<float>(ValueOf(a[k], unit.a.fraction_bits())),
+               static_cast<float>(ValueOf(b[k], unit.b.fraction_bits())), sum);
+  }
+  return Encode(unit.accumulator, sum);
+}
+
+// One step of any algorithm but kExact, on at most unit.step products.
+template <typename A, typename B>
+FPEMU_HOST_DEVICE uint32_t Step(const Datapath& unit, const A& a, const B& b, int64_t first,
+                                int count, uint32_t c) {
+  switch (unit.algorithm) {
+    case Algorithm::kT:
+      return AlignedStep<1>(unit, a, b, first, count, c);
+    case Algorithm::kG:
+      return AlignedStep<kGroupSize>(unit, a, b, first, count, c);
+    case Algorithm::kH:
+      return HalvedStep(unit, a, b, first, count, c);
+    case Algorithm::kR:
+      return RoundedStep<1>(unit, a, b, first, count, c);
+    case Algorithm::kR8:
+      return RoundedStep<2>(unit, a, b, first, count, c);
+    default:
+      return FusedSteps(unit, a, b, first, count, c);
+  }
+}
+
+// The unit `exact`: a fixed-point number wide enough for any sum of products of any two formats.
+class ExactSum {
+ public:
+  constexpr void Add(const Unpacked& term, int fraction_bits) {
+    specials_.Add(term);
+    Add(term.significand, term.exponent - fraction_bits);
+  }
+
+  constexpr void AddProduct(const Unpacked& a, const Unpacked& b, int fraction_bits) {
+    specials_.AddProduct(a, b);
+    Add(int64_t{a.significand} * b.significand, a.exponent + b.exponent - fraction_bits);
+  }
+
+  // Rounded once, to nearest even. A sum of zero is +0.
+  constexpr uint32_t Result(const FloatFormat& format) const {
+    if (specials_.any()) return specials_.Code(format);
+    int64_t carry = 0;
+    for (const int64_t limb : limbs_) carry = (carry + limb) >> kLimbBits;
+    const bool negative = carry < 0;
+    // Keep the three leading digits of the magnitude, and whether anything lies below them.
+    uint64_t window = 0;
+    uint64_t leading = 0;
+    int leading_limb = 0;
+    bool dropped = false;
+    bool sticky = false;
+    carry = 0;
+    for (int i = 0; i < kLimbs; ++i) {
+      carry += negative ? -limbs_[i] : limbs_[i];
+      const auto digit = static_cast<uint64_t>(carry & kLimbMask);
+      carry >>= kLimbBits;
+      dropped = dropped || (window & kLimbMask) != 0;
+      window = window >> kLimbBits | digit << (2 * kLimbBits);
+      if (digit == 0) continue;
+      leading = window;
+      leading_limb = i;
+      sticky = dropped;
+    }
+    return Round(format, negative, leading | (sticky ? 1 : 0),
+                 (leading_limb - 2) * kLimbBits + kLowestExponent);
+  }
+
+ private:
+  // Products lie between 2^-298 (f32 subnormals) and 2^286 (MXFP8 at the largest scales). A limb
+  // takes less than 2^32 at a time, so 2^31 additions need no carries.
+  static constexpr int kLowestExponent = -304;
+  static constexpr int kLimbBits = 16;
+  static constexpr int kLimbs = 40;
+  static constexpr int64_t kLimbMask = (1 << kLimbBits) - 1;
+
+  // |value| < 2^48
+  constexpr void Add(int64_t value, int exponent) {
+    const auto position = static_cast<unsigned>(exponent - kLowestExponent);
+    const int64_t shifted = value << (position % kLimbBits);
+    limbs_[position / kLimbBits] += shifted & 0xFFFFFFFF;
+    limbs_[position / kLimbBits + 2] += shifted >> 32;
+  }
+
+  int64_t limbs_[kLimbs] = {};
+  NonFinite specials_;
+};
+
+}  // namespace fpemu

@@ -1,0 +1,70 @@
+#include "fpemu/emu/engine.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "fpemu/emu/parallel.h"
+
+namespace fpemu {
+namespace {
+
+// Equal pieces of at most `most`, as near as whole layout tiles allow.
+int64_t PieceSize(int64_t size, int64_t most) {
+  constexpr int64_t kTile = 128;
+  if (size <= most) return size;
+  const int64_t pieces = (size + most - 1) / most;
+  return ((size + pieces - 1) / pieces + kTile - 1) / kTile * kTile;
+}
+
+}  // namespace
+
+Window WholeOutput(const Problem& problem) {
+  return {{0, problem.batch}, {0, problem.m}, {0, problem.n}};
+}
+
+std::vector<Window> Windows(const Problem& problem) {
+  // Small enough to bound memory and to move a progress bar, large enough to keep threads busy.
+  constexpr int64_t kMostOutputs = int64_t{1} << 22;
+  const int64_t most_products = int64_t{ThreadCount()} << 33;
+  const int64_t most = std::clamp<int64_t>(most_products / problem.k, 1 << 16, kMostOutputs);
+  const auto side = static_cast<int64_t>(std::sqrt(most));
+  const int64_t rows = PieceSize(problem.m, std::max(side, most / problem.n));
+  const int64_t columns = PieceSize(problem.n, most / rows);
+  const int64_t batches = std::max<int64_t>(1, most / (problem.m * problem.n));
+  std::vector<Window> windows;
+  for (int64_t l = 0; l < problem.batch; l += batches) {
+    for (int64_t r = 0; r < problem.m; r += rows) {
+      for (int64_t c = 0; c < problem.n; c += columns) {
+        windows.push_back({{l, std::min(batches, problem.batch - l)},
+                           {r, std::min(rows, problem.m - r)},
+                           {c, std::min(columns, problem.n - c)}});
+      }
+    }
+  }
+  return windows;
+}
+
+Tensor Emulate(const Problem& problem, const Arithmetic& arithmetic, Engine& engine,
+               const Progress& progress) {
+  const NewTensor out(DTypeOf(problem.out_format), problem.out_shape);
+  const int bytes = out.tensor.item_bytes();
+  const int64_t step = problem.out_placement.column.modes[0].stride * bytes;
+  std::vector<uint32_t> codes;
+  int64_t done = 0;
+  for (const Window& window : Windows(problem)) {
+    if (progress) progress("emulating", static_cast<double>(done) / problem.outputs());
+    codes.resize(window.size());
+    engine.Run(problem, arithmetic, window, codes);
+    const uint32_t* code = codes.data();
+    for (int64_t line = 0; line < window.lines(); ++line) {
+      const Position at = window.LineStart(line);
+      uint8_t* to = out.data + problem.out_placement.Offset(at.batch, at.row, at.column) * bytes;
+      for (int64_t i = 0, n = window.columns.count; i < n; ++i)
+        StoreItem(to + i * step, bytes, *code++);
+    }
+    done += window.size();
+  }
+  return out.tensor;
+}
+
+}  // namespace fpemu

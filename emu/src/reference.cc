@@ -1,0 +1,53 @@
+#include "fpemu/emu/reference.h"
+
+#include <bit>
+
+#include "fpemu/emu/parallel.h"
+#include "fpemu/emu/row_reader.h"
+
+namespace fpemu {
+namespace {
+
+class ReferenceEngine : public Engine {
+ public:
+  std::string device() const override { return "cpu"; }
+
+  void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
+           std::span<uint32_t> codes) override {
+    const Plan plan = MakePlan(problem, arithmetic);
+    const RowReader a(problem.a, plan.datapath.a, problem.k);
+    std::vector<RowReader> b;
+    b.reserve(problem.branches.size());
+    for (const Branch& branch : problem.branches)
+      b.emplace_back(branch.b, plan.datapath.b, problem.k);
+    ParallelFor(window.lines(), [&](int64_t line, int /*thread*/) {
+      Position at = window.LineStart(line);
+      const std::vector<Unpacked> row = a.Read(at.batch, at.row);
+      for (int64_t i = 0; i < window.columns.count; ++i, ++at.column) {
+        const auto sum = [&](const RowReader& reader) {
+          return ReferenceSum(plan.datapath, plan.path, row, reader.Read(at.batch, at.column),
+                              AccAt(problem, at));
+        };
+        EpilogueInputs inputs = EpilogueInputsAt(problem, at.batch, at.row, at.column);
+        inputs.sum = sum(b.front());
+        if (problem.dual()) inputs.sum2 = sum(b.back());
+        codes[line * window.columns.count + i] = Finish(plan.epilogue, inputs);
+      }
+    });
+  }
+};
+
+}  // namespace
+
+float ReferenceSum(const Datapath& datapath, const Path& path, std::span<const Unpacked> a,
+                   std::span<const Unpacked> b, float acc) {
+  return Dot(datapath, path, a.data(), b.data(), std::ssize(a), acc);
+}
+
+float AccAt(const Problem& problem, const Position& at) {
+  return problem.acc ? std::bit_cast<float>(problem.acc->At(at.batch, at.row, at.column)) : 0;
+}
+
+std::unique_ptr<Engine> MakeReferenceEngine() { return std::make_unique<ReferenceEngine>(); }
+
+}  // namespace fpemu
