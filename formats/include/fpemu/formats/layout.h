@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "fpemu/formats/placement.h"
 #include "fpemu/formats/tensor.h"
@@ -24,9 +25,15 @@ struct Layout {
   std::string_view summary;
   LayoutUse use = LayoutUse::kAny;
   // Slowest first. `rS:N` is the digit (row / S) % N, and `rS:*` is row / S. Likewise `c`.
+  // H stands for half the number of rows.
   std::string_view digits;
   Multiple rows;
   Multiple columns;
+  // The shape that its library gives it, from the padded sizes R and C. The batch size L goes in
+  // front unless it is named.
+  std::string_view stored_shape = "R C";
+  // What its library writes into padding; nothing where that is left undefined (fpemu writes 0).
+  std::optional<uint8_t> fill = 0;
   // Bits move within or between bytes too, so no Placement finds an element: use FromLayout.
   bool moves_bits = false;
 };
@@ -40,13 +47,42 @@ bool Fits(const Layout& layout, int64_t rows, int64_t columns);
 // Where its items go. `batch_stride` is the padded size of one matrix. Fails unless it fits.
 Placement Place(const Layout& layout, int64_t rows, int64_t columns);
 
+// The digit (index / step) % size of the row or the column, which adds digit * stride to the
+// offset.
+struct Digit {
+  bool of_row = true;
+  int64_t step = 1;
+  int64_t size = 1;
+  int64_t stride = 0;
+};
+
+// Slowest first, for a matrix of this size. Fails unless it fits.
+std::vector<Digit> Digits(const Layout& layout, int64_t rows, int64_t columns);
+int64_t Padded(const Multiple& multiple, int64_t size);
+// The shape that ToLayout gives a tensor of `shape`.
+Shape StoredShape(const Layout& layout, const Shape& shape);
+
+// The item at an offset. It is padding if it lies outside the matrix.
+struct Position {
+  int64_t row = 0;
+  int64_t column = 0;
+};
+Position Locate(const Layout& layout, int64_t rows, int64_t columns, int64_t offset);
+
 // [R, C] or [L, R, C] into the layout, with padding, in the shape that its library gives it.
 Tensor ToLayout(const Tensor& matrix, const Layout& layout);
 // The way back, to `shape`: [R, C] or [L, R, C]. `stored` may have any shape of the right size.
 Tensor FromLayout(const Tensor& stored, const Layout& layout, const Shape& shape);
 
+// The same into memory of the caller's, which has room for the result.
+void ToLayout(const Tensor& matrix, const Layout& layout, uint8_t* stored);
+void FromLayout(const Tensor& stored, const Layout& layout, const Shape& shape, uint8_t* matrix);
+
 // GPU MODE's view of `blocked_128x4` scales has the shape [32, 4, R / 128, 4, C / 4, L]. For a
 // tensor of such a shape, with any strides, this says where (l, r, c) lies.
 std::optional<Placement> PlaceSixDimensionalView(const Tensor& view);
+// That view of the scales [L, R, C], and its bytes in `blocked_128x4` order.
+Tensor ToSixDimensionalView(const Tensor& scales);
+Tensor BlockedBytesOfView(const Tensor& view);
 
 }  // namespace fpemu

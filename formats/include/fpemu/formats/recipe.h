@@ -4,8 +4,10 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "fpemu/formats/block_format.h"
+#include "fpemu/formats/recipe_rules.h"
 #include "fpemu/formats/tensor.h"
 
 namespace fpemu {
@@ -14,14 +16,22 @@ struct Recipe {
   std::string_view name;
   std::string_view summary;
   BlockFormat format;
+  ElementRules element;
+  MxRules mx;  // where scales are e8m0
+  NvRules nv;  // where they are not
 };
 
 std::span<const Recipe> Recipes();
 const Recipe& FindRecipe(std::string_view name);
 
-// NVFP4's second level of scaling, in the form in which the recipe's library keeps it.
+// NVFP4's second level of scaling, in the form in which the recipe's library keeps it. A number and
+// its reciprocal do not convert exactly, so the form is part of the value.
 struct GlobalScale {
   float stored = 1;
+  GlobalForm form = GlobalForm::kMultiplier;
+  float range = kNvfp4Range;  // for kAmax
+  // If not empty, these replace `stored`: one for each matrix of a stack of experts.
+  std::vector<float> per_matrix;
 
   // What the values of codes and block scales are multiplied by.
   float Multiplier() const;
@@ -32,13 +42,32 @@ struct Quantized {
   Tensor codes;   // [..., K / 2] U8 for FP4, else [..., K]
   Tensor scales;  // [..., K / block], row-major
   std::optional<GlobalScale> global;
+  int64_t nonfinite_blocks = 0;  // how many blocks of the source held a NaN or an infinity
+
+  // [..., K]
+  Shape shape() const;
 };
 
 struct QuantizeOptions {
-  std::optional<float> amax;  // stands in for the largest magnitude of the tensor
+  std::optional<float> amax;    // stands in for the largest magnitude of the tensor
+  std::optional<float> global;  // stands in for the global scale, in the recipe's own form
 };
 
-// `x` is F32, BF16 or F16. Blocks run along its last dimension.
+// `x` is F32, BF16 or F16. Blocks run along its last dimension, except under a recipe with
+// `nv.hadamard`, which quantizes HadamardTransform(x).
 Quantized Quantize(const Tensor& x, const Recipe& recipe, const QuantizeOptions& options = {});
+
+// The largest magnitude among the finite elements.
+float FiniteAmax(const Tensor& x);
+
+// TransformerEngine's column-wise copy: the transpose, with each 16 elements of a row multiplied by
+// a Hadamard matrix with fixed signs.
+Tensor HadamardTransform(const Tensor& x);
+
+// The values, computed in f32 in the order of the global scale's library and then rounded to
+// `dtype`: F32, BF16 or F16.
+Tensor Dequantize(const Quantized& quantized, DType dtype = DType::kF32);
+// The same into memory of the caller's, which has room for the result.
+void Dequantize(const Quantized& quantized, DType dtype, uint8_t* values);
 
 }  // namespace fpemu

@@ -1,0 +1,36 @@
+#include "mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+namespace fpemu {
+
+Bytes MapFile(const std::filesystem::path& path) {
+  // O_NONBLOCK keeps a named pipe from making the call wait.
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) Fail("cannot read {}: {}", path.string(), std::strerror(errno));
+  const std::shared_ptr<void> closer(nullptr, [descriptor](void*) { close(descriptor); });
+  struct stat status = {};
+  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
+    Fail("{} is {}", path.string(),
+         S_ISDIR(status.st_mode) ? "a folder, not a file"
+                                 : "a pipe or a device. Save its contents to a file first.");
+  }
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size == 0) Fail("{} is empty (0 bytes). Write or download it again.", path.string());
+  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  if (address == MAP_FAILED) Fail("cannot map {}: {}", path.string(), std::strerror(errno));
+  Bytes bytes{{static_cast<const uint8_t*>(address), size},
+              std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+  if (bytes.text().starts_with("version https://git-lfs")) {
+    Fail("{} is a Git LFS pointer, not the file itself. Run `git lfs pull`.", path.string());
+  }
+  return bytes;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,95 @@
+#include "output_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <random>
+
+#include "fpemu/formats/error.h"
+
+namespace fpemu {
+
+namespace fs = std::filesystem;
+
+fs::path TemporaryName(const fs::path& folder) {
+  std::random_device random;
+  return folder / fmt::format(".fpemu-{:08x}{:08x}.partial", random(), random());
+}
+
+OutputFile::OutputFile(const fs::path& path) : path_(path) {
+  if (path.empty()) Fail("the name of the output file is empty");
+  struct stat target = {};
+  struct stat output = {};
+  const bool exists = stat(path.c_str(), &target) == 0;
+  if (exists && fstat(STDOUT_FILENO, &output) == 0 && target.st_dev == output.st_dev &&
+      target.st_ino == output.st_ino) {
+    descriptor_ = dup(STDOUT_FILENO);
+  } else if (exists && !S_ISREG(target.st_mode)) {
+    descriptor_ = open(path.c_str(), O_WRONLY | O_CLOEXEC);
+  } else {
+    std::error_code error;
+    if (exists && fs::is_symlink(path, error)) path_ = fs::canonical(path);
+    OpenIn(fs::absolute(path_).parent_path());
+    if (exists) fchmod(descriptor_, target.st_mode & 0777);
+  }
+  if (descriptor_ < 0) FailWriting();
+}
+
+OutputFile::OutputFile(fs::path path, const fs::path& workspace) : path_(std::move(path)) {
+  OpenIn(workspace);
+}
+
+OutputFile::~OutputFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+  if (named_) unlink(temporary_.c_str());
+}
+
+void OutputFile::OpenIn(const fs::path& folder) {
+  temporary_ = TemporaryName(folder);
+#ifdef O_TMPFILE
+  descriptor_ = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+  if (descriptor_ >= 0) return;
+#endif
+  descriptor_ = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) FailWriting();
+  named_ = true;
+}
+
+void OutputFile::FailWriting() const {
+  Fail("cannot write {}: {}", path_.string(),
+       errno == ENOENT ? "its folder does not exist" : std::strerror(errno));
+}
+
+void OutputFile::Write(int64_t offset, std::span<const uint8_t> bytes) {
+  if (offset != position_ && lseek(descriptor_, offset, SEEK_SET) < 0) FailWriting();
+  position_ = offset + std::ssize(bytes);
+  while (!bytes.empty()) {
+    const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) FailWriting();
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+}
+
+void OutputFile::Write(int64_t offset, std::string_view text) {
+  Write(offset, {reinterpret_cast<const uint8_t*>(text.data()), text.size()});
+}
+
+void OutputFile::CommitAs(const fs::path& path) {
+  if (temporary_.empty()) return;
+  if (!named_) {
+    const std::string unnamed = fmt::format("/proc/self/fd/{}", descriptor_);
+    if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      FailWriting();
+    }
+    named_ = true;
+  }
+  // A network file system may report a full disk only on closing.
+  if (close(std::exchange(descriptor_, -1)) != 0) FailWriting();
+  if (rename(temporary_.c_str(), path.c_str()) != 0) FailWriting();
+  named_ = false;
+}
+
+}  // namespace fpemu
