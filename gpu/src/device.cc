@@ -1,0 +1,89 @@
+#include "fpemu/gpu/device.h"
+
+#include <charconv>
+
+#include "backend.h"
+#include "fpemu/emu/parallel.h"
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
+
+namespace fpemu {
+
+#ifndef FPEMU_HAS_CUDA
+const Backend* CudaBackend() { return nullptr; }
+#endif
+
+namespace {
+
+struct Api {
+  std::string_view name;
+  const Backend* (*backend)() = nullptr;
+  std::string_view how_to_build;
+};
+
+constexpr Api kApis[] = {
+    {"cpu"},
+    {"cuda", CudaBackend, "install the CUDA toolkit and build with -DFPEMU_CUDA=ON"},
+};
+
+const Backend& BackendOf(const Api& api) {
+  const Backend* backend = api.backend();
+  if (backend == nullptr) Fail("this fpemu was built without {}: {}", api.name, api.how_to_build);
+  return *backend;
+}
+
+}  // namespace
+
+NamedDevice ParseDevice(std::string_view device) {
+  const std::string text = CanonicalName(device);
+  const size_t colon = text.find(':');
+  const Api& api = FindByName(kApis, "device", text.substr(0, colon));
+  int index = 0;
+  if (colon != std::string::npos) {
+    const char* last = text.data() + text.size();
+    const auto [end, error] = std::from_chars(text.data() + colon + 1, last, index);
+    if (error != std::errc() || end != last || index < 0 || (index > 0 && !api.backend)) {
+      Fail("there is no device \"{}\". `fpemu list devices` shows their names.", device);
+    }
+  }
+  return {api.name, index, api.backend ? &BackendOf(api) : nullptr};
+}
+
+std::vector<DeviceInfo> ListDevices() {
+  std::vector<DeviceInfo> devices = {
+      {"cpu", fmt::format("{} threads: emulates every arithmetic", ThreadCount())}};
+  for (const Api& api : kApis) {
+    if (!api.backend) continue;
+    try {
+      for (DeviceInfo& device : BackendOf(api).list()) devices.push_back(std::move(device));
+    } catch (const Error& error) {
+      devices.push_back({std::string(api.name), error.what(), false});
+    }
+  }
+  return devices;
+}
+
+std::unique_ptr<Engine> MakeEngine(std::string_view device) {
+  const NamedDevice named = ParseDevice(device);
+  return named.backend ? named.backend->make_engine(named.index) : MakeCpuEngine();
+}
+
+KernelRun RunKernel(const Case& input, std::string_view device, const KernelOptions& options) {
+  const NamedDevice named = ParseDevice(device);
+  if (!named.backend) {
+    Fail("production kernels run on a GPU. For an output from the CPU, use `fpemu emulate`.");
+  }
+  return named.backend->run_kernel(input, named.index, options);
+}
+
+Case WithRun(Case input, const KernelRun& run) {
+  for (const char* name : {"widen_to", "acc_dtype", "k_ways", "k_width", "partial_dtype",
+                           "total_dtype", "epilogue", "alpha_dtype", "out_rounding"}) {
+    input.settings.Erase(name);
+  }
+  input.settings.Update(SettingsOf(run.kernel.arithmetic));
+  input.tensors["out"] = run.out;
+  return input;
+}
+
+}  // namespace fpemu
