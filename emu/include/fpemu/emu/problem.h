@@ -77,6 +77,9 @@ Problem Resolve(const Case& input);
 // The names of the case's tensors that mean nothing to Resolve.
 std::vector<std::string> UnusedTensors(const Case& input);
 
+// Says which tensors the case has, and how to add this one.
+[[noreturn]] void FailMissingTensor(const Case& input, const std::string& name);
+
 // The bare f32 sums of one branch: no activation, alpha or bias.
 Problem SumsOnly(const Problem& problem, size_t branch);
 
