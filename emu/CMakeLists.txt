@@ -1,3 +1,13 @@
 fpemu_library(emu)
 target_link_libraries(fpemu_emu PUBLIC fpemu::formats PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 fpemu_tests(emu fpemu::emu hwy::hwy OpenMP::OpenMP_CXX)
+
+if(FPEMU_BENCHMARKS)
+  find_package(OpenBLAS QUIET)
+  if(OpenBLAS_FOUND)
+    fpemu_benchmarks(emu fpemu::emu hwy::hwy ${OpenBLAS_LIBRARIES})
+    target_include_directories(emu_bench SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
+  else()
+    message(STATUS "OpenBLAS was not found, so the emulator's benchmark is left out")
+  endif()
+endif()

@@ -52,7 +52,7 @@ void CheckFolder(const std::string& name) {
     const int bytes = expected.item_bytes();
     for (const std::string& unit : UnitsOf(stem)) {
       input.settings.Set("unit", unit);
-      for (const auto& engine : {MakeReferenceEngine()}) {
+      for (const auto& engine : {MakeReferenceEngine(), MakeCpuEngine()}) {
         const Tensor out = Emulate(problem, ArithmeticOf(input), *engine);
         REQUIRE(out.shape == expected.shape);
         int64_t wrong = 0;

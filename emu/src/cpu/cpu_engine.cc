@@ -1,0 +1,268 @@
+// Cuts a window into blocks, runs a kernel on each, and applies the path and the epilogue.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "cpu/kernel.h"
+#include "fpemu/emu/parallel.h"
+#include "fpemu/emu/reference.h"
+#include "fpemu/emu/row_reader.h"
+#include "fpemu/formats/float_environment.h"
+
+namespace fpemu::cpu {
+namespace {
+
+std::unique_ptr<Kernel> MakeKernel(const Plan& plan) {
+  for (const auto make : {MakeFp4Kernel, MakeAlignedKernel, MakeProductKernel}) {
+    if (std::unique_ptr<Kernel> kernel = make(plan.datapath, plan.path)) return kernel;
+  }
+  return nullptr;
+}
+
+// A block of outputs in one batch. Vectors run along the rows of `across`: of B as a rule, but of A
+// where B has too few to fill them.
+struct Task {
+  int64_t batch = 0;
+  Range down;
+  Range across;
+  bool swapped = false;
+
+  // Rows that are a power of two apart would compete for the same cache sets.
+  int64_t stride() const { return RoundUp(across.count, kColumnMultiple) + kRowMultiple; }
+  int64_t size() const { return RoundUp(down.count, kRowMultiple) * stride(); }
+  Position At(int64_t r, int64_t c) const {
+    return swapped ? Position{batch, across.first + c, down.first + r}
+                   : Position{batch, down.first + r, across.first + c};
+  }
+};
+
+// Each task packs its own part of both operands, so blocks are as large as the cache and an even
+// load allow.
+std::vector<Task> Tasks(const Window& window) {
+  const bool swapped =
+      window.columns.count < kColumnMultiple && window.rows.count > window.columns.count;
+  const Range down = swapped ? window.columns : window.rows;
+  const Range across = swapped ? window.rows : window.columns;
+  const auto pieces = [](const Range& range, int64_t size) {
+    return (range.count + size - 1) / size;
+  };
+  int64_t height = RoundUp((down.count + pieces(down, 256) - 1) / pieces(down, 256), kRowMultiple);
+  int64_t width = 512;
+  const int64_t threads = ThreadCount();
+  while (height > 32 || width > 64) {
+    const int64_t count = window.batches.count * pieces(down, height) * pieces(across, width);
+    if (count >= 8 * threads || (count % threads == 0 && across.count % width == 0)) break;
+    if (width > 64 && 2 * width > height) {
+      width /= 2;
+    } else {
+      height = RoundUp(height / 2, kRowMultiple);
+    }
+  }
+  std::vector<Task> tasks;
+  for (int64_t l = window.batches.first; l < window.batches.end(); ++l) {
+    for (int64_t c = across.first; c < across.end(); c += width) {
+      for (int64_t r = down.first; r < down.end(); r += height) {
+        tasks.push_back({l,
+                         {r, std::min(height, down.end() - r)},
+                         {c, std::min(width, across.end() - c)},
+                         swapped});
+      }
+    }
+  }
+  return tasks;
+}
+
+// The values of an alpha or a bias along one row of a task.
+class Line {
+ public:
+  Line(const std::optional<Matrix>& matrix, const float& otherwise, const Task& task, int64_t r)
+      : first_(reinterpret_cast<const uint8_t*>(&otherwise)) {
+    if (!matrix) return;
+    const Position at = task.At(r, 0);
+    first_ =
+        matrix->tensor.data + matrix->placement.Offset(at.batch, at.row, at.column) * sizeof(float);
+    step_ = (task.swapped ? matrix->placement.row : matrix->placement.column).modes[0].stride *
+            sizeof(float);
+  }
+
+  float operator[](int64_t c) const {
+    return std::bit_cast<float>(LoadItem(first_ + c * step_, sizeof(float)));
+  }
+
+ private:
+  const uint8_t* first_;
+  int64_t step_ = 0;
+};
+
+// With the format fixed at compile time, the common cases reduce to a few instructions.
+template <const FloatFormat& Format>
+void CastLine(const float* sums, int64_t count, uint32_t* codes, int64_t step) {
+  for (int64_t c = 0; c < count; ++c) codes[c * step] = Cast(Format, sums[c]);
+}
+
+class Job {
+ public:
+  Job(const Problem& problem, const Arithmetic& arithmetic)
+      : problem_(problem),
+        plan_(MakePlan(problem, arithmetic)),
+        kernel_(MakeKernel(plan_)),
+        a_reader_(problem.a, plan_.datapath.a, problem.k) {
+    for (const Branch& branch : problem.branches)
+      b_readers_.emplace_back(branch.b, plan_.datapath.b, problem.k);
+  }
+
+  void Run(const Task& task, const Window& window, uint32_t* codes, Scratch& own,
+           Scratch& for_kernel) const {
+    const float* sums[2] = {};
+    for (size_t branch = 0; branch < problem_.branches.size(); ++branch) {
+      auto* totals = own.Get<float>(branch, task.size());
+      if (kernel_) {
+        FollowPath(task, problem_.branches[branch].b, totals, own, for_kernel);
+      } else {
+        std::fill_n(totals, task.size(), std::numeric_limits<float>::quiet_NaN());
+      }
+      ReplaceNans(task, b_readers_[branch], totals);
+      sums[branch] = sums[1] = totals;
+    }
+    for (int64_t r = 0; r < task.down.count; ++r) {
+      const Position at = task.At(r, 0);
+      const int64_t line =
+          (at.batch - window.batches.first) * window.rows.count + at.row - window.rows.first;
+      FinishLine(task, r, sums[0] + r * task.stride(), sums[1] + r * task.stride(),
+                 codes + line * window.columns.count + at.column - window.columns.first,
+                 task.swapped ? window.columns.count : 1);
+    }
+  }
+
+ private:
+  void FollowPath(const Task& task, const Operand& b, float* totals, Scratch& own,
+                  Scratch& for_kernel) const {
+    const Path& path = plan_.path;
+    const int64_t k = problem_.k;
+    const int64_t length = path.SliceLength(k);
+    const int64_t accumulators = path.Accumulators(k);
+    const int64_t size = task.size();
+    Block block = {.a = {task.swapped ? &b : &problem_.a, task.batch, task.down},
+                   .b = {task.swapped ? &problem_.a : &b, task.batch, task.across},
+                   .stride = task.stride()};
+    for (int64_t index = 0; index < accumulators; ++index) {
+      block.slices.clear();
+      for (int64_t first = index * length; first < k; first += accumulators * length) {
+        block.slices.push_back({first, std::min(length, k - first)});
+      }
+      block.sums = index == 0 ? totals : own.Get<float>(2, size);
+      block.from_zero = index > 0 || !problem_.acc;
+      std::fill_n(block.sums, size, 0.0F);
+      for (int64_t r = 0; !block.from_zero && r < task.down.count; ++r) {
+        const Line acc(problem_.acc, block.sums[0], task, r);
+        for (int64_t c = 0; c < task.across.count; ++c) {
+          block.sums[r * block.stride + c] = RoundTo(plan_.datapath.accumulator, acc[c]);
+        }
+      }
+      kernel_->Accumulate(block, for_kernel);
+      const float* partials = block.sums;
+      if (path.partial != kF32 || path.total != kF32) {
+        for (int64_t i = 0; i < size; ++i) totals[i] = Join(path, index, totals[i], partials[i]);
+      } else if (index > 0) {
+        for (int64_t i = 0; i < size; ++i) totals[i] += partials[i];
+      }
+    }
+  }
+
+  // Has the reference compute each sum that is NaN, unless a NaN among its factors explains it.
+  void ReplaceNans(const Task& task, const RowReader& b_reader, float* totals) const {
+    const int64_t stride = task.stride();
+    std::vector<int64_t> rows;
+    for (int64_t r = 0; r < task.down.count; ++r) {
+      int nans = 0;
+      for (int64_t c = 0; c < task.across.count; ++c)
+        nans += std::isnan(totals[r * stride + c]) ? 1 : 0;
+      if (nans > 0) rows.push_back(r);
+    }
+    const auto read = [&](const RowReader& reader, int64_t row) {
+      std::vector<Unpacked> factors = reader.Read(task.batch, row);
+      if (std::ranges::count(factors, Kind::kNan, &Unpacked::kind) > 0) factors.clear();
+      return factors;
+    };
+    // A few rows at a time share each decoded column.
+    const size_t group = std::clamp<int64_t>((int64_t{1} << 17) / problem_.k, 1, 16);
+    std::vector<bool> nan_column(task.across.count);
+    for (size_t first = 0; first < rows.size(); first += group) {
+      std::vector<std::pair<int64_t, std::vector<Unpacked>>> held;
+      for (size_t i = first; i < std::min(first + group, rows.size()); ++i) {
+        held.emplace_back(rows[i],
+                          read(task.swapped ? b_reader : a_reader_, task.down.first + rows[i]));
+      }
+      for (int64_t c = 0; c < task.across.count; ++c) {
+        std::vector<Unpacked> column;
+        for (const auto& [r, row] : held) {
+          float& total = totals[r * stride + c];
+          if (!std::isnan(total) || row.empty() || nan_column[c]) continue;
+          if (column.empty())
+            column = read(task.swapped ? a_reader_ : b_reader, task.across.first + c);
+          nan_column[c] = column.empty();
+          if (column.empty()) continue;
+          total = ReferenceSum(plan_.datapath, plan_.path, task.swapped ? column : row,
+                               task.swapped ? row : column, AccAt(problem_, task.At(r, c)));
+        }
+      }
+    }
+  }
+
+  void FinishLine(const Task& task, int64_t r, const float* sums, const float* sums2,
+                  uint32_t* codes, int64_t step) const {
+    const Epilogue epilogue = plan_.epilogue;
+    const int64_t count = task.across.count;
+    if (!epilogue.dual && !problem_.alpha && !problem_.bias &&
+        epilogue.rounding == Rounding::kNearestEven) {
+      if (epilogue.output == kF16) return CastLine<kF16>(sums, count, codes, step);
+      if (epilogue.output == kBf16) return CastLine<kBf16>(sums, count, codes, step);
+      return CastLine<kF32>(sums, count, codes, step);
+    }
+    static constexpr EpilogueInputs kNone;
+    const Line alpha1(problem_.branches.front().alpha, kNone.alpha1, task, r);
+    const Line alpha2(problem_.branches.back().alpha, kNone.alpha2, task, r);
+    const Line alpha(problem_.alpha, kNone.alpha, task, r);
+    const Line bias(problem_.bias, kNone.bias, task, r);
+    for (int64_t c = 0; c < count; ++c) {
+      codes[c * step] =
+          Finish(epilogue, {sums[c], sums2[c], alpha1[c], alpha2[c], alpha[c], bias[c]});
+    }
+  }
+
+  const Problem& problem_;
+  Plan plan_;
+  std::unique_ptr<Kernel> kernel_;
+  RowReader a_reader_;
+  std::vector<RowReader> b_readers_;
+};
+
+class CpuEngine : public Engine {
+ public:
+  std::string device() const override { return "cpu"; }
+
+  void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
+           std::span<uint32_t> codes) override {
+    const FloatEnvironment environment;
+    const Job job(problem, arithmetic);
+    const std::vector<Task> tasks = Tasks(window);
+    scratch_.resize(2 * ThreadCount());
+    ParallelFor(std::ssize(tasks), [&](int64_t i, int thread) {
+      job.Run(tasks[i], window, codes.data(), scratch_[2 * thread], scratch_[2 * thread + 1]);
+    });
+  }
+
+ private:
+  std::vector<Scratch> scratch_;
+};
+
+}  // namespace
+}  // namespace fpemu::cpu
+
+namespace fpemu {
+
+std::unique_ptr<Engine> MakeCpuEngine() { return std::make_unique<cpu::CpuEngine>(); }
+
+}  // namespace fpemu

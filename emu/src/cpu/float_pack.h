@@ -1,0 +1,83 @@
+// Decodes an operand of any format and layout into panels of floating-point numbers.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu/kernel.h"
+
+namespace fpemu::cpu {
+
+struct TaggedFloat {
+  float value;  // NaN unless the factor is finite, and f32 holds it exactly
+  int32_t tag;
+};
+
+// For algorithm T and its kin, a tag is the nominal exponent plus kExponentBias. The tags of a zero
+// and of a NaN put any product with them far below zero and far above any real one. The sum of two
+// tags fits in 16 bits.
+inline constexpr int kExponentBias = 2000;
+inline constexpr int kZeroTag = -6000;
+inline constexpr int kNanTag = 12000;
+// For the exact sum, a tag is the exponent of the lowest set bit.
+
+// What the codes of one operand stand for.
+class Decoder {
+ public:
+  Decoder(const Reading& reading, Algorithm algorithm);
+
+  const Reading& reading() const { return reading_; }
+  TaggedFloat zero() const { return zero_; }
+  // By scale, then by code. Empty for formats of 32 bits.
+  std::span<const TaggedFloat> table() const { return table_; }
+  TaggedFloat Decode(uint32_t code, uint32_t scale) const;
+
+ private:
+  Reading reading_;
+  bool exact_;
+  TaggedFloat zero_;
+  std::vector<TaggedFloat> table_;
+};
+
+// The decoders of a datapath's two operands.
+class Decoders {
+ public:
+  explicit Decoders(const Datapath& unit);
+
+  const Decoder& For(const Operand& operand) const {
+    return operand.format == decoders_.front().reading().format ? decoders_.front()
+                                                                : decoders_.back();
+  }
+
+ private:
+  std::vector<Decoder> decoders_;
+};
+
+class FloatPacker {
+ public:
+  FloatPacker(const Side& side, const Decoder& decoder) : side_(side), decoder_(decoder) {}
+
+  // The elements of a row that Pack will read, in order. A negative one stands for a zero.
+  void Select(std::span<const int64_t> elements);
+  // Writes [element][lane] for `lanes` rows; zeros for those past the last.
+  void Pack(int64_t first_row, int lanes, float* values, int32_t* tags) const;
+
+ private:
+  struct Source {
+    int64_t code_offset;  // in bytes
+    int64_t scale_offset;
+    int32_t shift;  // to the element's nibble
+    int32_t position;
+  };
+
+  template <int Bytes, bool Scaled>
+  void PackRows(int64_t first_row, int rows, int lanes, float* values, int32_t* tags) const;
+
+  const Side& side_;
+  const Decoder& decoder_;
+  std::vector<Source> sources_;
+  int64_t count_ = 0;
+};
+
+}  // namespace fpemu::cpu

@@ -1,0 +1,75 @@
+// What the CPU engine asks of a SIMD kernel.
+#pragma once
+
+#include <hwy/aligned_allocator.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "fpemu/emu/engine.h"
+
+namespace fpemu::cpu {
+
+// Blocks are padded to whole tiles of every target, whose sizes divide these.
+inline constexpr int64_t kRowMultiple = 16;
+inline constexpr int64_t kColumnMultiple = 32;
+
+constexpr int64_t RoundUp(int64_t size, int64_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+// Some rows of one operand.
+struct Side {
+  const Operand* operand = nullptr;
+  int64_t batch = 0;
+  Range rows;
+};
+
+// The work of one accumulator of the path, for a block of outputs. Every algorithm is symmetric in
+// its operands, so `a` is simply the one whose rows are the block's rows.
+struct Block {
+  Side a;
+  Side b;
+  std::vector<Range> slices;  // of K
+  bool from_zero = true;      // all of `sums` is +0
+  float* sums = nullptr;      // padded; aligned for any vector
+  int64_t stride = 0;
+};
+
+// One thread's working memory, kept from block to block.
+class Scratch {
+ public:
+  // Room for `count` values with no particular contents, in the buffer of that number.
+  template <typename T>
+  T* Get(size_t buffer, size_t count) {
+    if (buffers_.size() <= buffer) buffers_.resize(buffer + 1);
+    auto& [bytes, size] = buffers_[buffer];
+    if (size < count * sizeof(T)) {
+      size = count * sizeof(T);
+      bytes = hwy::AllocateAligned<uint8_t>(size);
+      if (!bytes) throw std::bad_alloc();
+    }
+    return reinterpret_cast<T*>(bytes.get());
+  }
+
+ private:
+  std::vector<std::pair<hwy::AlignedFreeUniquePtr<uint8_t[]>, size_t>> buffers_;
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  // Turns each of block.sums from the accumulator's first value into its last. Where a kernel
+  // cannot prove that it has the reference's bits, it writes NaN, and the reference takes over.
+  virtual void Accumulate(const Block& block, Scratch& scratch) const = 0;
+};
+
+// Each is null where it does not cover the datapath, or the processor has no vectors.
+std::unique_ptr<Kernel> MakeFp4Kernel(const Datapath& datapath, const Path& path);
+std::unique_ptr<Kernel> MakeAlignedKernel(const Datapath& datapath, const Path& path);
+std::unique_ptr<Kernel> MakeProductKernel(const Datapath& datapath, const Path& path);
+
+}  // namespace fpemu::cpu

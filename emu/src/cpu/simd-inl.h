@@ -1,0 +1,126 @@
+// The vector types of the kernels, and the few operations that Highway 1.0.3 lacks.
+// Highway compiles this file once for each target, hence the unusual guard.
+#if defined(FPEMU_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FPEMU_CPU_SIMD_INL_H
+#undef FPEMU_CPU_SIMD_INL_H
+#else
+#define FPEMU_CPU_SIMD_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cmath>
+#include <cstdint>
+
+#undef FPEMU_HAS_SIMD
+#define FPEMU_HAS_SIMD (HWY_TARGET != HWY_SCALAR)
+#undef FPEMU_X86
+#define FPEMU_X86 (HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4)
+
+#if FPEMU_HAS_SIMD
+HWY_BEFORE_NAMESPACE();
+namespace fpemu::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<int32_t> kI32;
+inline constexpr hn::ScalableTag<uint32_t> kU32;
+inline constexpr hn::ScalableTag<int16_t> kI16;
+inline constexpr hn::ScalableTag<int64_t> kI64;
+inline constexpr hn::ScalableTag<uint8_t> kU8;
+inline constexpr hn::ScalableTag<float> kFloat;
+inline constexpr hn::ScalableTag<double> kDouble;
+using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+using Doubles = hn::Vec<hn::ScalableTag<double>>;
+
+// The lanes of a vector hold different outputs, since the chain along K is serial. A panel is as
+// many rows of an operand as a vector has 32-bit lanes.
+inline constexpr int kLanes = HWY_LANES(int32_t);
+
+// sum + a.low * b.low + a.high * b.high, for the two 16-bit halves of each lane.
+HWY_INLINE Ints DotPairs(Ints sum, Ints a, Ints b) {
+#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3_DL
+  // Highway 1.0.3 checks for this instruction, but does not let the compiler use it.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+#elif FPEMU_X86
+  Ints unused = Zero(kI32);
+  return ReorderWidenMulAccumulate(kI32, BitCast(kI16, a), BitCast(kI16, b), sum, unused);
+#else
+  const auto low = [](Ints v) { return hn::ShiftRight<16>(hn::ShiftLeft<16>(v)); };
+  return sum + low(a) * low(b) + hn::ShiftRight<16>(a) * hn::ShiftRight<16>(b);
+#endif
+}
+
+// Toward zero. Unlike ConvertTo, it spends nothing on values out of range.
+HWY_INLINE Ints CutToInts(Floats v) {
+#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3
+  return Ints{_mm512_cvttps_epi32(v.raw)};
+#elif FPEMU_X86 && HWY_TARGET == HWY_AVX2
+  return Ints{_mm256_cvttps_epi32(v.raw)};
+#elif FPEMU_X86
+  return Ints{_mm_cvttps_epi32(v.raw)};
+#else
+  return ConvertTo(kI32, v);
+#endif
+}
+
+// MulAdd rounds twice on targets with no such instruction; this never does.
+HWY_INLINE Floats Fused(Floats a, Floats b, Floats c) {
+#if (FPEMU_X86 && HWY_TARGET <= HWY_AVX2) || (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
+  return MulAdd(a, b, c);
+#else
+  HWY_ALIGN float lanes[3][kLanes];
+  Store(a, kFloat, lanes[0]);
+  Store(b, kFloat, lanes[1]);
+  Store(c, kFloat, lanes[2]);
+  for (int i = 0; i < kLanes; ++i) lanes[0][i] = std::fma(lanes[0][i], lanes[1][i], lanes[2][i]);
+  return Load(kFloat, lanes[0]);
+#endif
+}
+
+// The lower (0) or upper (1) half of the lanes.
+template <typename V>
+HWY_INLINE auto HalfOf(V v, int half) {
+  const hn::Half<hn::DFromV<V>> d;
+  return half == 0 ? LowerHalf(d, v) : UpperHalf(d, v);
+}
+
+template <typename V>
+HWY_INLINE Doubles Widen(V v, int half) {
+  return PromoteTo(kDouble, HalfOf(v, half));
+}
+
+// Rounds as the thread's mode says.
+HWY_INLINE Floats Narrow(Doubles lower, Doubles upper) {
+  const hn::Rebind<float, hn::ScalableTag<double>> d;
+  return Combine(kFloat, DemoteTo(d, upper), DemoteTo(d, lower));
+}
+
+HWY_INLINE Doubles PowersOfTwo(Ints exponents, int half) {
+  return BitCast(kDouble,
+                 hn::ShiftLeft<52>(PromoteTo(kI64, HalfOf(exponents + Set(kI32, 1023), half))));
+}
+
+// The power of two at or below each magnitude; zero for zero.
+HWY_INLINE Doubles Binade(Doubles v) {
+  return And(v, BitCast(kDouble, Set(kI64, int64_t{0x7FF} << 52)));
+}
+
+// 2^exponent / power, for a power of two.
+HWY_INLINE Doubles Inverse(Doubles power, int exponent) {
+  return BitCast(kDouble, BitCast(kI64, Set(kDouble, 0x1p1023)) - BitCast(kI64, power) +
+                              Set(kI64, exponent * (int64_t{1} << 52)));
+}
+
+// ANDed with a double, this cuts it toward zero to that many fraction bits.
+HWY_INLINE Doubles FractionMask(int bits) {
+  return BitCast(kDouble, Set(kI64, int64_t{-1} * (int64_t{1} << (52 - bits))));
+}
+
+}  // namespace fpemu::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif  // FPEMU_HAS_SIMD
+
+#endif  // the guard

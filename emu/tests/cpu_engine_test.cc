@@ -1,0 +1,228 @@
+// The tuned engine against the scalar reference, bit for bit, on every SIMD target.
+#include <hwy/targets.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+#include <random>
+
+#include "fpemu/emu/engine.h"
+#include "fpemu/emu/generate.h"
+#include "fpemu/formats/float_environment.h"
+#include "testing.h"
+
+namespace fpemu {
+namespace {
+
+void CheckEveryTarget(const Case& input) {
+  const Problem problem = Resolve(input);
+  const Arithmetic arithmetic = ArithmeticOf(input);
+  const Tensor expected = Emulate(problem, arithmetic, *MakeReferenceEngine());
+  std::string about = ToString({problem.batch, problem.m, problem.n, problem.k});
+  for (const auto& [name, value] : input.settings.values())
+    about.append(" ").append(name).append("=").append(value);
+  const int threads = omp_get_max_threads();
+  static int turn = 0;
+  for (int64_t rest = hwy::SupportedTargets(); rest != 0; rest &= rest - 1) {
+    hwy::SetSupportedTargetsForTest(rest);
+    omp_set_num_threads(1 + ++turn % 7 % 3);
+    const Tensor out = Emulate(problem, arithmetic, *MakeCpuEngine());
+    const auto difference = std::ranges::mismatch(out.bytes(), expected.bytes());
+    const int64_t first = (difference.in1 - out.bytes().begin()) / out.item_bytes();
+    CHECK_MESSAGE(first == out.items(), about, " on ", std::string(hwy::TargetName(rest & -rest)));
+  }
+  hwy::SetSupportedTargetsForTest(0);
+  omp_set_num_threads(threads);
+}
+
+Tensor RandomFloats(const Shape& shape, int lowest, int highest, std::mt19937& random) {
+  std::vector<float> values(ItemCount(shape));
+  for (float& value : values) {
+    const auto exponent = static_cast<int>(lowest + random() % (highest - lowest + 1));
+    value = std::ldexp(static_cast<float>(static_cast<int32_t>(random())), exponent - 31);
+  }
+  return CopyTensor(DType::kF32, shape, values);
+}
+
+// A ragged problem with a random path and epilogue.
+Case RandomCase(const Settings& settings, std::string_view profile, std::mt19937& random) {
+  const auto pick = [&](std::initializer_list<const char*> values) {
+    return values.begin()[random() % values.size()];
+  };
+  const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
+  GenerateOptions options = {up_to(4) == 1 ? 2 : 1, up_to(21), up_to(40),     32 * up_to(20),
+                             std::string(profile),  random(),  up_to(8) == 1, settings};
+  const bool scaled = settings.Get("b_format")->find("fp") != std::string::npos;
+  if (!scaled) options.k -= up_to(32) - 1;
+  if (settings.Get("a_format") == "nvfp4" && settings.Get("b_format") == "nvfp4")
+    options.k += 16 * (up_to(2) - 1);
+  if (scaled)
+    options.settings.Set("sfb_layout",
+                         pick({"linear", "blocked_128x4", "aiter_scale", "transposed"}));
+  options.settings.Set("b_layout", pick({"linear", "linear", "transposed"}));
+  Case input = Generate(options);
+  input.settings.Set("out_dtype", pick({"f32", "f32", "f32", "f32", "f16", "bf16"}));
+  if (up_to(3) == 1) {
+    input.settings.Set("k_slice", pick({"16", "96", "128", "576"}))
+        .Set("k_ways", pick({"none", "2"}));
+    if (up_to(4) == 1)
+      input.settings.Set(pick({"partial_dtype", "total_dtype"}), pick({"f16", "bf16"}));
+  }
+  if (up_to(3) == 1 && !options.dual) {
+    input.tensors["acc"] = RandomFloats({options.m, options.n}, up_to(3) == 1 ? -149 : -10,
+                                        up_to(3) == 1 ? 128 : 15, random);
+  }
+  if (up_to(5) == 1) {
+    input.tensors[options.dual ? "alpha1" : "alpha"] = RandomFloats({options.m, 1}, -8, 0, random);
+    input.tensors["bias"] = RandomFloats({options.n}, -3, 3, random);
+  }
+  return input;
+}
+
+void CheckUnits(std::initializer_list<const char*> units, const char* a, const char* b, int rounds,
+                const Metadata& more = {}) {
+  std::mt19937 random(std::string_view(a).size() * 100 + units.size());
+  for (const char* unit : units) {
+    for (const Profile& profile : Profiles()) {
+      for (int i = 0; i < rounds; ++i) {
+        CheckEveryTarget(
+            RandomCase(Settings(more).Set("unit", unit).Set("a_format", a).Set("b_format", b),
+                       profile.name, random));
+      }
+    }
+  }
+}
+
+TEST_CASE("FP4 under algorithm G and as the exact sum") {
+  for (const char* format : {"nvfp4", "mxfp4", "mxfp4_block16"})
+    CheckUnits({"blackwell", "exact"}, format, format, 8);
+  CheckUnits({"exact"}, "nvfp4", "mxfp4", 2);
+}
+
+TEST_CASE("16-bit and 32-bit formats on every unit") {
+  CheckUnits({"exact", "fp32", "volta", "ada", "hopper", "cdna3"}, "f16", "f16", 2);
+  CheckUnits({"exact", "fp32", "ampere", "hopper", "cdna3"}, "bf16", "bf16", 3);
+  CheckUnits({"exact", "ampere", "hopper", "cdna3"}, "tf32", "tf32", 1);
+  CheckUnits({"exact", "fp32"}, "f32", "f32", 2);
+  CheckUnits({"hopper", "ampere"}, "f16", "f16", 1, {{"k_width", "32"}});
+}
+
+TEST_CASE("FP8 and FP6 on every unit") {
+  CheckUnits({"exact", "ada", "hopper", "blackwell", "hopper_mma"}, "e4m3", "e5m2", 2);
+  CheckUnits({"cdna3"}, "e5m2fnuz", "e4m3fnuz", 4);
+  CheckUnits({"exact", "fp32", "blackwell"}, "mxfp8_e5m2", "mxfp4", 1);
+  CheckUnits({"blackwell"}, "mxfp6_e2m3", "mxfp6_e3m2", 1);
+}
+
+TEST_CASE("widened FP4 and f16 accumulators") {
+  CheckUnits({"fp32", "volta", "hopper", "cdna3", "blackwell_mxf8f6f4"}, "mxfp4", "mxfp4", 1);
+  CheckUnits({"exact", "hopper"}, "bf16", "nvfp4", 1);
+  CheckUnits({"exact", "volta", "hopper"}, "f16", "f16", 2, {{"acc_dtype", "f16"}});
+  CheckUnits({"ada", "blackwell", "hopper_mma"}, "e4m3", "e4m3", 2, {{"acc_dtype", "f16"}});
+}
+
+// Random FP4 codes in which every other group cancels, under scale codes from `scale_of`.
+Case WithScales(const char* format, int64_t k, const std::function<int(int64_t block)>& scale_of) {
+  Case input = Generate({.m = 9,
+                         .n = 33,
+                         .k = k,
+                         .profile = "adversarial",
+                         .settings = Settings({{"a_format", format}, {"unit", "blackwell"}})});
+  for (const char* name : {"sfa", "sfb"}) {
+    Tensor& scales = input.tensors.at(name);
+    std::vector<uint8_t> codes(scales.items());
+    for (int64_t i = 0; i < scales.items(); ++i) codes[i] = scale_of(i % scales.shape[1]);
+    scales = CopyTensor(scales.dtype, scales.shape, codes);
+  }
+  return input;
+}
+
+TEST_CASE("both sides of each condition of the FP4 fast path") {
+  for (int spread = 0; spread <= 22; ++spread) {
+    INFO("spread ", spread);
+    // Within a step: narrow or wide, then alignment that cuts terms. Then from chunk to chunk: an
+    // accumulator too large for the terms, or too fine for the scales.
+    for (const char* unit : {"blackwell", "exact"}) {
+      Case input = WithScales("mxfp4_block16", 192,
+                              [&](int64_t i) { return 120 + (i % 3 == 1 ? spread : 0); });
+      input.settings.Set("unit", unit);
+      CheckEveryTarget(input);
+    }
+    CheckEveryTarget(
+        WithScales("mxfp4", 1024, [&](int64_t i) { return 120 + (i < 16 ? spread : 0); }));
+    CheckEveryTarget(
+        WithScales("mxfp4_block16", 544, [&](int64_t i) { return 120 + (i < 32 ? 0 : spread); }));
+    CheckEveryTarget(WithScales(
+        "nvfp4", 192, [&](int64_t i) { return i % 3 == 1 ? 0x7E : 0x7E - 5 * spread - 15; }));
+    // Around the ends of f32.
+    CheckEveryTarget(WithScales("mxfp4", 128, [&](int64_t i) { return 45 + spread + i % 2; }));
+    CheckEveryTarget(WithScales("mxfp4", 128, [&](int64_t i) { return 175 + spread + i % 2; }));
+  }
+}
+
+TEST_CASE("the largest sums that the integer lanes must hold") {
+  for (int low = 0x38; low <= 0x7E; low += 7) {
+    Case input = WithScales("nvfp4", 128, [&](int64_t i) { return i % 4 == 0 ? low : 0x7E; });
+    for (const char* name : {"a", "b"}) {
+      Tensor& codes = input.tensors.at(name);
+      codes = CopyTensor(codes.dtype, codes.shape, std::vector<uint8_t>(codes.items(), 0x77));
+    }
+    CheckEveryTarget(input);
+  }
+  // Significands just below 2, so that sixteen products and C need more than 32 bits.
+  for (const char* unit : {"hopper", "ampere", "cdna3"}) {
+    const Tensor row = CopyTensor(DType::kF16, {1, 64}, std::vector<uint16_t>(64, 0x3FFF));
+    CheckEveryTarget(
+        {{{"a", row}, {"b", row}, {"acc", CopyTensor(DType::kF32, {1, 1}, std::vector{1.99F})}},
+         Settings({{"unit", unit}, {"out_dtype", "f32"}})});
+  }
+}
+
+TEST_CASE("both sides of the exponent range of the float kernels") {
+  std::mt19937 random(3);
+  for (const int centre : {-70, -64, -52, -37, -35, -33, 47, 50, 53, 62, 64}) {
+    for (const char* unit : {"hopper", "cdna3", "exact"}) {
+      CheckEveryTarget({{{"a", RandomFloats({5, 40}, centre - 2, centre + 2, random)},
+                         {"b", RandomFloats({19, 40}, centre - 2, centre + 2, random)}},
+                        Settings({{"unit", unit}, {"a_format", "tf32"}, {"b_format", "tf32"}})});
+    }
+  }
+}
+
+TEST_CASE("many blocks and preshuffled data") {
+  const Settings settings({{"a_recipe", "mx_aiter_even"},
+                           {"b_layout", "aiter_data_16x16"},
+                           {"sfb_layout", "aiter_scale"},
+                           {"unit", "blackwell"}});
+  CheckEveryTarget(
+      Generate({.m = 270, .n = 528, .k = 64, .profile = "outliers", .settings = settings}));
+  CheckEveryTarget(
+      Generate({.batch = 3,
+                .m = 700,
+                .n = 1,
+                .k = 1088,
+                .profile = "outliers",
+                .settings = Settings({{"sfa_layout", "blocked_128x4"}, {"unit", "blackwell"}})}));
+}
+
+TEST_CASE("the caller's rounding mode changes nothing") {
+  for (const char* unit : {"exact", "fp32", "hopper", "blackwell"}) {
+    const Case input = Generate({.m = 9,
+                                 .n = 33,
+                                 .k = 256,
+                                 .profile = "specials",
+                                 .dual = true,
+                                 .settings = Settings({{"a_format", "mxfp4"}, {"unit", unit}})});
+    const Tensor expected = Emulate(Resolve(input), ArithmeticOf(input), *MakeCpuEngine());
+    for (const int mode : {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}) {
+      const FloatEnvironment environment(mode);
+      const Tensor out = Emulate(Resolve(input), ArithmeticOf(input), *MakeCpuEngine());
+      CHECK(std::ranges::equal(out.bytes(), expected.bytes()));
+      CHECK(std::fegetround() == mode);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fpemu
