@@ -15,7 +15,8 @@ struct Path {
   int64_t k_slice = 0;  // 0: one slice
   int64_t k_ways = 0;   // the number of accumulators; 0: one for each slice
   // Each of the four lanes that share a row holds this many consecutive elements, and gives four
-  // of them to each instruction of depth 16. 0: index order. Only for algorithm T.
+  // of them to each instruction of depth 16: two to its first half and two to its second, as
+  // mma.sync takes them. 0: index order. Only for algorithm T.
   int k_width = 0;
   FloatFormat partial = kF32;  // each partial is rounded to this...
   FloatFormat total = kF32;    // ...and so is each sum of partials
@@ -36,7 +37,7 @@ struct Path {
   constexpr int64_t Source(int64_t position) const {
     if (k_width == 0) return position;
     const int64_t i = position % (4 * k_width);
-    return position - i + i / 4 % 4 * k_width + i / 16 * 4 + i % 4;
+    return position - i + i / 2 % 4 * k_width + i / 8 * 2 + i % 2;
   }
   constexpr bool operator==(const Path&) const = default;
 };
