@@ -84,6 +84,8 @@ std::vector<Digit> Digits(const Layout& layout, int64_t rows, int64_t columns) {
     Digit digit{.of_row = name[0] == 'r', .step = Evaluate(name.substr(1), sizes)};
     digit.size = size == "*" ? (digit.of_row ? sizes.rows : sizes.columns) / digit.step
                              : Evaluate(size, sizes);
+    digit.step_text = name.substr(1);
+    digit.size_text = size;
     digits.push_back(digit);
   }
   int64_t stride = 1;

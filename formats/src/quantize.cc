@@ -1,21 +1,208 @@
+// Quantizes whole tensors: with SIMD where that is proven to give the scalar definition's bits.
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/recipe.h"
+#include "simd.h"
 
 namespace fpemu {
+namespace {
 
-float GlobalScale::Multiplier() const {
-  const FloatEnvironment environment;
-  const volatile float value = stored;
-  const volatile float result = form == GlobalForm::kDivisor ? 1 / value
-                                : form == GlobalForm::kAmax  ? value / range
-                                                             : value;
-  return result;
+// The elements that a thread takes at a time. They stay in its first cache between the passes.
+constexpr int64_t kChunk = 8 * simd::kElementsAtOnce;
+constexpr int64_t kParallelElements = 1 << 16;
+
+void CheckDType(const Tensor& x) {
+  if (x.dtype != DType::kF32 && x.dtype != DType::kBf16 && x.dtype != DType::kF16) {
+    Fail("only F32, BF16 and F16 can be quantized, not {}", Describe(x));
+  }
+}
+
+float ValueOfBits(DType dtype, uint32_t bits) {
+  float value = 0;
+  WidenToFloat(dtype, reinterpret_cast<const uint8_t*>(&bits), 1, &value);
+  return value;
+}
+
+// What simd::Encoding adds to y so that the sum has the sign that the rule asks for.
+float SignBias(const Recipe& recipe, const FloatFormat& input) {
+  switch (recipe.element.sign) {
+    case SignRule::kKeep:
+      return -0.0F;
+    case SignRule::kNegative:
+      return 0;
+    case SignRule::kNegativeInInput:
+      return static_cast<float>(Decode(input, 1) / 2);
+    case SignRule::kNotPositive:
+      return -FLT_TRUE_MIN;
+    case SignRule::kNoNegativeZero:
+      break;
+  }
+  return static_cast<float>(Decode(recipe.format.element, 1) / 2);
+}
+
+// The bits of the largest magnitude of each tile, repeated for each of its blocks.
+std::vector<uint32_t> TileMaxima(const Tensor& x, int block, int tile_rows) {
+  const int bytes = x.item_bytes();
+  const uint32_t magnitude = SignBit(*Info(x.dtype).format) - 1;
+  std::vector<uint32_t> maxima(x.items() / block);
+  if (maxima.empty()) return maxima;
+  const int64_t columns = x.shape.back() / block;
+  const int64_t rows = x.rank() > 1 ? x.shape.end()[-2] : 1;
+  const int64_t tiles = (rows + tile_rows - 1) / tile_rows;
+#pragma omp parallel for if (x.items() >= kParallelElements)
+  for (int64_t tile = 0; tile < std::ssize(maxima) / columns / rows * tiles; ++tile) {
+    const int64_t height = std::min<int64_t>(tile_rows, rows - tile % tiles * tile_rows);
+    const int64_t first = (tile / tiles * rows + tile % tiles * tile_rows) * columns;
+    uint32_t* const own = &maxima[first];
+    const uint8_t* const items = x.data + first * block * bytes;
+    const int64_t count = height * columns * block;
+    const int64_t fast = simd::HasSimd() ? count - count % simd::kElementsAtOnce : 0;
+    simd::BlockMaxima(x.dtype, items, fast, block, own);
+    for (int64_t i = fast; i < count; ++i) {
+      own[i / block] = std::max(own[i / block], LoadItem(items + i * bytes, bytes) & magnitude);
+    }
+    for (int64_t row = 1; row < height; ++row) {
+      for (int64_t c = 0; c < columns; ++c) own[c] = std::max(own[c], own[row * columns + c]);
+    }
+    for (int64_t row = 1; row < height; ++row) std::copy_n(own, columns, own + row * columns);
+  }
+  return maxima;
+}
+
+// One thread's share of a tensor.
+class ChunkQuantizer {
+ public:
+  ChunkQuantizer(const BlockQuantizer& quantizer, const Tensor& x,
+                 const std::vector<uint32_t>& tile_maxima, uint8_t* codes, uint8_t* scales)
+      : quantizer_(quantizer),
+        recipe_(quantizer.recipe()),
+        x_(x),
+        tile_maxima_(tile_maxima),
+        codes_(codes),
+        scales_(scales),
+        encoding_{recipe_.format.element, recipe_.format.block, recipe_.nv.divides,
+                  recipe_.element.tie, SignBias(recipe_, quantizer.input())},
+        // Only an f32 element can be the one number that `adds_half` treats differently.
+        uses_simd_(simd::HasSimd() && recipe_.nv.four_over_six == FourOverSix::kNo &&
+                   !(recipe_.element.adds_half && x.dtype == DType::kF32)) {
+    if (uses_simd_ && x.item_bytes() == 2 && x.items() >= kParallelElements) known_.resize(1 << 15);
+  }
+
+  void Quantize(int64_t first, int64_t count) {
+    const int block = recipe_.format.block;
+    const int64_t fast = uses_simd_ ? count - count % simd::kElementsAtOnce : 0;
+    if (fast > 0) QuantizeWithSimd(first, fast);
+    for (int64_t i = first + fast; i < first + count; i += block) QuantizeBlock(i / block);
+  }
+
+  int64_t nonfinite_blocks() const { return nonfinite_blocks_; }
+
+ private:
+  enum class State : uint8_t { kUnknown, kOrdinary, kMayGiveNan };
+  struct Scale {
+    float factor = 0;
+    uint8_t byte = 0;
+    State state = State::kUnknown;
+  };
+
+  Scale ScaleFor(uint32_t maximum) const {
+    const float a = ValueOfBits(x_.dtype, maximum);
+    const auto [byte, factor] = quantizer_.Scale(a);
+    const bool ordinary = std::isfinite(a) && (encoding_.divides ? factor > 0 : factor <= FLT_MAX);
+    return {factor, byte, ordinary ? State::kOrdinary : State::kMayGiveNan};
+  }
+
+  void QuantizeWithSimd(int64_t first, int64_t count) {
+    const int64_t first_block = first / encoding_.block;
+    const int64_t blocks = count / encoding_.block;
+    const uint8_t* items = x_.data + first * x_.item_bytes();
+    if (tile_maxima_.empty()) {
+      simd::BlockMaxima(x_.dtype, items, count, encoding_.block, maxima_.data());
+    } else {
+      std::copy_n(&tile_maxima_[first_block], blocks, maxima_.begin());
+    }
+    Scale* const known = known_.empty() ? nullptr : known_.data();
+    uint8_t* const scales = scales_ + first_block;
+    for (int64_t i = 0; i < blocks; ++i) {
+      Scale scale = known != nullptr ? known[maxima_[i]] : Scale();
+      if (scale.state != State::kOrdinary) {
+        scale = ScaleFor(maxima_[i]);
+        if (known != nullptr) known[maxima_[i]] = scale;
+        if (scale.state != State::kOrdinary) redo_.push_back(first_block + i);
+      }
+      factors_[i] = scale.factor;
+      scales[i] = scale.byte;
+    }
+    simd::EncodeElements(encoding_, x_.dtype, items, count, factors_.data(),
+                         codes_ + first / recipe_.format.elements_per_item());
+    for (const int64_t block : redo_) QuantizeBlock(block);
+    redo_.clear();
+  }
+
+  void QuantizeBlock(int64_t index) {
+    const int block = encoding_.block;
+    std::array<float, kLargestBlock> values{};
+    std::array<uint8_t, kLargestBlock> codes{};
+    WidenToFloat(x_.dtype, x_.data + index * block * x_.item_bytes(), block, values.data());
+    const std::span<const float> x(values.data(), block);
+    float a = LargestMagnitude(x);
+    nonfinite_blocks_ += std::isfinite(a) ? 0 : 1;
+    if (!tile_maxima_.empty()) a = ValueOfBits(x_.dtype, tile_maxima_[index]);
+    scales_[index] = quantizer_.Quantize(x, a, codes.data());
+    if (recipe_.format.elements_per_item() == 1) {
+      std::copy_n(codes.begin(), block, codes_ + index * block);
+      return;
+    }
+    for (int i = 0; i < block; i += 2)
+      codes_[(index * block + i) / 2] = codes[i] | codes[i + 1] << 4;
+  }
+
+  const BlockQuantizer& quantizer_;
+  const Recipe& recipe_;
+  const Tensor& x_;
+  const std::vector<uint32_t>& tile_maxima_;
+  uint8_t* codes_;
+  uint8_t* scales_;
+  simd::Encoding encoding_;
+  bool uses_simd_;
+  std::vector<Scale> known_;  // by the bits of a 16-bit maximum, of which a tensor has few
+  std::array<uint32_t, kChunk / 16> maxima_{};
+  std::array<float, kChunk / 16 + simd::kFactorSlack> factors_{};
+  std::vector<int64_t> redo_;
+  int64_t nonfinite_blocks_ = 0;
+};
+
+void CheckOption(const char* name, const std::optional<float>& value) {
+  if (value && !(*value >= 0 && std::isfinite(*value))) {
+    Fail("the {} must be finite and not negative, not {}", name, *value);
+  }
+}
+
+}  // namespace
+
+float FiniteAmax(const Tensor& source) {
+  CheckDType(source);
+  const Tensor x = Contiguous(source);
+  const FloatFormat& format = *Info(x.dtype).format;
+  const int bytes = x.item_bytes();
+  const int64_t count = x.items();
+  const int64_t chunks = simd::HasSimd() ? count / kChunk : 0;
+  uint32_t largest = 0;
+#pragma omp parallel for reduction(max : largest) if (count >= kParallelElements)
+  for (int64_t i = 0; i < chunks; ++i) {
+    largest = std::max(largest, simd::FiniteMaximum(x.dtype, x.data + i * kChunk * bytes, kChunk));
+  }
+  for (int64_t i = chunks * kChunk; i < count; ++i) {
+    const uint32_t size = LoadItem(x.data + i * bytes, bytes) & (SignBit(format) - 1);
+    if (size <= MaxFiniteCode(format)) largest = std::max(largest, size);
+  }
+  return ValueOfBits(x.dtype, largest);
 }
 
 Shape Quantized::shape() const {
@@ -25,34 +212,91 @@ Shape Quantized::shape() const {
 }
 
 Quantized Quantize(const Tensor& source, const Recipe& recipe, const QuantizeOptions& options) {
-  const Tensor x = Contiguous(source);
+  CheckDType(source);
+  CheckOption("amax", options.amax);
+  CheckOption("global scale", options.global);
+  const Tensor x = recipe.nv.hadamard ? HadamardTransform(source) : Contiguous(source);
   const BlockFormat& format = recipe.format;
-  if (x.dtype != DType::kF32 && x.dtype != DType::kBf16 && x.dtype != DType::kF16) {
-    Fail("only F32, BF16 and F16 can be quantized, not {}", Describe(x));
-  }
   if (x.rank() == 0 || x.shape.back() % format.block != 0) {
-    Fail("{} needs a last dimension that is a multiple of {}", recipe.name, format.block);
+    Fail("{} needs a last dimension that is a multiple of {}, not {}. Pad it with zeros.",
+         recipe.name, format.block, Describe(x));
   }
   const FloatEnvironment environment;
-  std::vector<float> values(x.items());
-  WidenToFloat(x.dtype, x.data, x.items(), values.data());
+  const bool needs_amax = recipe.nv.form != GlobalForm::kNone && !options.amax && !options.global;
   const BlockQuantizer quantizer(recipe, *Info(x.dtype).format,
-                                 options.amax.value_or(LargestMagnitude(values)), options.global);
-  Shape shape = x.shape;
-  shape.back() = x.shape.back() / format.elements_per_item();
-  const NewTensor codes(format.element == kE2M1 ? DType::kU8 : DTypeOf(format.element), shape);
-  shape.back() = x.shape.back() / format.block;
-  const NewTensor scales(DTypeOf(format.scale), shape);
-  const int per_item = format.elements_per_item();
-  for (int64_t block = 0; block < std::ssize(values) / format.block; ++block) {
-    const std::span<const float> part(&values[block * format.block], format.block);
-    std::array<uint8_t, kLargestBlock> plain{};
-    scales.data[block] = quantizer.Quantize(part, LargestMagnitude(part), plain.data());
-    for (int i = 0; i < format.block; ++i) {
-      codes.data[(block * format.block + i) / per_item] |= plain[i] << (i % per_item * 4);
+                                 needs_amax ? FiniteAmax(x) : options.amax.value_or(0),
+                                 options.global);
+  const NewTensor codes(CodesDType(format), CodesShape(format, x.shape));
+  const NewTensor scales(DTypeOf(format.scale), ScalesShape(format, x.shape));
+  std::vector<uint32_t> tile_maxima;
+  if (recipe.nv.tile_rows > 1) tile_maxima = TileMaxima(x, format.block, recipe.nv.tile_rows);
+
+  const int64_t count = x.items();
+  int64_t nonfinite = 0;
+#pragma omp parallel reduction(+ : nonfinite) if (count >= kParallelElements)
+  {
+    const FloatEnvironment own_environment;
+    ChunkQuantizer worker(quantizer, x, tile_maxima, codes.data, scales.data);
+#pragma omp for schedule(static) nowait
+    for (int64_t first = 0; first < count; first += kChunk) {
+      worker.Quantize(first, std::min(kChunk, count - first));
+    }
+    nonfinite = worker.nonfinite_blocks();
+  }
+  return {format, codes.tensor, scales.tensor, quantizer.global(), nonfinite};
+}
+
+DType CodesDType(const BlockFormat& format) {
+  return format.element == kE2M1 ? DType::kU8 : DTypeOf(format.element);
+}
+
+Shape CodesShape(const BlockFormat& format, Shape shape) {
+  shape.back() /= format.elements_per_item();
+  return shape;
+}
+
+Shape ScalesShape(const BlockFormat& format, Shape shape) {
+  shape.back() /= format.block;
+  return shape;
+}
+
+Tensor HadamardTransform(const Tensor& source) {
+  constexpr int kSize = 16;
+  constexpr std::string_view kSigns = "+++-+------+-+--";
+  CheckDType(source);
+  if (source.rank() != 2 || source.shape[0] % kSize != 0) {
+    Fail("the Hadamard transform needs a matrix with a multiple of 16 rows, not {}",
+         Describe(source));
+  }
+  const Tensor x = Contiguous(Permute(source, {1, 0}));
+  const FloatFormat& format = *Info(x.dtype).format;
+  const int bytes = x.item_bytes();
+  const NewTensor result(x.dtype, x.shape);
+#pragma omp parallel if (x.items() >= kParallelElements)
+  {
+    const FloatEnvironment environment;
+#pragma omp for
+    for (int64_t first = 0; first < x.items(); first += kSize) {
+      std::array<float, kSize> v{};
+      WidenToFloat(x.dtype, x.data + first * bytes, kSize, v.data());
+      std::array<double, kSize> w{};
+      for (int i = 0; i < kSize; ++i) w[i] = (kSigns[i] == '+' ? 0.25 : -0.25) * v[i];
+      for (int bit = 1; bit < kSize; bit *= 2) {
+        for (int i = 0; i < kSize; ++i) {
+          if ((i & bit) != 0) continue;
+          const double sum = w[i] + w[i | bit];
+          w[i | bit] = w[i] - w[i | bit];
+          w[i] = sum;
+        }
+      }
+      // A matrix product starts from +0, so its sums are never -0.
+      for (int i = 0; i < kSize; ++i) {
+        StoreItem(result.data + (first + i) * bytes, bytes,
+                  Encode(format, static_cast<float>(w[i] + 0.0)));
+      }
     }
   }
-  return {format, codes.tensor, scales.tensor, quantizer.global()};
+  return result.tensor;
 }
 
 }  // namespace fpemu

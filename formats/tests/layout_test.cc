@@ -63,6 +63,18 @@ TEST_CASE("moving a tensor agrees with Place and Locate, for ragged sizes, batch
   }
 }
 
+TEST_CASE("every SIMD target moves the same bytes") {
+  const Tensor plain = RandomBytes(DType::kU8, {2, 256, 128});
+  for (const Layout& layout : Layouts()) {
+    INFO(layout.name);
+    const Tensor expected = ToLayout(plain, layout);
+    OnEveryTarget([&] {
+      CHECK(SameBytes(ToLayout(plain, layout), expected));
+      CHECK(SameBytes(FromLayout(expected, layout, plain.shape), plain));
+    });
+  }
+}
+
 TEST_CASE("offsets worked out by hand") {
   CHECK(Place(FindLayout("blocked_128x4"), 130, 7).Offset(0, 37, 5) == 512 + 5 * 16 + 4 + 1);
   CHECK(Place(FindLayout("aiter_scale"), 130, 7).Offset(0, 37, 5) == 256 + 64 + 5 * 4 + 2);

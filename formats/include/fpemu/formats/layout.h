@@ -54,6 +54,11 @@ struct Digit {
   int64_t step = 1;
   int64_t size = 1;
   int64_t stride = 0;
+  std::string_view step_text;  // as the table has them
+  std::string_view size_text;
+
+  // Whether it counts tiles, so that its size depends on the matrix.
+  bool counts_tiles() const { return size_text[0] == '*' || size_text[0] == 'H'; }
 };
 
 // Slowest first, for a matrix of this size. Fails unless it fits.

@@ -37,16 +37,29 @@ struct GlobalScale {
   float Multiplier() const;
 };
 
+// Where a library's dequantizer departs from the formats.
+enum class Decoder : uint8_t {
+  kStandard,
+  kModelOpt,  // code 8 is +0
+  kGgml,      // code 8 is +0, no scale is NaN, and the global scale is applied last
+};
+
 struct Quantized {
   BlockFormat format;
   Tensor codes;   // [..., K / 2] U8 for FP4, else [..., K]
   Tensor scales;  // [..., K / block], row-major
   std::optional<GlobalScale> global;
   int64_t nonfinite_blocks = 0;  // how many blocks of the source held a NaN or an infinity
+  Decoder decoder = Decoder::kStandard;
 
   // [..., K]
   Shape shape() const;
 };
+
+// How the parts of a tensor of `shape` are stored.
+DType CodesDType(const BlockFormat& format);
+Shape CodesShape(const BlockFormat& format, Shape shape);
+Shape ScalesShape(const BlockFormat& format, Shape shape);
 
 struct QuantizeOptions {
   std::optional<float> amax;    // stands in for the largest magnitude of the tensor
