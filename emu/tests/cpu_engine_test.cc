@@ -123,8 +123,9 @@ TEST_CASE("widened FP4 and f16 accumulators") {
 }
 
 // Random FP4 codes in which every other group cancels, under scale codes from `scale_of`.
-Case WithScales(const char* format, int64_t k, const std::function<int(int64_t block)>& scale_of) {
-  Case input = Generate({.m = 9,
+Case WithScales(int64_t m, const char* format, int64_t k,
+                const std::function<int(int64_t block)>& scale_of) {
+  Case input = Generate({.m = m,
                          .n = 33,
                          .k = k,
                          .profile = "adversarial",
@@ -139,31 +140,34 @@ Case WithScales(const char* format, int64_t k, const std::function<int(int64_t b
 }
 
 TEST_CASE("both sides of each condition of the FP4 fast path") {
-  for (int spread = 0; spread <= 22; ++spread) {
+  for (int turn = 0; turn < 46; ++turn) {
+    const int spread = turn / 2;
+    const int64_t m = turn % 2 == 0 ? 9 : 1;  // one row takes the vector kernel
     INFO("spread ", spread);
     // Within a step: narrow or wide, then alignment that cuts terms. Then from chunk to chunk: an
     // accumulator too large for the terms, or too fine for the scales.
     for (const char* unit : {"blackwell", "exact"}) {
-      Case input = WithScales("mxfp4_block16", 192,
+      Case input = WithScales(m, "mxfp4_block16", 192,
                               [&](int64_t i) { return 120 + (i % 3 == 1 ? spread : 0); });
       input.settings.Set("unit", unit);
       CheckEveryTarget(input);
     }
     CheckEveryTarget(
-        WithScales("mxfp4", 1024, [&](int64_t i) { return 120 + (i < 16 ? spread : 0); }));
-    CheckEveryTarget(
-        WithScales("mxfp4_block16", 544, [&](int64_t i) { return 120 + (i < 32 ? 0 : spread); }));
+        WithScales(m, "mxfp4", 1024, [&](int64_t i) { return 120 + (i < 16 ? spread : 0); }));
+    CheckEveryTarget(WithScales(m, "mxfp4_block16", 544,
+                                [&](int64_t i) { return 120 + (i < 32 ? 0 : spread); }));
     CheckEveryTarget(WithScales(
-        "nvfp4", 192, [&](int64_t i) { return i % 3 == 1 ? 0x7E : 0x7E - 5 * spread - 15; }));
+        m, "nvfp4", 192, [&](int64_t i) { return i % 3 == 1 ? 0x7E : 0x7E - 5 * spread - 15; }));
     // Around the ends of f32.
-    CheckEveryTarget(WithScales("mxfp4", 128, [&](int64_t i) { return 45 + spread + i % 2; }));
-    CheckEveryTarget(WithScales("mxfp4", 128, [&](int64_t i) { return 175 + spread + i % 2; }));
+    CheckEveryTarget(WithScales(m, "mxfp4", 128, [&](int64_t i) { return 45 + spread + i % 2; }));
+    CheckEveryTarget(WithScales(m, "mxfp4", 128, [&](int64_t i) { return 175 + spread + i % 2; }));
   }
 }
 
 TEST_CASE("the largest sums that the integer lanes must hold") {
   for (int low = 0x38; low <= 0x7E; low += 7) {
-    Case input = WithScales("nvfp4", 128, [&](int64_t i) { return i % 4 == 0 ? low : 0x7E; });
+    const int64_t m = 9;
+    Case input = WithScales(m, "nvfp4", 128, [&](int64_t i) { return i % 4 == 0 ? low : 0x7E; });
     for (const char* name : {"a", "b"}) {
       Tensor& codes = input.tensors.at(name);
       codes = CopyTensor(codes.dtype, codes.shape, std::vector<uint8_t>(codes.items(), 0x77));
@@ -204,6 +208,50 @@ TEST_CASE("many blocks and preshuffled data") {
                 .k = 1088,
                 .profile = "outliers",
                 .settings = Settings({{"sfa_layout", "blocked_128x4"}, {"unit", "blackwell"}})}));
+}
+
+TEST_CASE("matrix-vector products") {
+  for (const char* format : {"nvfp4", "mxfp4", "mxfp4_block16"}) {
+    for (const Profile& profile : Profiles()) {
+      for (uint64_t seed = 0; seed < 12; ++seed) {
+        // With few rows, adversarial scales are often still narrow enough for the vector kernel.
+        const Settings settings({{"a_format", format},
+                                 {"unit", seed % 2 == 0 ? "blackwell" : "exact"},
+                                 {"k_slice", seed % 3 == 0 ? "608" : "none"},
+                                 {"k_ways", seed % 3 == 0 ? "2" : "none"}});
+        CheckEveryTarget(Generate({.m = seed < 2 ? 37 : 2,
+                                   .n = 1,
+                                   .k = 1632,
+                                   .profile = std::string(profile.name),
+                                   .seed = seed,
+                                   .settings = settings}));
+      }
+    }
+  }
+}
+
+TEST_CASE("the epilogue on every kind of value") {
+  std::mt19937 random(5);
+  const Tensor one = CopyTensor(DType::kF32, {1, 1}, std::vector{1.0F});
+  for (const char* dtype : {"f32", "f16", "bf16"}) {
+    for (const char* activation : {"silu", "silu_clamped", "swiglu_oai"}) {
+      for (const char* rounding : {"nearest", "zero"}) {
+        const Settings settings(
+            {{"out_dtype", dtype}, {"out_rounding", rounding}, {"activation", activation}});
+        const auto values = [&](int lowest, int highest) {
+          return RandomFloats({2000, 1}, lowest, highest, random);
+        };
+        CheckEveryTarget({{{"a", one}, {"b1", values(-8, 9)}, {"b2", values(-20, 12)}}, settings});
+        CheckEveryTarget(
+            {{{"a", one}, {"b1", values(-150, 131)}, {"b2", values(-150, 131)}}, settings});
+        // Values with two more bits than f16 has, so that many are ties.
+        std::vector<uint32_t> near_ties(4000);
+        for (uint32_t& bits : near_ties) bits = random() & 0xFFFFF800;
+        CheckEveryTarget(
+            {{{"a", one}, {"b", CopyTensor(DType::kF32, {4000, 1}, near_ties)}}, settings});
+      }
+    }
+  }
 }
 
 TEST_CASE("the caller's rounding mode changes nothing") {

@@ -74,32 +74,18 @@ std::vector<Task> Tasks(const Window& window) {
   return tasks;
 }
 
-// The values of an alpha or a bias along one row of a task.
-class Line {
- public:
-  Line(const std::optional<Matrix>& matrix, const float& otherwise, const Task& task, int64_t r)
-      : first_(reinterpret_cast<const uint8_t*>(&otherwise)) {
-    if (!matrix) return;
-    const Position at = task.At(r, 0);
-    first_ =
-        matrix->tensor.data + matrix->placement.Offset(at.batch, at.row, at.column) * sizeof(float);
-    step_ = (task.swapped ? matrix->placement.row : matrix->placement.column).modes[0].stride *
-            sizeof(float);
+// Copies the values of `acc`, an alpha or the bias along one row of a task, rounded to `format`.
+void ReadLine(const Matrix& matrix, const FloatFormat& format, const Task& task, int64_t r,
+              float* values) {
+  const Placement& placement = matrix.placement;
+  const Position at = task.At(r, 0);
+  const uint8_t* first =
+      matrix.tensor.data + placement.Offset(at.batch, at.row, at.column) * sizeof(float);
+  const int64_t step =
+      (task.swapped ? placement.row : placement.column).modes[0].stride * sizeof(float);
+  for (int64_t c = 0; c < task.across.count; ++c) {
+    values[c] = RoundTo(format, std::bit_cast<float>(LoadItem(first + c * step, sizeof(float))));
   }
-
-  float operator[](int64_t c) const {
-    return std::bit_cast<float>(LoadItem(first_ + c * step_, sizeof(float)));
-  }
-
- private:
-  const uint8_t* first_;
-  int64_t step_ = 0;
-};
-
-// With the format fixed at compile time, the common cases reduce to a few instructions.
-template <const FloatFormat& Format>
-void CastLine(const float* sums, int64_t count, uint32_t* codes, int64_t step) {
-  for (int64_t c = 0; c < count; ++c) codes[c * step] = Cast(Format, sums[c]);
 }
 
 class Job {
@@ -126,14 +112,7 @@ class Job {
       ReplaceNans(task, b_readers_[branch], totals);
       sums[branch] = sums[1] = totals;
     }
-    for (int64_t r = 0; r < task.down.count; ++r) {
-      const Position at = task.At(r, 0);
-      const int64_t line =
-          (at.batch - window.batches.first) * window.rows.count + at.row - window.rows.first;
-      FinishLine(task, r, sums[0] + r * task.stride(), sums[1] + r * task.stride(),
-                 codes + line * window.columns.count + at.column - window.columns.first,
-                 task.swapped ? window.columns.count : 1);
-    }
+    Finish(task, sums, window, codes, own);
   }
 
  private:
@@ -156,10 +135,7 @@ class Job {
       block.from_zero = index > 0 || !problem_.acc;
       std::fill_n(block.sums, size, 0.0F);
       for (int64_t r = 0; !block.from_zero && r < task.down.count; ++r) {
-        const Line acc(problem_.acc, block.sums[0], task, r);
-        for (int64_t c = 0; c < task.across.count; ++c) {
-          block.sums[r * block.stride + c] = RoundTo(plan_.datapath.accumulator, acc[c]);
-        }
+        ReadLine(*problem_.acc, plan_.datapath.accumulator, task, r, block.sums + r * block.stride);
       }
       kernel_->Accumulate(block, for_kernel);
       const float* partials = block.sums;
@@ -211,24 +187,39 @@ class Job {
     }
   }
 
-  void FinishLine(const Task& task, int64_t r, const float* sums, const float* sums2,
-                  uint32_t* codes, int64_t step) const {
-    const Epilogue epilogue = plan_.epilogue;
-    const int64_t count = task.across.count;
-    if (!epilogue.dual && !problem_.alpha && !problem_.bias &&
-        epilogue.rounding == Rounding::kNearestEven) {
-      if (epilogue.output == kF16) return CastLine<kF16>(sums, count, codes, step);
-      if (epilogue.output == kBf16) return CastLine<kBf16>(sums, count, codes, step);
-      return CastLine<kF32>(sums, count, codes, step);
-    }
-    static constexpr EpilogueInputs kNone;
-    const Line alpha1(problem_.branches.front().alpha, kNone.alpha1, task, r);
-    const Line alpha2(problem_.branches.back().alpha, kNone.alpha2, task, r);
-    const Line alpha(problem_.alpha, kNone.alpha, task, r);
-    const Line bias(problem_.bias, kNone.bias, task, r);
-    for (int64_t c = 0; c < count; ++c) {
-      codes[c * step] =
-          Finish(epilogue, {sums[c], sums2[c], alpha1[c], alpha2[c], alpha[c], bias[c]});
+  void Finish(const Task& task, const float* const* sums, const Window& window, uint32_t* codes,
+              Scratch& own) const {
+    const int64_t stride = task.stride();
+    const std::optional<Matrix>* sources[] = {&problem_.branches.front().alpha,
+                                              &problem_.branches.back().alpha, &problem_.alpha,
+                                              &problem_.bias};
+    auto* lines = own.Get<float>(3, 4 * stride);
+    auto* line_codes = own.Get<uint32_t>(4, stride);
+    std::fill_n(lines, 3 * stride, EpilogueInputs{}.alpha);
+    std::fill_n(lines + 3 * stride, stride, EpilogueInputs{}.bias);
+    for (int64_t r = 0; r < task.down.count; ++r) {
+      for (int i = 0; i < 4; ++i) {
+        if (!*sources[i]) continue;
+        const Placement& placement = sources[i]->value().placement;
+        if (r > 0 && (task.swapped ? placement.column : placement.row).modes[0].stride == 0)
+          continue;
+        ReadLine(sources[i]->value(), i < 3 ? plan_.epilogue.alpha : kF32, task, r,
+                 lines + i * stride);
+      }
+      FinishLine(plan_.epilogue,
+                 {sums[0] + r * stride, sums[1] + r * stride, lines, lines + stride,
+                  lines + 2 * stride, lines + 3 * stride},
+                 task.across.count, line_codes);
+      const Position at = task.At(r, 0);
+      const int64_t line =
+          (at.batch - window.batches.first) * window.rows.count + at.row - window.rows.first;
+      uint32_t* to = codes + line * window.columns.count + at.column - window.columns.first;
+      if (task.swapped) {
+        for (int64_t c = 0; c < task.across.count; ++c)
+          to[c * window.columns.count] = line_codes[c];
+      } else {
+        std::copy_n(line_codes, task.across.count, to);
+      }
     }
   }
 

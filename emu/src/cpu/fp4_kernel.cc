@@ -7,6 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/fp4_pack-inl.h"
+#include "cpu/fp4_vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
@@ -161,6 +162,10 @@ class Fp4Kernel : public Kernel {
   void Accumulate(const Block& block, Scratch& scratch) const override {
     const int64_t rows = block.a.rows.count;
     const int64_t columns = RoundUp(block.b.rows.count, kTileColumns);
+    if (rows == 1 && block.from_zero) {
+      if (Fp4Vector(block, unit_).Run(block.sums)) return;
+      std::fill_n(block.sums, columns, 0.0F);
+    }
     const int64_t size = RoundUp(rows, kTileRows) * block.stride;
     auto* totals = scratch.Get<double>(0, size);
     std::copy_n(block.sums, size, totals);

@@ -72,4 +72,17 @@ std::unique_ptr<Kernel> MakeFp4Kernel(const Datapath& datapath, const Path& path
 std::unique_ptr<Kernel> MakeAlignedKernel(const Datapath& datapath, const Path& path);
 std::unique_ptr<Kernel> MakeProductKernel(const Datapath& datapath, const Path& path);
 
+// EpilogueInputs for a line of outputs. Each array is padded and aligned like a block's rows.
+struct EpilogueLine {
+  const float* sum;
+  const float* sum2;
+  const float* alpha1;
+  const float* alpha2;
+  const float* alpha;
+  const float* bias;
+};
+
+// Finish (epilogue.h) on `count` outputs, whose alphas are rounded already. `codes` is padded too.
+void FinishLine(const Epilogue& epilogue, const EpilogueLine& line, int64_t count, uint32_t* codes);
+
 }  // namespace fpemu::cpu

@@ -53,6 +53,28 @@ HWY_INLINE Ints DotPairs(Ints sum, Ints a, Ints b) {
 #endif
 }
 
+// sum + the four products of a's unsigned and b's signed bytes in each lane. No two neighbouring
+// products may add up to more than 16 bits.
+HWY_INLINE Ints DotQuads(Ints sum, Ints a, Ints b) {
+#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3_DL
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+#else
+#if FPEMU_X86 && HWY_TARGET == HWY_AVX3
+  const Ints pairs{_mm512_maddubs_epi16(a.raw, b.raw)};
+#elif FPEMU_X86 && HWY_TARGET == HWY_AVX2
+  const Ints pairs{_mm256_maddubs_epi16(a.raw, b.raw)};
+#else
+  const auto x = BitCast(kI16, a);
+  const auto y = BitCast(kI16, b);
+  const auto low = Set(kI16, 0xFF);
+  const Ints pairs = BitCast(kI32, And(x, low) * hn::ShiftRight<8>(hn::ShiftLeft<8>(y)) +
+                                       And(hn::ShiftRight<8>(x), low) * hn::ShiftRight<8>(y));
+#endif
+  return DotPairs(sum, pairs, Set(kI32, 0x00010001));
+#endif
+}
+
 // Toward zero. Unlike ConvertTo, it spends nothing on values out of range.
 HWY_INLINE Ints CutToInts(Floats v) {
 #if FPEMU_X86 && HWY_TARGET <= HWY_AVX3

@@ -32,26 +32,43 @@ constexpr float RoundTo(const FloatFormat& format, float value) {
   return static_cast<float>(Decode(format, Cast(format, value)));
 }
 
+inline constexpr double kLog2E = 0x1.71547652b82fep0;
+inline constexpr double kLn2High = 0x1.62e42feep-1;  // 32 bits, so that its multiples are exact
+inline constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
+
+constexpr double InverseFactorial(int n) {
+  constexpr double kValues[] = {1,
+                                1,
+                                1.0 / 2,
+                                1.0 / 6,
+                                1.0 / 24,
+                                1.0 / 120,
+                                1.0 / 720,
+                                1.0 / 5040,
+                                1.0 / 40320,
+                                1.0 / 362880,
+                                1.0 / 3628800,
+                                1.0 / 39916800,
+                                1.0 / 479001600,
+                                1.0 / 6227020800};
+  return kValues[n];
+}
+
 // e^x, rounded to nearest from a double that is good to about 2^-52. It takes only double additions
 // and multiplications, so it has the same bits on every device.
 constexpr float Exp(float x) {
   if (!(x < 89.0F)) return x * std::numeric_limits<float>::infinity();
   if (x < -104.0F) return 0;
-  constexpr double kLog2E = 0x1.71547652b82fep0;
-  constexpr double kLn2High = 0x1.62e42feep-1;  // 32 bits, so that its multiples are exact
-  constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
-  const int n = static_cast<int>(x * kLog2E + 200.5) - 200;
+  const int n = static_cast<int>(x * kLog2E + 200.5) - 200;  // NOLINT(bugprone-incorrect-roundings)
   const double r = (x - n * kLn2High) - n * kLn2Low;
   // The Taylor series up to r^13, split into even and odd powers.
   const double s = r * r;
-  const double even =
-      1.0 / 2 +
-      s * (1.0 / 24 +
-           s * (1.0 / 720 + s * (1.0 / 40320 + s * (1.0 / 3628800 + s * (1.0 / 479001600)))));
-  const double odd =
-      1.0 / 6 +
-      s * (1.0 / 120 +
-           s * (1.0 / 5040 + s * (1.0 / 362880 + s * (1.0 / 39916800 + s * (1.0 / 6227020800)))));
+  double even = InverseFactorial(12);
+  double odd = InverseFactorial(13);
+  for (int power = 10; power >= 2; power -= 2) {
+    even = InverseFactorial(power) + s * even;
+    odd = InverseFactorial(power + 1) + s * odd;
+  }
   return static_cast<float>((1 + (r + s * (even + r * odd))) * PowerOfTwo(n));
 }
 
