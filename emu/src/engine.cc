@@ -16,6 +16,11 @@ int64_t PieceSize(int64_t size, int64_t most) {
   return ((size + pieces - 1) / pieces + kTile - 1) / kTile * kTile;
 }
 
+template <typename T>
+void StoreLine(std::span<const uint32_t> codes, int64_t step, uint8_t* to) {
+  for (size_t i = 0; i < codes.size(); ++i) reinterpret_cast<T*>(to)[i * step] = codes[i];
+}
+
 }  // namespace
 
 Window WholeOutput(const Problem& problem) {
@@ -48,19 +53,20 @@ Tensor Emulate(const Problem& problem, const Arithmetic& arithmetic, Engine& eng
                const Progress& progress) {
   const NewTensor out(DTypeOf(problem.out_format), problem.out_shape);
   const int bytes = out.tensor.item_bytes();
-  const int64_t step = problem.out_placement.column.modes[0].stride * bytes;
+  const int64_t step = problem.out_placement.column.modes[0].stride;
   std::vector<uint32_t> codes;
   int64_t done = 0;
   for (const Window& window : Windows(problem)) {
     if (progress) progress("emulating", static_cast<double>(done) / problem.outputs());
     codes.resize(window.size());
     engine.Run(problem, arithmetic, window, codes);
-    const uint32_t* code = codes.data();
     for (int64_t line = 0; line < window.lines(); ++line) {
       const Position at = window.LineStart(line);
       uint8_t* to = out.data + problem.out_placement.Offset(at.batch, at.row, at.column) * bytes;
-      for (int64_t i = 0, n = window.columns.count; i < n; ++i)
-        StoreItem(to + i * step, bytes, *code++);
+      (bytes == 2 ? StoreLine<uint16_t>
+                  : StoreLine<uint32_t>)(std::span(codes).subspan(line * window.columns.count,
+                                                                  window.columns.count),
+                                         step, to);
     }
     done += window.size();
   }

@@ -177,25 +177,22 @@ class Fp4Kernel : public Kernel {
     Fp4Packer a(block.a);
     Fp4Packer b(block.b);
     int64_t roundings = 0;
-    for (const Range& slice : block.slices) {
-      for (int64_t k = slice.first; k < slice.end(); k += kChunk) {
-        const Range chunk = {k, std::min<int64_t>(kChunk, slice.end() - k)};
-        a.Select(chunk);
-        b.Select(chunk);
-        roundings += a.steps() * kGroups;
-        for (int64_t r = 0; r < rows; r += kLanes) a.Pack(r, a_panels[r / kLanes]);
-        TileState* state = states.data();
-        for (int64_t c = 0; c < columns; c += kTileColumns) {
-          for (int p = 0; p < kTilePanels; ++p) b.Pack(c + p * kLanes, b_panels[p]);
-          for (int64_t r = 0; r < rows; r += kTileRows) {
-            const Tile tile = {a_panels[r / kLanes],
-                               static_cast<int>(r % kLanes),
-                               b_panels,
-                               a.steps(),
-                               totals + r * block.stride + c,
-                               block.stride};
-            Run(tile, static_cast<int>(std::min<int64_t>(kTileRows, rows - r)), *state++);
-          }
+    for (const Range& chunk : Chunks(block, kChunk)) {
+      a.Select(chunk);
+      b.Select(chunk);
+      roundings += a.steps() * kGroups;
+      for (int64_t r = 0; r < rows; r += kLanes) a.Pack(r, a_panels[r / kLanes]);
+      TileState* state = states.data();
+      for (int64_t c = 0; c < columns; c += kTileColumns) {
+        for (int p = 0; p < kTilePanels; ++p) b.Pack(c + p * kLanes, b_panels[p]);
+        for (int64_t r = 0; r < rows; r += kTileRows) {
+          const Tile tile = {a_panels[r / kLanes],
+                             static_cast<int>(r % kLanes),
+                             b_panels,
+                             a.steps(),
+                             totals + r * block.stride + c,
+                             block.stride};
+          Run(tile, static_cast<int>(std::min<int64_t>(kTileRows, rows - r)), *state++);
         }
       }
     }

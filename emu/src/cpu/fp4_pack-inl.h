@@ -49,7 +49,6 @@ class Fp4Packer {
 
   void Pack(int64_t first_row, Fp4Panel& panel) {
     StagedChunk chunk;
-    stager_.Prefetch(first_row + kLanes);
     stager_.Stage(first_row, chunk);
     if (format_ == kNvfp4) return Convert<true, 16>(chunk, first_row, panel);
     if (format_ == kMxfp4) return Convert<false, 32>(chunk, first_row, panel);
@@ -82,6 +81,7 @@ class Fp4Packer {
     Floats norm_squared = Zero(kFloat);
     panel.wide_steps = 0;
     for (int s = 0; s < steps(); ++s) {
+      stager_.Prefetch(first_row + kLanes, s);
       Fp4Step& step = panel.steps[s];
       Ints words[2 * kGroups];
       chunk.LoadCodes(s, words);

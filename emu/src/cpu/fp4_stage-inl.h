@@ -63,7 +63,15 @@ class Stager {
              (axis_.rank == 1 || (fastest.shape % bytes == 0 && columns.first % bytes == 0));
     };
     run_ = stays_together(16) ? 16 : stays_together(4) ? 4 : 1;
-    for (int i = 0; i * run_ < count_; ++i) offsets_[i] = axis_.Offset(columns.first + i * run_);
+    line_count_ = 0;
+    for (int i = 0; i * run_ < count_; ++i) {
+      offsets_[i] = axis_.Offset(columns.first + i * run_);
+      if (i == 0 || (offsets_[i] >= lines_[line_count_ - 1] + kLine && line_count_ < kMostLines)) {
+        lines_[line_count_++] = offsets_[i];
+      }
+    }
+    // Rows seldom start on a cache line.
+    lines_[line_count_++] = offsets_[count_ / run_ - 1] + run_ - 1;
   }
 
   // Leaves pieces of 16 bytes, kLanes rows each, for LoadWords. The first `pieces` are filled up
@@ -78,16 +86,17 @@ class Stager {
   }
 
   // The processor cannot foresee the jumps from row to row.
-  void Prefetch(int64_t first_row) const {
-    const int64_t end = std::min<int64_t>(first_row + kLanes, std::ssize(rows_));
-    const int runs = count_ / run_;
-    for (int64_t r = first_row; r < end; ++r) {
-      for (int i = 0; i < runs; i += 64 / run_) hwy::Prefetch(rows_[r] + offsets_[i]);
-      hwy::Prefetch(rows_[r] + offsets_[runs - 1]);
+  HWY_INLINE void Prefetch(Range rows) const {
+    for (int64_t r = rows.first; r < std::min(rows.end(), std::ssize(rows_)); ++r) {
+      if (r > rows.first && rows_[r] - rows_[r - 1] < kLine / 2) continue;
+      for (int i = 0; i < line_count_; ++i) hwy::Prefetch(rows_[r] + lines_[i]);
     }
   }
 
  private:
+  static constexpr int kLine = 64;
+  static constexpr int kMostLines = 16;
+
   template <int Run>
   HWY_NOINLINE void Copy(int64_t first_row, int rows, uint8_t* HWY_RESTRICT to) const {
     const int runs = count_ / Run;
@@ -107,6 +116,8 @@ class Stager {
   int count_ = 0;
   int run_ = 1;
   int64_t offsets_[kChunk / 2] = {};
+  int line_count_ = 0;
+  int64_t lines_[kMostLines + 1] = {};  // one offset in each cache line
 };
 
 // One chunk of one panel.
@@ -143,9 +154,12 @@ class Fp4Stager {
     scales_.Select({elements.first / block_, elements.count / block_});
   }
 
-  void Prefetch(int64_t first_row) const {
-    codes_.Prefetch(first_row);
-    scales_.Prefetch(first_row);
+  // Asks for the share of a panel that goes with one step. All at once would stall the processor.
+  HWY_INLINE void Prefetch(int64_t first_row, int step) const {
+    constexpr int kRows = std::max(kLanes / kChunkSteps, 1);
+    if (step * kRows >= kLanes) return;
+    codes_.Prefetch({first_row + step * kRows, kRows});
+    scales_.Prefetch({first_row + step * kRows, kRows});
   }
 
   void Stage(int64_t first_row, StagedChunk& chunk) const {

@@ -33,7 +33,12 @@ struct ScaleRange {
 class Fp4Vector {
  public:
   Fp4Vector(const Block& block, const Datapath& unit)
-      : block_(block), unit_(unit), format_(block.b.operand->format), stager_(block.b) {
+      : block_(block),
+        unit_(unit),
+        format_(block.b.operand->format),
+        chunks_(Chunks(block, kChunk)),
+        stager_(block.b) {
+    stager_.Select(chunks_.front());
     const Operand& operand = *block.a.operand;
     for (const Range& slice : block.slices) {
       std::vector<uint8_t> codes(RoundUp(slice.count, kMaxStep) / 2);
@@ -96,45 +101,41 @@ class Fp4Vector {
     Ints misread = Zero(kI32);         // e8m0's code 0 is taken for zero here
     const Group* group = groups_.data();
     StagedChunk chunk;
-    for (const Range& slice : block_.slices) {
-      stager_.Select({slice.first, std::min<int64_t>(kChunk, slice.count)});
-      for (int64_t k = slice.first; k < slice.end(); k += kChunk) {
-        stager_.Stage(first_row, chunk);
-        const int steps = stager_.steps();
-        if (k + kChunk < slice.end()) {
-          stager_.Select({k + kChunk, std::min<int64_t>(kChunk, slice.end() - k - kChunk)});
-          stager_.Prefetch(first_row);
-        }
-        for (int s = 0; s < steps; ++s) {
-          Ints words[2 * kGroups];
-          chunk.LoadCodes(s, words);
-          const Ints bytes = And(chunk.Scales<BlockSize>(s), Set(kI32, E4m3 ? 0x7F7F7F7F : -1));
-          highest_code = Max(highest_code, BitCast(kU8, bytes));
-          lowest_code = Min(lowest_code, BitCast(kU8, bytes) - Set(kU8, 1));
-          Doubles step[2] = {Zero(kDouble), Zero(kDouble)};
+    for (size_t next = 1; next <= chunks_.size(); ++next) {
+      stager_.Stage(first_row, chunk);
+      const int steps = stager_.steps();
+      stager_.Select(chunks_[next % chunks_.size()]);
+      const int64_t next_row = next < chunks_.size() ? first_row : first_row + kLanes;
+      for (int s = 0; s < steps; ++s) {
+        stager_.Prefetch(next_row, s);
+        Ints words[2 * kGroups];
+        chunk.LoadCodes(s, words);
+        const Ints bytes = And(chunk.Scales<BlockSize>(s), Set(kI32, E4m3 ? 0x7F7F7F7F : -1));
+        highest_code = Max(highest_code, BitCast(kU8, bytes));
+        lowest_code = Min(lowest_code, BitCast(kU8, bytes) - Set(kU8, 1));
+        Doubles step[2] = {Zero(kDouble), Zero(kDouble)};
 #pragma GCC unroll 4
-          for (int g = 0; g < kGroups; ++g, ++group) {
-            Ints sum = Set(kI32, group->offset);
+        for (int g = 0; g < kGroups; ++g, ++group) {
+          Ints sum = Set(kI32, group->offset);
 #pragma GCC unroll 4
-            for (int i = 0; i < 4; ++i) {
-              int32_t four = 0;
-              std::memcpy(&four, group->doubled[i], 4);
-              const Ints codes = And(ShiftRightSame(words[2 * g + i / 2], i % 2 * 4), nibbles);
-              sum = DotQuads(sum, DoubledPlus12(codes), Set(kI32, four));
-            }
-            const Ints code =
-                And(ShiftRightSame(bytes, g * kGroupSize / BlockSize * 8), Set(kI32, 0xFF));
-            if (!E4m3) misread = Or(misread, IfThenElseZero(code == Zero(kI32), sum));
-            const Floats scale =
-                E4m3 ? BitCast(kFloat, hn::ShiftLeft<20>(code)) * Set(kFloat, 0x1p120F)
-                     : BitCast(kFloat, hn::ShiftLeft<23>(code));
-            const Floats term = ConvertTo(kFloat, sum) * scale * Set(kFloat, group->scale);
-            for (int half = 0; half < 2; ++half)
-              step[half] = g == 0 ? Widen(term, half) : step[half] + Widen(term, half);
+          for (int i = 0; i < 4; ++i) {
+            int32_t four = 0;
+            std::memcpy(&four, group->doubled[i], 4);
+            const Ints codes = And(ShiftRightSame(words[2 * g + i / 2], i % 2 * 4), nibbles);
+            sum = DotQuads(sum, DoubledPlus12(codes), Set(kI32, four));
           }
-          for (int half = 0; half < 2; ++half) totals[half] = And(totals[half] + step[half], mask);
-          largest = Max(largest, Max(Abs(totals[0]), Abs(totals[1])));
+          const Ints code =
+              And(ShiftRightSame(bytes, g * kGroupSize / BlockSize * 8), Set(kI32, 0xFF));
+          if (!E4m3) misread = Or(misread, IfThenElseZero(code == Zero(kI32), sum));
+          const Floats scale =
+              E4m3 ? BitCast(kFloat, hn::ShiftLeft<20>(code)) * Set(kFloat, 0x1p120F)
+                   : BitCast(kFloat, hn::ShiftLeft<23>(code));
+          const Floats term = ConvertTo(kFloat, sum) * scale * Set(kFloat, group->scale);
+          for (int half = 0; half < 2; ++half)
+            step[half] = g == 0 ? Widen(term, half) : step[half] + Widen(term, half);
         }
+        for (int half = 0; half < 2; ++half) totals[half] = And(totals[half] + step[half], mask);
+        largest = Max(largest, Max(Abs(totals[0]), Abs(totals[1])));
       }
     }
     Store(Narrow(totals[0], totals[1]), kFloat, sums);
@@ -161,6 +162,7 @@ class Fp4Vector {
   const Block& block_;
   const Datapath& unit_;
   BlockFormat format_;
+  std::vector<Range> chunks_;
   Fp4Stager stager_;
   std::vector<Group> groups_;
   ScaleRange range_;

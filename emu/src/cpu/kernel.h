@@ -3,6 +3,7 @@
 
 #include <hwy/aligned_allocator.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -37,6 +38,16 @@ struct Block {
   float* sums = nullptr;      // padded; aligned for any vector
   int64_t stride = 0;
 };
+
+// The block's slices in pieces of at most `length`.
+inline std::vector<Range> Chunks(const Block& block, int64_t length) {
+  std::vector<Range> chunks;
+  for (const Range& slice : block.slices) {
+    for (int64_t k = slice.first; k < slice.end(); k += length)
+      chunks.push_back({k, std::min(length, slice.end() - k)});
+  }
+  return chunks;
+}
 
 // One thread's working memory, kept from block to block.
 class Scratch {

@@ -117,21 +117,19 @@ class ProductKernel : public Kernel {
     Panels b(block.b, decoders_.For(*block.b.operand));
     std::vector<int64_t> elements;
     int64_t roundings = kChunk;
-    for (const Range& slice : block.slices) {
-      for (int64_t k = slice.first; k < slice.end(); k += kChunk, ++roundings) {
-        elements.resize(std::min<int64_t>(kChunk, slice.end() - k));
-        std::iota(elements.begin(), elements.end(), k);
-        a.Select(elements);
-        b.Select(elements);
-        for (int64_t r = 0; r < rows; r += kLanes) a.Pack(r, a_panels + r * kChunk);
-        for (int64_t c = 0; c < block.b.rows.count; c += kTilePanels<T> * kLanes) {
-          for (int p = 0; p < kTilePanels<T>; ++p)
-            b.Pack(c + p * kLanes, b_panels + p * kPanelSize);
-          for (int64_t r = 0; r < rows; r += kTileRows) {
-            AddProducts(a_panels + r / kLanes * kPanelSize + r % kLanes, b_panels,
-                        static_cast<int>(elements.size()), totals + r * block.stride + c,
-                        block.stride);
-          }
+    for (const Range& chunk : Chunks(block, kChunk)) {
+      ++roundings;
+      elements.resize(chunk.count);
+      std::iota(elements.begin(), elements.end(), chunk.first);
+      a.Select(elements);
+      b.Select(elements);
+      for (int64_t r = 0; r < rows; r += kLanes) a.Pack(r, a_panels + r * kChunk);
+      for (int64_t c = 0; c < block.b.rows.count; c += kTilePanels<T> * kLanes) {
+        for (int p = 0; p < kTilePanels<T>; ++p) b.Pack(c + p * kLanes, b_panels + p * kPanelSize);
+        for (int64_t r = 0; r < rows; r += kTileRows) {
+          AddProducts(a_panels + r / kLanes * kPanelSize + r % kLanes, b_panels,
+                      static_cast<int>(elements.size()), totals + r * block.stride + c,
+                      block.stride);
         }
       }
     }
