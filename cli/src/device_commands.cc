@@ -1,7 +1,67 @@
+#include <charconv>
+#include <cmath>
+
 #include "command.h"
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
+#include "fpemu/gpu/selftest.h"
+#include "progress_bar.h"
 
 namespace fpemu::cli {
+namespace {
 
-std::vector<Command> DeviceCommands() { return {}; }
+// Also takes "1e8".
+int64_t WholeNumber(const Arguments& arguments, const std::string& name, int64_t otherwise) {
+  const std::optional<std::string> text = arguments.Get(name);
+  if (!text) return otherwise;
+  double number = -1;
+  const char* last = text->data() + text->size();
+  const char* end = std::from_chars(text->data(), last, number).ptr;
+  if (end != last || !(number >= 0 && number <= 0x1p53) || number != std::floor(number)) {
+    Fail("--{} takes a whole number such as 5000 or 1e8, not \"{}\"", name, *text);
+  }
+  return static_cast<int64_t>(number);
+}
+
+int RunSelfTest(const Arguments& arguments) {
+  SelfTestOptions options;
+  options.outputs = WholeNumber(arguments, "outputs", options.outputs);
+  options.seed = WholeNumber(arguments, "seed", 0);
+  const SelfTestReport report =
+      SelfTest(arguments.Get("device").value_or("cuda"), options, ProgressBar().progress());
+  constexpr std::string_view kRow = "{:<34}{:<15}{:>12}{:>12}  {}\n";
+  fmt::print("{}\n\n", report.card);
+  fmt::print(kRow, "instruction", "unit", "outputs", "mismatches", "pins down");
+  int64_t outputs = 0;
+  int64_t mismatches = 0;
+  for (const InstructionCheck& check : report.checks) {
+    fmt::print(kRow, check.instruction, check.unit, check.outputs, check.mismatches,
+               check.pinned.empty() ? "-" : ListNames(check.pinned, "and"));
+    for (const std::string& example : check.examples) fmt::print("    {}\n", example);
+    outputs += check.outputs;
+    mismatches += check.mismatches;
+  }
+  if (mismatches == 0) {
+    fmt::print("\nThe model holds on this card: all {} outputs have its bits.\n", outputs);
+  } else {
+    fmt::print("\nThe model does not hold on this card: {} of {} outputs differ.\n", mismatches,
+               outputs);
+  }
+  if (!report.untested.empty()) fmt::print("Not tested: {}.\n", report.untested);
+  return mismatches == 0 ? kPassed : kFailed;
+}
+
+}  // namespace
+
+std::vector<Command> DeviceCommands() {
+  return {
+      {"selftest",
+       "Check the card's own matrix instructions against the model",
+       {{"--device", "DEVICE", "cuda (default), or cuda:N"},
+        {"--outputs", "COUNT", "How many outputs to compare, at least (default: 2e7)"},
+        {"--seed", "NUMBER", "Chooses other inputs (default: 0)"}},
+       RunSelfTest},
+  };
+}
 
 }  // namespace fpemu::cli

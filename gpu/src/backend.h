@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fpemu/gpu/device.h"
+#include "fpemu/gpu/selftest.h"
 
 namespace fpemu {
 
@@ -14,6 +15,9 @@ struct Backend {
   std::vector<DeviceInfo> (*list)();
   std::unique_ptr<Engine> (*make_engine)(int index);
   KernelRun (*run_kernel)(const Case& input, int index, const KernelOptions& options);
+  // Null where the API cannot reach the matrix instructions.
+  SelfTestReport (*self_test)(int index, const SelfTestOptions& options,
+                              const Progress& progress) = nullptr;
 };
 
 // Null where the build left it out.

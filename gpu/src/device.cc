@@ -76,6 +76,17 @@ KernelRun RunKernel(const Case& input, std::string_view device, const KernelOpti
   return named.backend->run_kernel(input, named.index, options);
 }
 
+SelfTestReport SelfTest(std::string_view device, const SelfTestOptions& options,
+                        const Progress& progress) {
+  const NamedDevice named = ParseDevice(device);
+  if (!named.backend || !named.backend->self_test) {
+    Fail("the self-test runs NVIDIA's matrix instructions, which {} cannot: use --device cuda",
+         named.api);
+  }
+  if (options.outputs < 1) Fail("the self-test needs at least one output, not {}", options.outputs);
+  return named.backend->self_test(named.index, options, progress);
+}
+
 Case WithRun(Case input, const KernelRun& run) {
   for (const char* name : {"widen_to", "acc_dtype", "k_ways", "k_width", "partial_dtype",
                            "total_dtype", "epilogue", "alpha_dtype", "out_rounding"}) {

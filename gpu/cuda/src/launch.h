@@ -1,0 +1,144 @@
+// What the .cu files offer to the host code. All of it goes into the stream without waiting.
+#pragma once
+
+#include <cstdint>
+
+#include "fpemu/emu/path.h"
+#include "runtime.h"
+#include "views.h"
+
+namespace fpemu::cuda {
+
+// Copies a region into row-major order, with zeros to the end of each row. `pitch` is in bytes, and
+// a multiple of 16.
+void Repack(const Region& from, uint8_t* to, int64_t pitch, cudaStream_t stream);
+
+// ---- Production kernels
+
+enum class Operands : uint8_t { kNvfp4, kMxfp4, kBf16ByMxfp4, kF16 };
+
+// A block's scale byte is that of the exponent of its largest bf16 magnitude plus `carry`, less 2.
+struct ScaleRule {
+  uint32_t carry = 0;
+  uint32_t top = 255;  // where a finite magnitude carries into the exponent of infinity
+};
+
+// The tensor cores take B, the large operand in inference, on their side of 16 rows, and A on their
+// side of 8. So M costs nothing below 8, and B goes from its loads straight into registers.
+struct Product {
+  Operands operands = Operands::kNvfp4;
+  int k = 0;
+  Rows a;
+  Rows b[2];  // gate and up, or B twice; they have the same column axes
+  ScaleRule rule;
+  Output out;
+};
+
+// The consecutive elements that a lane holds, which is the path's k_width.
+constexpr int LaneWidth(Operands operands) { return operands == Operands::kF16 ? 8 : 32; }
+
+// NVFP4 with M or N of 1, summed exactly. `ways` warps, at most kGemvWarps, share a row.
+inline constexpr int kGemvWarps = 4;
+inline constexpr int kGemvMaxK = 1 << 20;
+void Gemv(Product product, int ways, cudaStream_t stream);
+
+// The outputs of one warp of the mma.sync kernel.
+struct WarpTile {
+  int m = 0;
+  int n = 0;
+
+  // Their partial sums must fit in shared memory, and their operands in registers.
+  constexpr int MaxWarps() const { return m * n <= 512 ? 16 : 8192 / (m * n); }
+  constexpr bool operator==(const WarpTile&) const = default;
+};
+inline constexpr WarpTile kSmallTile = {16, 16};
+inline constexpr WarpTile kLargeTile = {32, 64};
+// Quantizing A takes more time and registers than widening it, so that kernel has its own tiles.
+inline constexpr WarpTile kQuantizingTiles[] = {{8, 16}, {8, 32}, {16, 16}, {16, 32}, {16, 64}};
+
+// `ways` warps take turns along K, four pieces at a time.
+void MmaGemm(const Product& product, WarpTile tile, int ways, cudaStream_t stream);
+
+// A batch of matrices of 16-bit numbers whose rows are contiguous, aligned to 16 bytes.
+struct Dense {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t batch_stride = 0;
+};
+
+// Hopper only. A block makes tile_m x kWgmmaTileN outputs.
+inline constexpr int kWgmmaTileN = 128;
+inline constexpr int kWgmmaFp4Tiles[] = {64, 128, 256};
+inline constexpr int kWgmmaF16Tiles[] = {64, 128, 192, 256};
+void WgmmaFp4(const Product& product, int tile_m, Scratch& scratch);
+// With `b_transposed`, B is K x N.
+void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Output& out,
+              int tile_m, cudaStream_t stream);
+// In bf16: each 64 products are summed from zero, and added to the total with rounding toward zero.
+void WgmmaStepwise(const Dense& a, const Dense& b, int k, const Output& out, cudaStream_t stream);
+
+// ---- The engine
+
+struct RawOperand {
+  Region codes;
+  Region scales;
+};
+
+// Dot (path.h) for every output, into row-major `sums`.
+void ScalarSums(const Datapath& datapath, const Path& path, const RawOperand& a,
+                const RawOperand& b, int k, const Strided<const float>& acc, const Output& shape,
+                float* sums, Scratch& scratch);
+// Finish (epilogue.h) on row-major sums. `sums2` is the dual GEMM's second product.
+void FinishSums(const float* sums, const float* sums2, const Output& out, cudaStream_t stream);
+
+// What decides which path gives algorithm G's bits. The quantum of some elements is a power of two
+// that divides them all; a spread is the square of their Euclidean norm, in quanta.
+struct Fp4Range {
+  float step_spread = 0;  // the largest of any step of any row
+  float row_spread = 0;   // the largest of any row
+  int extreme = 0;        // some scale is NaN, or that of a non-zero block is far from 1
+};
+
+// An FP4 operand prepared for tensor cores: row-major, with K padded to whole steps.
+struct WideOperand {
+  uint16_t* values = nullptr;  // bf16
+  uint32_t* groups = nullptr;  // the scale's exponent << 23, and a bit for each non-zero element
+  int steps = 0;
+};
+
+// Raises `range`, which is in device memory, to cover the operand.
+WideOperand WidenFp4(const Rows& rows, const BlockFormat& format, int batches, int count, int k,
+                     Fp4Range* range, Scratch& scratch);
+// Algorithm G from a zero accumulator, for operands that are not extreme.
+void AlignedSums(const WideOperand& a, const WideOperand& b, const Output& shape, float* sums,
+                 cudaStream_t stream);
+
+// ---- The self-test
+
+// Single instructions for a square of outputs. A row of either operand has 32 bytes.
+struct ProbeTile {
+  static constexpr int kSide = 64;
+
+  uint32_t a[kSide][8];
+  uint32_t b[kSide][8];
+  uint32_t c[kSide][kSide];  // one code each; replaced by the result
+};
+
+enum class ProbeForm : uint8_t {
+  kF16Depth8,  // not wgmma
+  kF16,
+  kF16ToF16,
+  kBf16,
+  kTf32,
+  kE4M3,
+  kE4M3ToF16,
+  kE5M2,
+  kE5M2ToF16,
+  kMixed,  // e4m3 by e5m2
+  kMixedToF16,
+};
+
+void ProbeMma(ProbeForm form, ProbeTile* tiles, int count);
+void ProbeWgmma(ProbeForm form, ProbeTile* tiles, int count);
+
+}  // namespace fpemu::cuda

@@ -1,0 +1,139 @@
+// The GEMM for any GPU from Ampere on, and for small M on all of them. Operands go from wide loads
+// through registers into mma.sync; shared memory serves only to add up the warps' partial sums.
+#include <iterator>
+#include <utility>
+
+#include "rows.cuh"
+#include "tiles.cuh"
+
+namespace fpemu::cuda {
+namespace {
+
+// A block is `ways` (y) warps that split K for one tile, or a square of 4 (z) warps with a tile
+// each.
+template <typename A, typename B, int TileM, int TileN>
+__global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
+    MmaKernel(const __grid_constant__ Product p, const Tiling tiling) {
+  constexpr int kM = TileM / 8;  // fragments
+  constexpr int kN = TileN / 16;
+  constexpr int kAhead = 2;  // turns by which prefetching leads
+  extern __shared__ float4 partials[];
+  const Output& out = p.out;
+  const int lane = threadIdx.x;
+  const int ways = blockDim.y;
+  const int width = FragmentWidth(out);
+  Tile tile = tiling[blockIdx.x];
+  tile.m += threadIdx.z % 2 * TileM;
+  tile.n += threadIdx.z / 2 * kN * width;
+
+  typename A::Place a_places[kM];
+  typename B::Place b_places[2 * kN];
+#pragma unroll
+  for (int i = 0; i < kM; ++i) {
+    a_places[i] = A::At(p.a, tile.batch, min(tile.m + 8 * i + lane / 4, out.m - 1), lane % 4);
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kN; ++i) {
+    const int row = RowOfB(out, tile.n + i / 2 * width + lane / 4, i % 2);
+    b_places[i] = B::At(p.b[i % 2], tile.batch, row, lane % 4);
+  }
+
+  float4 sums[kN][kM] = {};
+  const int pieces = CeilDiv(p.k, B::kWidth);
+#pragma unroll(B::kWidth == 8 ? 2 : 1)
+  for (int first = 4 * threadIdx.y; first < pieces; first += 4 * ways) {
+    const bool inside = first + lane % 4 < pieces;
+    typename B::Piece b[2 * kN];
+    typename A::Piece a[kM];
+#pragma unroll
+    for (int i = 0; i < 2 * kN; ++i) b[i] = B::Load(p.b[0], b_places[i], first, inside);
+#pragma unroll
+    for (int i = 0; i < kM; ++i) a[i] = A::Load(p.a, a_places[i], first, inside);
+    const int last = first + 4 * ways * kAhead;
+#pragma unroll 1
+    for (int next = first < 4 * ways ? first + 4 * ways : last;
+         next <= last && next + lane % 4 < pieces; next += 4 * ways) {
+#pragma unroll
+      for (int i = 0; i < 2 * kN; ++i) B::Prefetch(p.b[0], b_places[i], next);
+    }
+#pragma unroll
+    for (int j = 0; j < B::kWidth / 8; ++j) {
+      uint32_t narrow[kM][4];
+#pragma unroll
+      for (int m = 0; m < kM; ++m) A::Widen(a[m], j, p.rule, narrow[m]);
+#pragma unroll
+      for (int n = 0; n < kN; ++n) {
+        uint32_t upper[4];
+        uint32_t lower[4];
+        B::Widen(b[2 * n], j, p.rule, upper);
+        B::Widen(b[2 * n + 1], j, p.rule, lower);
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+#pragma unroll
+          for (int m = 0; m < kM; ++m) {
+            Mma<B::kBf16>(sums[n][m], {upper[i], upper[i + 1]}, {lower[i], lower[i + 1]},
+                          {narrow[m][i], narrow[m][i + 1]});
+          }
+        }
+      }
+    }
+  }
+
+  auto* shared = reinterpret_cast<float4(*)[kN * kM][32]>(partials) + threadIdx.z * ways;
+#pragma unroll
+  for (int f = 0; f < kN * kM; ++f) shared[threadIdx.y][f][lane] = sums[f / kM][f % kM];
+  __syncthreads();
+#pragma unroll 1
+  for (int f = threadIdx.y; f < kN * kM; f += ways) {
+    float4 total = shared[0][f][lane];
+    for (int way = 1; way < ways; ++way) {
+      const float4 partial = shared[way][f][lane];
+      total = {total.x + partial.x, total.y + partial.y, total.z + partial.z, total.w + partial.w};
+    }
+    StoreFragment(out, tile.batch, tile.m + f % kM * 8, tile.n + f / kM * width, lane, total);
+  }
+}
+
+template <typename A, typename B, int TileM, int TileN>
+void Launch(const Product& product, int ways, cudaStream_t stream) {
+  const int side = ways == 1 ? 2 : 1;
+  const Tiling tiling(product.out, side * TileM, side * TileN / 16 * FragmentWidth(product.out));
+  const dim3 threads(32, ways, side * side);
+  const size_t shared_bytes = sizeof(float) * TileM * TileN * threads.y * threads.z;
+  MmaKernel<A, B, TileM, TileN><<<tiling.count, threads, shared_bytes, stream>>>(product, tiling);
+  Check(cudaGetLastError(), "launching the mma.sync kernel");
+}
+
+template <typename Reader>
+void LaunchAlike(const Product& product, WarpTile tile, int ways, cudaStream_t stream) {
+  (tile == kSmallTile ? Launch<Reader, Reader, kSmallTile.m, kSmallTile.n>
+                      : Launch<Reader, Reader, kLargeTile.m, kLargeTile.n>)(product, ways, stream);
+}
+
+template <size_t... I>
+void LaunchQuantizing(const Product& product, WarpTile tile, int ways, cudaStream_t stream,
+                      std::index_sequence<I...>) {
+  constexpr const auto& kTiles = kQuantizingTiles;
+  ((tile == kTiles[I]
+        ? Launch<QuantizingReader, Mxfp4Reader, kTiles[I].m, kTiles[I].n>(product, ways, stream)
+        : void()),
+   ...);
+}
+
+}  // namespace
+
+void MmaGemm(const Product& product, WarpTile tile, int ways, cudaStream_t stream) {
+  switch (product.operands) {
+    case Operands::kNvfp4:
+      return LaunchAlike<Nvfp4Reader>(product, tile, ways, stream);
+    case Operands::kMxfp4:
+      return LaunchAlike<Mxfp4Reader>(product, tile, ways, stream);
+    case Operands::kF16:
+      return LaunchAlike<F16Reader>(product, tile, ways, stream);
+    case Operands::kBf16ByMxfp4:
+      return LaunchQuantizing(product, tile, ways, stream,
+                              std::make_index_sequence<std::size(kQuantizingTiles)>());
+  }
+}
+
+}  // namespace fpemu::cuda

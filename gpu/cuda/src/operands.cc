@@ -1,0 +1,274 @@
+#include "operands.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "fpemu/formats/error.h"
+#include "fpemu/gpu/cuda.h"
+
+namespace fpemu::cuda {
+namespace {
+
+constexpr int64_t kPieceBytes = 16;
+
+int64_t AddressOf(const void* data) { return std::bit_cast<intptr_t>(data); }
+
+// The same axis with as few digits as possible.
+std::vector<Mode> Simplified(const Axis& axis) {
+  std::vector<Mode> modes;
+  for (int i = 0; i < axis.rank; ++i) {
+    const Mode& mode = axis.modes[i];
+    if (mode.shape == 1 && (i + 1 < axis.rank || !modes.empty())) continue;
+    if (!modes.empty() && mode.stride == modes.back().shape * modes.back().stride) {
+      modes.back().shape *= mode.shape;
+    } else {
+      modes.push_back(mode);
+    }
+  }
+  return modes;
+}
+
+// None unless it keeps runs of `run_bytes` together and aligned.
+std::optional<BitAxis> BitAxisOf(const Axis& axis, int item_bytes, int64_t run_bytes,
+                                 bool is_column) {
+  const std::vector<Mode> modes = Simplified(axis);
+  if (modes.size() > BitAxis::kDigits) return std::nullopt;
+  BitAxis result;
+  int shift = 0;
+  for (size_t i = 0; i < modes.size(); ++i) {
+    const auto [shape, items] = modes[i];
+    const int64_t stride = items * item_bytes;
+    const bool last = i + 1 == modes.size();
+    const bool keeps_runs = is_column && i == 0 && run_bytes > item_bytes
+                                ? items == 1 && (last || shape * item_bytes % run_bytes == 0)
+                                : stride % run_bytes == 0;
+    if (!keeps_runs || shift > 31 || stride > std::numeric_limits<uint32_t>::max() ||
+        (!last && !std::has_single_bit(static_cast<uint64_t>(shape)))) {
+      return std::nullopt;
+    }
+    result.digits[i] = {shift, last ? ~0U : static_cast<uint32_t>(shape - 1),
+                        static_cast<uint32_t>(stride)};
+    shift += std::countr_zero(static_cast<uint64_t>(shape));
+  }
+  return result;
+}
+
+// None unless lanes can read the region in aligned loads of `run_bytes`.
+std::optional<View> ViewOf(const Region& region, int64_t run_bytes) {
+  const Placement& placement = region.placement;
+  const int bytes = region.item_bytes;
+  const int64_t batch_stride = placement.batch_stride * bytes;
+  const std::optional<BitAxis> row = BitAxisOf(placement.row, bytes, run_bytes, false);
+  const std::optional<BitAxis> column = BitAxisOf(placement.column, bytes, run_bytes, true);
+  if (!row || !column ||
+      (AddressOf(region.data) | batch_stride | int64_t{region.columns} * bytes) % run_bytes != 0) {
+    return std::nullopt;
+  }
+  uint64_t span = 0;
+  for (const BitAxis::Digit& digit : column->digits) {
+    span += uint64_t{std::min<uint32_t>(digit.mask, region.columns >> digit.shift)} * digit.stride;
+  }
+  // HalfReader takes the columns of 16-bit numbers to be contiguous.
+  if (span >> 32 != 0 || (bytes > 1 && column->digits[0].mask != ~0U)) return std::nullopt;
+  return View{region.data, batch_stride, region.first_row, *row, *column};
+}
+
+Region RowMajorCopy(Region region, Scratch& scratch) {
+  const int64_t pitch =
+      CeilDiv(int64_t{region.columns} * region.item_bytes, kPieceBytes) * kPieceBytes;
+  const bool broadcast = region.placement.batch_stride == 0;
+  if (broadcast) region.batches = 1;
+  auto* copy = scratch.Take<uint8_t>(pitch * region.rows * region.batches);
+  Repack(region, copy, pitch, scratch.stream());
+  region.data = copy;
+  region.first_row = 0;
+  region.columns = static_cast<int>(pitch / region.item_bytes);
+  region.placement = RowMajor(region.rows, region.columns);
+  if (broadcast) region.placement.batch_stride = 0;
+  return region;
+}
+
+Region RegionOf(const Matrix& matrix, Range batches, Range rows, int64_t columns) {
+  const int bytes = matrix.tensor.item_bytes();
+  Placement placement = matrix.placement;
+  const uint8_t* data = matrix.tensor.data + batches.first * placement.batch_stride * bytes;
+  if (batches.count == 1) placement.batch_stride = 0;
+  return {data,
+          placement,
+          bytes,
+          static_cast<int>(batches.count),
+          static_cast<int>(rows.first),
+          static_cast<int>(rows.count),
+          static_cast<int>(columns)};
+}
+
+// The offsets in items of a box of the output.
+template <typename T>
+Strided<T> StridedOf(const Placement& placement) {
+  if (placement.row.rank != 1 || placement.column.rank != 1) {
+    Fail("on CUDA, the output and what is indexed like it must be plain strided tensors");
+  }
+  return {nullptr, placement.batch_stride, placement.row.modes[0].stride,
+          placement.column.modes[0].stride};
+}
+
+int64_t OriginOf(const Placement& placement, const Window& window) {
+  return placement.Offset(window.batches.first, window.rows.first, window.columns.first);
+}
+
+// The lowest and the highest offset of these indices.
+std::pair<int64_t, int64_t> Extent(const Axis& axis, Range range) {
+  if (axis.rank == 1) return {axis.Offset(range.first), axis.Offset(range.end() - 1)};
+  std::pair<int64_t, int64_t> extent = {std::numeric_limits<int64_t>::max(), 0};
+  for (int64_t i = range.first; i < range.end(); ++i) {
+    extent = {std::min(extent.first, axis.Offset(i)), std::max(extent.second, axis.Offset(i))};
+  }
+  return extent;
+}
+
+void UploadBox(Matrix& matrix, const Window& box) {
+  constexpr int64_t kAlignment = 256;
+  const Placement& placement = matrix.placement;
+  Tensor& tensor = matrix.tensor;
+  const auto [top, bottom] = Extent(placement.row, box.rows);
+  const auto [left, right] = Extent(placement.column, box.columns);
+  const int64_t first = (box.batches.first * placement.batch_stride + top + left) *
+                        tensor.item_bytes() / kAlignment * kAlignment;
+  const int64_t end =
+      ((box.batches.end() - 1) * placement.batch_stride + bottom + right + 1) * tensor.item_bytes();
+  const std::shared_ptr<uint8_t> memory = Allocate(end - first);
+  Check(cudaMemcpy(memory.get(), tensor.data + first, end - first, cudaMemcpyHostToDevice),
+        "copying an input to the GPU");
+  tensor.data = memory.get() - first;
+  tensor.owner = memory;
+}
+
+}  // namespace
+
+void RequireIndexable(const Problem& problem) {
+  constexpr int64_t kLargest = (int64_t{1} << 31) - (1 << 16);  // with room for a last tile
+  if (std::max({problem.batch, problem.m, problem.n, problem.k}) > kLargest) {
+    Fail("on CUDA, each of L, M, N and K can be at most {}, but they are {}, {}, {} and {}",
+         kLargest, problem.batch, problem.m, problem.n, problem.k);
+  }
+}
+
+RawOperand RawOf(const Operand& operand, Range batches, Range rows, int64_t k) {
+  const BlockFormat& format = operand.format;
+  RawOperand raw = {RegionOf(operand.codes, batches, rows, k / format.elements_per_item())};
+  if (format.scaled()) raw.scales = RegionOf(operand.scales, batches, rows, k / format.block);
+  return raw;
+}
+
+std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat& format,
+                         Scratch& scratch) {
+  std::vector<Rows> rows(operands.size());
+  const auto place = [&](Region RawOperand::*from, View Rows::*to, int64_t run_bytes) {
+    bool usable = true;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const std::optional<View> view = ViewOf(operands[i].*from, run_bytes);
+      rows[i].*to = view.value_or(View{});
+      usable = usable && view && view->column == (rows[0].*to).column;
+    }
+    for (size_t i = 0; i < rows.size() && !usable; ++i) {
+      rows[i].*to = ViewOf(RowMajorCopy(operands[i].*from, scratch), run_bytes).value();
+    }
+  };
+  place(&RawOperand::codes, &Rows::codes, kPieceBytes);
+  if (format.scaled()) place(&RawOperand::scales, &Rows::scales, 2 * kPieceBytes / format.block);
+  return rows;
+}
+
+std::optional<Dense> AsDense(const Region& region) {
+  const std::vector<Mode> rows = Simplified(region.placement.row);
+  const std::vector<Mode> columns = Simplified(region.placement.column);
+  const Dense dense = {region.At(0, 0, 0), rows[0].stride * region.item_bytes,
+                       region.placement.batch_stride * region.item_bytes};
+  const bool aligned =
+      (AddressOf(dense.data) | dense.row_stride | dense.batch_stride) % kPieceBytes == 0;
+  if (rows.size() > 1 || columns.size() > 1 || columns[0].stride != 1 ||
+      rows[0].stride < region.columns || !aligned) {
+    return std::nullopt;
+  }
+  return dense;
+}
+
+Dense DenseCopy(const Region& region, Scratch& scratch) {
+  return AsDense(RowMajorCopy(region, scratch)).value();
+}
+
+Region Transposed(Region region) {
+  std::swap(region.placement.row, region.placement.column);
+  std::swap(region.rows, region.columns);
+  return region;
+}
+
+Strided<const float> FloatsOf(const std::optional<Matrix>& matrix, const Window& window) {
+  if (!matrix) return {};
+  if (AddressOf(matrix->tensor.data) % 4 != 0) Fail("an F32 tensor on the GPU is not aligned");
+  Strided<const float> floats = StridedOf<const float>(matrix->placement);
+  floats.data =
+      reinterpret_cast<const float*>(matrix->tensor.data) + OriginOf(matrix->placement, window);
+  return floats;
+}
+
+Destination DestinationOf(const Problem& problem, void* out) {
+  const int item_bytes = CodeBits(problem.out_format) / 8;
+  if (AddressOf(out) % item_bytes != 0) Fail("the output on the GPU is not aligned");
+  return {out, problem.out_placement, item_bytes};
+}
+
+Output OutputOf(const Problem& problem, const Epilogue& epilogue, const Window& window,
+                const Destination& to) {
+  Strided<void> codes = StridedOf<void>(to.placement);
+  codes.data =
+      static_cast<uint8_t*>(to.data) + (OriginOf(to.placement, window) - to.origin) * to.item_bytes;
+  return {static_cast<int>(window.batches.count),
+          static_cast<int>(window.rows.count),
+          static_cast<int>(window.columns.count),
+          codes,
+          to.item_bytes,
+          epilogue,
+          FloatsOf(problem.branches.front().alpha, window),
+          FloatsOf(problem.branches.back().alpha, window),
+          FloatsOf(problem.alpha, window),
+          FloatsOf(problem.bias, window)};
+}
+
+Problem UploadWindow(const Problem& problem, const Window& window) {
+  Problem result = problem;
+  result.out.reset();
+  const auto operand = [&](Operand& of, Range rows) {
+    const BlockFormat& format = of.format;
+    UploadBox(of.codes, {window.batches, rows, {0, problem.k / format.elements_per_item()}});
+    if (format.scaled())
+      UploadBox(of.scales, {window.batches, rows, {0, problem.k / format.block}});
+  };
+  const auto floats = [&](std::optional<Matrix>& matrix) {
+    if (matrix) UploadBox(*matrix, window);
+  };
+  operand(result.a, window.rows);
+  for (Branch& branch : result.branches) {
+    operand(branch.b, window.columns);
+    floats(branch.alpha);
+  }
+  floats(result.acc);
+  floats(result.alpha);
+  floats(result.bias);
+  // A copy from pageable memory may return before its bytes have arrived.
+  Check(cudaStreamSynchronize(nullptr), "copying an input to the GPU");
+  return result;
+}
+
+Problem Upload(const Problem& problem) { return UploadWindow(problem, WholeOutput(problem)); }
+
+Tensor Download(const Problem& problem, const void* out, Stream stream) {
+  const NewTensor result(DTypeOf(problem.out_format), problem.out_shape);
+  Check(cudaStreamSynchronize(stream), "running a kernel");
+  Check(cudaMemcpy(result.data, out, result.tensor.byte_count(), cudaMemcpyDeviceToHost),
+        "copying the output from the GPU");
+  return result.tensor;
+}
+
+}  // namespace fpemu::cuda

@@ -1,0 +1,95 @@
+// Operands and outputs in the form in which kernels take them. Strides count bytes unless noted.
+#pragma once
+
+#include <cstdint>
+
+#include "fpemu/emu/epilogue.h"
+#include "fpemu/formats/placement.h"
+
+namespace fpemu::cuda {
+
+// An Axis of at most three digits, all of them powers of two, so that it needs no division. The
+// offsets of two indices that share no bit add up.
+struct BitAxis {
+  struct Digit {
+    int shift = 0;
+    uint32_t mask = 0;
+    uint32_t stride = 0;
+
+    constexpr bool operator==(const Digit&) const = default;
+  };
+  static constexpr int kDigits = 3;
+
+  Digit digits[kDigits];
+
+  template <typename Int = uint32_t>
+  constexpr Int Offset(uint32_t index) const {
+    Int offset = 0;
+    for (const Digit& digit : digits)
+      offset += Int{index >> digit.shift & digit.mask} * digit.stride;
+    return offset;
+  }
+  constexpr bool operator==(const BitAxis&) const = default;
+};
+
+struct View {
+  const uint8_t* data = nullptr;
+  int64_t batch_stride = 0;
+  int first_row = 0;
+  BitAxis row;
+  BitAxis column;  // spans less than 4 GiB
+
+  constexpr const uint8_t* At(int batch, int r, int c) const {
+    return data + batch * batch_stride + row.Offset<uint64_t>(first_row + r) + column.Offset(c);
+  }
+};
+
+// An operand that lanes can read in aligned pieces: 16 bytes of codes, and their scales in one
+// load.
+struct Rows {
+  View codes;
+  View scales;
+};
+
+// A box of a matrix that may lie in any way at all. The placement counts items.
+struct Region {
+  const uint8_t* data = nullptr;  // of the box's first batch
+  Placement placement;
+  int item_bytes = 1;
+  int batches = 1;
+  int first_row = 0;
+  int rows = 0;
+  int columns = 0;
+
+  constexpr const uint8_t* At(int batch, int r, int c) const {
+    return data + placement.Offset(batch, first_row + r, c) * item_bytes;
+  }
+};
+
+// Indexed as the output is, with strides in items.
+template <typename T>
+struct Strided {
+  T* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  constexpr int64_t Offset(int batch, int row, int column) const {
+    return batch * batch_stride + row * row_stride + column * column_stride;
+  }
+};
+
+struct Output {
+  int batches = 1;
+  int m = 0;
+  int n = 0;
+  Strided<void> codes;
+  int item_bytes = 4;
+  Epilogue epilogue;
+  // Null where the problem has none.
+  Strided<const float> alpha1, alpha2, alpha, bias;
+
+  constexpr int64_t size() const { return int64_t{batches} * m * n; }
+};
+
+}  // namespace fpemu::cuda

@@ -1,0 +1,446 @@
+// The GEMM for Hopper. A block stays on its multiprocessor and takes tile after tile. One thread
+// keeps a ring of shared-memory stages full through the copy engine, and two warpgroups multiply,
+// 64 rows of B each. The kernels differ only in their `Side`: how B reaches the tensor cores.
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "hopper.cuh"
+#include "rows.cuh"
+#include "tiles.cuh"
+
+namespace fpemu::cuda {
+namespace {
+
+constexpr int kDepth = 64;  // of a stage: one row is the 128 bytes that the swizzle spans
+constexpr int kRowBytes = 2 * kDepth;
+constexpr int kGroupRows = 64;
+constexpr int kMathWarps = 8;
+constexpr int kThreads = 3 * 128;
+
+struct Arguments {
+  CUtensorMap a_map;
+  CUtensorMap b_map;  // unused where B is FP4
+  int a_batch_step;   // 0 to broadcast
+  int b_batch_step;
+  int stages;  // along K
+  Tiling tiling;
+  Product product;
+};
+
+__device__ uint64_t Swizzled(uint32_t address) { return Describe(address, 8 * kRowBytes, true); }
+
+// ---- Sides. Prepare(stage, phase) comes before the four Multiply of a stage, and `phase` counts
+// stages modulo kPhases at compile time.
+
+// B in 16 bits, copied into the stage behind A.
+template <bool Transposed>
+struct SharedSide {
+  static constexpr int kBytes = kWgmmaTileN * kRowBytes;
+  static constexpr int kPhases = 1;
+  static constexpr bool kStepwise = false;
+  static constexpr bool kTransposed = Transposed;
+
+  __device__ SharedSide(const Product&, const Tile&, int) {}
+  __device__ void Prepare(int, int) {}
+
+  template <int I, int N>
+  __device__ void Multiply(float (&d)[N], int, uint32_t b, uint64_t a) const {
+    Wgmma<2 * N>::template F16<Transposed>(d, Swizzled(b + I * (Transposed ? 16 * kRowBytes : 32)),
+                                           a);
+  }
+};
+
+struct StepwiseSide : SharedSide<false> {
+  static constexpr bool kStepwise = true;
+  using SharedSide::SharedSide;
+
+  template <int I, int N>
+  __device__ void Multiply(float (&d)[N], int, uint32_t b, uint64_t a) const {
+    Wgmma<2 * N>::template Bf16<I != 0>(d, Swizzled(b + 32 * I), a);
+  }
+};
+
+// B in FP4, loaded a turn early and widened in registers while the stage before is multiplied.
+template <typename Reader>
+class RegisterSide {
+ public:
+  static constexpr int kBytes = 0;
+  static constexpr int kPhases = 4 * Reader::kWidth / kDepth;
+  static constexpr bool kStepwise = false;
+
+  __device__ RegisterSide(const Product& p, const Tile& warp_tile, int lane)
+      : rows_(p.b[0]), pieces_(CeilDiv(p.k, Reader::kWidth) - lane % 4) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = RowOfB(p.out, warp_tile.n + lane / 4, h);
+      places_[h] = Reader::At(p.b[h], warp_tile.batch, row, lane % 4);
+    }
+    Load(0);
+    for (int first = 4; first < kAhead; first += 4) Prefetch(first);
+  }
+
+  __device__ void Prepare(int stage, int phase) {
+    if (phase == 0) {
+      now_[0] = next_[0];
+      now_[1] = next_[1];
+      Load(stage / kPhases * 4 + 4);
+      Prefetch(stage / kPhases * 4 + kAhead);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int h = i % 2;
+      const int j = i / 2;
+      uint32_t pairs[4];
+      Reader::Widen(now_[h], 2 * phase + j, {}, pairs);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        uint32_t& to = fragments_[phase][2 * j + r / 2][r % 2 * 2 + h];
+        to = pairs[r];
+        asm volatile("" : "+r"(to));  // ready before the fence
+      }
+    }
+  }
+
+  template <int I, int N>
+  __device__ void Multiply(float (&d)[N], int phase, uint32_t, uint64_t a) const {
+    Wgmma<2 * N>::template Bf16<true>(d, fragments_[phase][I], a);
+  }
+
+ private:
+  static constexpr int kAhead = 20;  // pieces
+
+  __device__ void Load(int first) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) next_[h] = Reader::Load(rows_, places_[h], first, first < pieces_);
+  }
+
+  __device__ void Prefetch(int first) const {
+    if (first >= pieces_) return;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) Reader::Prefetch(rows_, places_[h], first);
+  }
+
+  const Rows& rows_;
+  int pieces_;
+  typename Reader::Place places_[2];
+  typename Reader::Piece now_[2];
+  typename Reader::Piece next_[2];
+  uint32_t fragments_[kPhases][4][4];
+};
+
+// ---- The kernel
+
+template <typename Side, int TileM>
+struct Shared {
+  static constexpr int kStageBytes = TileM * kRowBytes + Side::kBytes;
+  static constexpr int kStages = std::min(8, 208 * 1024 / kStageBytes);
+
+  uint8_t stages[kStages][kStageBytes];
+  float4 exits[kMathWarps][4][32];
+  uint64_t full[kStages];
+  uint64_t empty[kStages];
+};
+
+template <int Stages>
+struct Ring {
+  int slot = 0;
+  uint32_t parity = 0;
+
+  __device__ void Advance() {
+    if (++slot < Stages) return;
+    slot = 0;
+    parity ^= 1;
+  }
+};
+
+template <typename Side, int TileM>
+__device__ void Produce(const Arguments& args, Shared<Side, TileM>& shared) {
+  // A may come from the kernel before this one, which can still be running.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  Ring<Shared<Side, TileM>::kStages> ring;
+  for (unsigned index = blockIdx.x; index < args.tiling.count; index += gridDim.x) {
+    const Tile tile = args.tiling[index];
+    for (int stage = 0; stage < args.stages; ++stage, ring.Advance()) {
+      const uint32_t full = SharedAddress(&shared.full[ring.slot]);
+      const uint32_t to = SharedAddress(shared.stages[ring.slot]);
+      const int k = stage * kDepth;
+      Wait(SharedAddress(&shared.empty[ring.slot]), ring.parity ^ 1);
+      ArriveAndExpect(full, sizeof shared.stages[0]);
+      CopyBox(to, args.a_map, k, tile.m, tile.batch * args.a_batch_step, full);
+      if constexpr (Side::kBytes != 0) {
+        for (int row = 0; row < kWgmmaTileN; row += kGroupRows) {
+          const int n = tile.n + row;
+          CopyBox(to + (TileM + row) * kRowBytes, args.b_map, Side::kTransposed ? n : k,
+                  Side::kTransposed ? k : n, tile.batch * args.b_batch_step, full);
+        }
+      }
+    }
+  }
+}
+
+// Whether a warp's 16 columns are bare f16 sums that can be stored 16 bytes at a time.
+__device__ bool StoresWhole(const Output& out, const Tile& tile) {
+  const Strided<void>& to = out.codes;
+  return out.item_bytes == 2 && out.epilogue.output.mantissa_bits == 10 && !out.alpha.data &&
+         !out.bias.data && tile.n + 16 <= out.n && to.column_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(to.data) / 2 | to.row_stride | to.batch_stride) % 8 == 0;
+}
+
+// stmatrix turns each 16 x 16 sums around, so that a lane gets 8 neighbours in a row of the output.
+template <int N>
+__device__ void StoreWhole(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
+                           uint4* exit) {
+  const auto pair = [&](int i) {
+    return std::bit_cast<uint32_t>(__half2_raw(__floats2half2_rn(sums[i], sums[i + 1])));
+  };
+  uint16_t* to = static_cast<uint16_t*>(out.codes.data) +
+                 out.codes.Offset(tile.batch, tile.m + lane / 2, tile.n + lane % 2 * 8);
+  const uint32_t line = SharedAddress(exit + lane / 16 * 16 + lane % 8 * 2 + lane / 8 % 2);
+#pragma unroll
+  for (int first = 0; first < N / 8; first += 4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = 8 * (first + i);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       line + 512 * i),
+                   "r"(pair(at)), "r"(pair(at + 2)), "r"(pair(at + 4)), "r"(pair(at + 6))
+                   : "memory");
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int m = 16 * (first + i);
+      if (tile.m + m + lane / 2 >= out.m) continue;
+      *reinterpret_cast<uint4*>(to + m * out.codes.row_stride) = exit[32 * i + lane];
+    }
+    __syncwarp();
+  }
+}
+
+// Registers cannot be indexed, so the sums pass through shared memory to one copy of the epilogue.
+template <int N>
+__device__ void StoreAny(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
+                         float4 (&exit)[4][32]) {
+#pragma unroll 1
+  for (int f = 0; f < N / 4 && tile.m + 8 * f < out.m; ++f) {
+    if (f % 4 == 0) {
+#pragma unroll
+      for (int i = 0; i < N; i += 4) {
+        if (i / 16 != f / 4) continue;
+        exit[i / 4 % 4][lane] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+      }
+    }
+    StoreFragment(out, tile.batch, tile.m + 8 * f, tile.n, lane, exit[f % 4][lane]);
+  }
+  __syncwarp();
+}
+
+template <typename Side, int TileM>
+__device__ void Consume(const Arguments& args, Shared<Side, TileM>& shared, int warp, int lane) {
+  const Output& out = args.product.out;
+  const auto release = [&](int slot) {
+    if (lane == 0) Arrive(SharedAddress(&shared.empty[slot]));
+  };
+  Ring<Shared<Side, TileM>::kStages> ring;
+  for (unsigned index = blockIdx.x; index < args.tiling.count; index += gridDim.x) {
+    Tile tile = args.tiling[index];
+    tile.n += warp * FragmentWidth(out);
+    Side side(args.product, tile, lane);
+    float sums[TileM / 2] = {};
+    float step[TileM / 2];
+    auto& d = Side::kStepwise ? step : sums;
+    int running = -1;  // the slot that the tensor cores may still be reading
+#pragma unroll 1
+    for (int stage = 0; stage < args.stages; stage += Side::kPhases) {
+#pragma unroll
+      for (int phase = 0; phase < Side::kPhases; ++phase, ring.Advance()) {
+        side.Prepare(stage, phase);
+        const uint32_t a = SharedAddress(shared.stages[ring.slot]);
+        const uint32_t b = a + (TileM + warp / 4 * kGroupRows) * kRowBytes;
+        Wait(SharedAddress(&shared.full[ring.slot]), ring.parity);
+        Pin(d);
+        WgmmaFence();
+        side.template Multiply<0>(d, phase, b, Swizzled(a));
+        side.template Multiply<1>(d, phase, b, Swizzled(a + 32));
+        side.template Multiply<2>(d, phase, b, Swizzled(a + 64));
+        side.template Multiply<3>(d, phase, b, Swizzled(a + 96));
+        WgmmaCommit();
+        WgmmaWait<Side::kStepwise ? 0 : 1>();
+        if constexpr (Side::kStepwise) {
+          Pin(d);
+          release(ring.slot);
+#pragma unroll
+          for (int i = 0; i < TileM / 2; ++i) sums[i] = __fadd_rz(sums[i], step[i]);
+        } else {
+          if (running >= 0) release(running);
+          running = ring.slot;
+        }
+      }
+    }
+    if constexpr (!Side::kStepwise) {
+      WgmmaWait<0>();
+      Pin(d);
+      release(running);
+    }
+    if (Side::kBytes != 0 && !Side::kStepwise && StoresWhole(out, tile)) {
+      StoreWhole(out, tile, lane, sums, reinterpret_cast<uint4*>(shared.exits[warp]));
+    } else {
+      StoreAny(out, tile, lane, sums, shared.exits[warp]);
+    }
+  }
+}
+
+template <typename Side, int TileM>
+__global__ void __launch_bounds__(kThreads, 1) WgmmaKernel(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) uint8_t memory[];  // the period of the swizzle
+  auto& shared = *reinterpret_cast<Shared<Side, TileM>*>(memory);
+  if (threadIdx.x < shared.kStages) {
+    InitBarrier(SharedAddress(&shared.full[threadIdx.x]), 1);
+    InitBarrier(SharedAddress(&shared.empty[threadIdx.x]), kMathWarps);
+    FenceAsyncProxy();
+  }
+  __syncthreads();
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // so the compiler knows it is uniform
+  if (warp >= kMathWarps) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == 32 * kMathWarps) Produce(args, shared);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    Consume(args, shared, warp, threadIdx.x % 32);
+  }
+}
+
+// Writes A in bf16, in the order in which RegisterSide gives B to the tensor cores. A quad takes
+// four pieces of a row, and transposes their pairs.
+template <typename Reader>
+__global__ void __launch_bounds__(128)
+    WidenKernel(const __grid_constant__ Product p, uint4* to, int quads_per_row) {
+  __shared__ uint4 quads[32][17];
+  asm volatile("griddepcontrol.launch_dependents;");
+  const int64_t count = int64_t{p.out.batches} * p.out.m * quads_per_row;
+  const int64_t first_quad = blockIdx.x * int64_t{32};
+  const int64_t quad = min(first_quad + threadIdx.x / 4, count - 1);
+  const int64_t line = quad / quads_per_row;
+  const int first = 4 * static_cast<int>(quad % quads_per_row);
+  const int own = threadIdx.x % 4;
+  const auto piece = Reader::Load(p.a, Reader::At(p.a, line / p.out.m, line % p.out.m, own), first,
+                                  first + own < CeilDiv(p.k, Reader::kWidth));
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    uint32_t pairs[4];
+    Reader::Widen(piece, j, p.rule, pairs);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      reinterpret_cast<uint32_t*>(&quads[threadIdx.x / 4][4 * j + i])[own] = pairs[i];
+    }
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < 32 * 16 && first_quad + i / 16 < count; i += 128) {
+    to[first_quad * 16 + i] = quads[i / 16][i % 16];
+  }
+}
+
+// ---- Launching
+
+// For boxes of `box_rows` rows of kDepth numbers. What lies beyond the edges reads as zero.
+CUtensorMap MapOf(const Dense& matrix, int batches, int rows, int columns, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "looking up the copy engine");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const bool broadcast = matrix.batch_stride == 0;
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows),
+                              cuuint64_t(broadcast ? 1 : batches)};
+  const cuuint64_t strides[] = {cuuint64_t(matrix.row_stride),
+                                cuuint64_t(broadcast ? matrix.row_stride : matrix.batch_stride)};
+  const cuuint32_t box[] = {kDepth, cuuint32_t(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(matrix.data), sizes,
+             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  Check(static_cast<cudaError_t>(status), "describing an operand to the copy engine");
+  return map;
+}
+
+// `k` is that of `a`, which for FP4 is padded.
+template <typename Side, int TileM>
+void Launch(const Product& product, const Dense& a, const Dense& b, int k, cudaStream_t stream) {
+  const Output& out = product.out;
+  Arguments args = {.a_map = MapOf(a, out.batches, out.m, k, TileM),
+                    .a_batch_step = a.batch_stride != 0,
+                    .b_batch_step = b.batch_stride != 0,
+                    .stages = CeilDiv(k, kDepth),
+                    .tiling = Tiling(out, TileM, kMathWarps * FragmentWidth(out)),
+                    .product = product};
+  if constexpr (Side::kBytes != 0) {
+    args.b_map = MapOf(b, out.batches, Side::kTransposed ? k : out.n, Side::kTransposed ? out.n : k,
+                       kGroupRows);
+  }
+  constexpr auto kKernel = WgmmaKernel<Side, TileM>;
+  constexpr int kSharedBytes = sizeof(Shared<Side, TileM>);
+  Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+        "reserving shared memory");
+  // After WidenKernel, the launch and the first loads of B need not wait for it.
+  cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = Side::kBytes == 0;
+  const cudaLaunchConfig_t config = {
+      std::min<unsigned>(args.tiling.count, CurrentCard().multiprocessors),
+      kThreads,
+      kSharedBytes,
+      stream,
+      &overlap,
+      1};
+  Check(cudaLaunchKernelEx(&config, kKernel, args), "launching the wgmma kernel");
+}
+
+template <typename Side, const auto& Tiles>
+void LaunchTile(int tile_m, const Product& product, const Dense& a, const Dense& b, int k,
+                cudaStream_t stream) {
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    ((tile_m == Tiles[I] ? Launch<Side, Tiles[I]>(product, a, b, k, stream) : void()), ...);
+  }
+  (std::make_index_sequence<std::size(Tiles)>());
+}
+
+template <typename A, typename B>
+void LaunchFp4(const Product& product, int tile_m, Scratch& scratch) {
+  const int quads_per_row = CeilDiv(product.k, 4 * A::kWidth);
+  const int64_t quads = int64_t{product.out.batches} * product.out.m * quads_per_row;
+  uint4* wide = scratch.Take<uint4>(16 * quads);
+  WidenKernel<A>
+      <<<Blocks(CeilDiv(quads, 32)), 128, 0, scratch.stream()>>>(product, wide, quads_per_row);
+  Check(cudaGetLastError(), "widening A");
+  const int k = quads_per_row * 4 * A::kWidth;
+  const Dense a = {wide, int64_t{2} * k, int64_t{2} * k * product.out.m};
+  LaunchTile<RegisterSide<B>, kWgmmaFp4Tiles>(tile_m, product, a, {}, k, scratch.stream());
+}
+
+}  // namespace
+
+void WgmmaFp4(const Product& product, int tile_m, Scratch& scratch) {
+  (product.operands == Operands::kNvfp4 ? LaunchFp4<Nvfp4Reader, Nvfp4Reader>
+   : product.operands == Operands::kMxfp4
+       ? LaunchFp4<Mxfp4Reader, Mxfp4Reader>
+       : LaunchFp4<QuantizingReader, Mxfp4Reader>)(product, tile_m, scratch);
+}
+
+void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Output& out,
+              int tile_m, cudaStream_t stream) {
+  (b_transposed
+       ? LaunchTile<SharedSide<true>, kWgmmaF16Tiles>
+       : LaunchTile<SharedSide<false>, kWgmmaF16Tiles>)(tile_m, {.out = out}, a, b, k, stream);
+}
+
+void WgmmaStepwise(const Dense& a, const Dense& b, int k, const Output& out, cudaStream_t stream) {
+  Launch<StepwiseSide, 128>({.out = out}, a, b, k, stream);
+}
+
+}  // namespace fpemu::cuda

@@ -1,0 +1,201 @@
+// Every production kernel, under every schedule, against the CPU engine on its declared arithmetic.
+#include "fpemu/emu/path.h"
+#include "schedule.h"
+#include "support.h"
+
+namespace fpemu::cuda {
+namespace {
+
+const Metadata kSwizzled = {{"sfa_layout", "blocked_128x4"}, {"sfb_layout", "blocked_128x4"}};
+const Metadata kPreshuffled = {
+    {"a_recipe", "mx_aiter_even"}, {"b_layout", "aiter_data_16x16"}, {"sfb_layout", "aiter_scale"}};
+const Metadata kMatmul = {{"a_format", "f16"}, {"b_layout", "transposed"}};
+
+void CheckEverySchedule(const Case& input) {
+  const auto [floats, a_recipe] = ResolveForKernel(input);
+  const Problem on_device = Upload(floats);
+  const Problem problem = Resolve(input);
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  for (const Schedule& schedule :
+       AllSchedules(floats, OperandsOf(floats, a_recipe), CurrentCard())) {
+    const auto out = PoisonedOutput(problem);
+    const KernelInfo kernel = LaunchScheduled(on_device, out.get(), stream, schedule, a_recipe);
+    const std::string difference =
+        Difference(Download(problem, out.get(), stream),
+                   Emulate(problem, kernel.arithmetic, *MakeCpuEngine()));
+    CHECK_MESSAGE(difference.empty(), NameOf(schedule), ", K = ", problem.k, ": ", difference);
+  }
+  cudaStreamDestroy(stream);
+}
+
+void CheckShapes(const std::vector<Shape>& shapes, const Metadata& settings, bool dual = false) {
+  for (const Shape& sizes : shapes) {
+    for (const auto& [profile, dtype] : Metadata{{"gaussian", "f16"},
+                                                 {"outliers", "bf16"},
+                                                 {"adversarial", "f32"},
+                                                 {"specials", "f32"}}) {
+      const std::string name = profile;
+      CAPTURE(name);
+      Case input = MakeCase(sizes, profile, settings, dual);
+      input.settings.Set("out_dtype", dtype);
+      CheckEverySchedule(input);
+    }
+  }
+}
+
+TEST_CASE("the GEMV gives the exact sum") {
+  if (!HasGpu()) return;
+  CheckShapes({{3, 257, 1, 5152}, {1, 1, 1, 16}, {2, 1, 70, 1040}}, {});
+  CheckShapes({{2, 130, 1, 2080}}, kSwizzled);
+}
+
+TEST_CASE("the NVFP4 GEMM has its declared bits") {
+  if (!HasGpu()) return;
+  CheckShapes({{1, 64, 128, 128}, {2, 3, 5, 48}, {1, 261, 139, 2208}}, {});
+  CheckShapes({{2, 130, 200, 1120}}, kSwizzled);
+}
+
+TEST_CASE("the dual GEMM has its declared bits") {
+  if (!HasGpu()) return;
+  CheckShapes({{2, 131, 77, 736}}, kSwizzled, true);
+  CheckShapes({{1, 9, 64, 256}}, kPreshuffled, true);
+  CheckShapes({{1, 33, 21, 72}}, kMatmul, true);
+}
+
+TEST_CASE("the MXFP4 GEMM has its declared bits") {
+  if (!HasGpu()) return;
+  CheckShapes({{1, 4, 48, 512}, {2, 77, 144, 2240}}, kPreshuffled);
+  CheckShapes({{1, 67, 131, 96}}, {{"a_format", "mxfp4"}});
+}
+
+TEST_CASE("the FP16 matmul has its declared bits") {
+  if (!HasGpu()) return;
+  CheckShapes({{1, 64, 128, 64}, {2, 270, 264, 1000}, {1, 5, 7, 3}}, kMatmul);
+  CheckShapes({{2, 200, 136, 520}, {1, 31, 130, 77}}, {{"a_format", "f16"}});
+}
+
+TEST_CASE("a block goes on to further tiles") {
+  if (!HasGpu()) return;
+  for (Metadata settings : {kSwizzled, kMatmul}) {
+    settings["out_dtype"] = "f16";
+    CheckEverySchedule(MakeCase({3, 1100, 1160, 192}, "gaussian", settings));
+  }
+}
+
+TEST_CASE("the kernel quantizes every bf16 as each of its recipes does") {
+  if (!HasGpu()) return;
+  // Each code leads a block, in which the other 31 lie up to five binades below it.
+  std::vector<uint16_t> a;
+  for (int code = 0; code < 1 << 16; ++code) {
+    for (int i = 0; i < 32; ++i) {
+      const int below = i == 0 ? 0 : (code * 7 + i * 21) % 640;
+      a.push_back(((code ^ i << 15) & 0x8000) | std::max((code & 0x7FFF) - below, 0));
+    }
+  }
+  // B picks single elements, so that each is an output.
+  std::vector<uint8_t> b(32 * 16);
+  for (int i = 0; i < 32; ++i) b[i * 16 + i / 2] = 2 << (i % 2 * 4);
+  for (const char* recipe :
+       {"mx_aiter_even", "mx_torchao_floor", "mx_torchao_even", "mx_torchao_ceil", "mx_ct"}) {
+    const Case input = {{{"a", CopyTensor(DType::kBf16, {1 << 16, 32}, a)},
+                         {"b", CopyTensor(DType::kU8, {32, 16}, b)},
+                         {"sfb", CopyTensor(DType::kE8M0, {32, 1}, std::vector<uint8_t>(32, 127))}},
+                        Settings().Set("a_recipe", recipe)};
+    for (const bool portable : {false, true}) {
+      const KernelRun run = RunKernel(input, "cuda", {portable});
+      const Tensor expected = Emulate(Resolve(input), run.kernel.arithmetic, *MakeCpuEngine());
+      CHECK_MESSAGE(Difference(run.out, expected) == "", std::string(recipe));
+    }
+  }
+}
+
+TEST_CASE("kernels apply alphas, bias and every activation") {
+  if (!HasGpu()) return;
+  for (const Shape& sizes : {Shape{2, 70, 50, 256}, Shape{2, 1, 50, 256}, Shape{2, 70, 1, 256}}) {
+    Case input = MakeCase(sizes, "gaussian", {});
+    AddFloats(input, "bias", {sizes[2]});
+    CheckEverySchedule(input);
+    AddFloats(input, "alpha", {2, sizes[1], sizes[2]});
+    CheckEverySchedule(input);
+  }
+  Case matmul = MakeCase({1, 70, 48, 64}, "gaussian", {{"a_format", "f16"}, {"out_dtype", "f16"}});
+  AddFloats(matmul, "alpha", {});
+  CheckEverySchedule(matmul);
+  for (const char* activation : {"silu", "silu_clamped", "swiglu_oai"}) {
+    Case input = MakeCase({1, 70, 50, 256}, "outliers", {{"activation", activation}}, true);
+    AddFloats(input, "alpha1", {70, 1}, 0.1F);
+    AddFloats(input, "alpha2", {50}, 0.1F);
+    AddFloats(input, "alpha", {});
+    AddFloats(input, "bias", {50});
+    CheckEverySchedule(input);
+  }
+}
+
+TEST_CASE("kernels read each kind of layout, a batch that comes last, and a broadcast operand") {
+  if (!HasGpu()) return;
+  for (const std::string name :
+       {"transposed", "flashinfer_8x4", "trtllm_scale_16", "a16w4_scale_gate_up",
+        "triton_hopper_scale_w4", "gfx1250_scale_nv", "aiter_scale", "aiter_data_32x32",
+        "a16w4_data_gate_up", "trtllm_data_32", "triton_hopper_data"}) {
+    const bool data = name.find("data") != std::string::npos;
+    CAPTURE(name);
+    for (const char* format : {"nvfp4", "mxfp4"}) {
+      Metadata settings = {{"a_format", format}};
+      if (name == "transposed" || data) settings["a_layout"] = settings["b_layout"] = name;
+      if (!data) settings["sfa_layout"] = settings["sfb_layout"] = name;
+      const Case input = MakeCase({2, 256, 768, 512}, "adversarial", settings);
+      const KernelRun run = RunKernel(input, "cuda");
+      CHECK(Difference(run.out, Emulate(Resolve(input), run.kernel.arithmetic, *MakeCpuEngine())) ==
+            "");
+    }
+  }
+  for (const char* format : {"nvfp4", "f16"}) {
+    CheckEverySchedule(
+        MakeCase({3, 40, 24, 128}, "outliers", {{"a_format", format}, {"batch_axis", "last"}}));
+    Case input = MakeCase({3, 40, 24, 128}, "outliers", {{"a_format", format}});
+    for (auto& [name, tensor] : input.tensors) {
+      if (name.ends_with('b')) tensor.strides[0] = 0;
+    }
+    CheckEverySchedule(input);
+  }
+}
+
+TEST_CASE("kernels refuse what they cannot do, and say what can") {
+  const auto refusal = [](const Case& input) {
+    return testing::ErrorOf([&] {
+      const auto [problem, a_recipe] = ResolveForKernel(input);
+      OperandsOf(problem, a_recipe);
+    });
+  };
+  const Shape sizes = {1, 8, 16, 64};
+  CHECK(refusal(MakeCase(sizes, "gaussian", kPreshuffled)).empty());
+  CHECK_CONTAINS(refusal(MakeCase(sizes, "gaussian", {{"a_format", "e4m3"}})), "e4m3 by e4m3");
+  CHECK_CONTAINS(refusal(MakeCase(sizes, "gaussian", {{"a_recipe", "mx_triton_up"}})),
+                 "mx_aiter_even");
+  CHECK_CONTAINS(
+      refusal(MakeCase(sizes, "gaussian", {{"a_recipe", "mx_aiter_even"}, {"a_format", "f32"}})),
+      "quantizes BF16");
+  Case seeded = MakeCase(sizes, "gaussian", {});
+  AddFloats(seeded, "acc", {8, 16});
+  CHECK_CONTAINS(refusal(seeded), "acc");
+}
+
+// What makes the declared path true on Ampere too, where the halves of an instruction are two
+// steps.
+TEST_CASE("k_width gives a lane's pairs to the halves of an instruction in turn") {
+  for (const int width : {8, 32}) {
+    const Path path = {.k_width = width};
+    for (int lane = 0; lane < 4; ++lane) {
+      for (int pair = 0; pair < width / 2; ++pair) {
+        // PTX: register r of an instruction holds k = 8r + 2 * lane and the next.
+        const int position = pair / 2 * 16 + pair % 2 * 8 + 2 * lane;
+        CHECK(path.Source(position) == lane * width + 2 * pair);
+        CHECK(path.Source(position + 1) == lane * width + 2 * pair + 1);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fpemu::cuda
