@@ -4,10 +4,12 @@
 
 namespace fpemu {
 
+void CheckRank(uint64_t rank) {
+  if (rank > kMaxRank) Fail("a tensor has {} dimensions; the limit is {}", rank, kMaxRank);
+}
+
 Tensor ViewOf(const Bytes& file, uint64_t offset, DType dtype, const Shape& shape) {
-  if (std::ssize(shape) > kMaxRank) {
-    Fail("a tensor has {} dimensions; the limit is {}", shape.size(), kMaxRank);
-  }
+  CheckRank(shape.size());
   const uint64_t bytes = ItemCount(shape) * Info(dtype).item_bytes;
   if (offset > file.span.size()) FailTruncated(offset, file.span.size());
   if (bytes > file.span.size() - offset) FailTruncated(offset + bytes, file.span.size());

@@ -1,35 +1,89 @@
-// What the readers and writers of all kinds of file share.
+// What the readers of all kinds of file share.
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 
+#include "fpemu/formats/block_format.h"
 #include "fpemu/formats/tensor.h"
 #include "mapped_file.h"
 
 namespace fpemu {
 
-// The parsers. Their tensors are views of `file`, and their messages do not name it.
+// A tensor type of GGUF whose items are blocks.
+struct GgmlType {
+  uint32_t id;
+  std::string_view name;
+  int elements;
+  int bytes;
+  std::optional<BlockFormat> format;
+};
+
+const GgmlType& GgmlTypeOf(const BlockFormat& format);
+
+// A file or a set of shards, with its tensors as they are stored.
+struct Container : TensorFile {
+  std::string kind;
+  std::vector<std::filesystem::path> files;
+  std::map<std::string, int> shards;                  // of each tensor, where there are several
+  std::map<std::string, const GgmlType*> ggml_types;  // these tensors are U8 streams of blocks
+  std::vector<std::string> gguf_entries;              // the metadata, as it is encoded
+  std::set<std::string> untyped;                      // NumPy's opaque bytes, held as U8
+};
+
+Container ReadContainer(const std::filesystem::path& path);
+
+// The parsers. Their tensors are views of `file`, and their messages do not name it. `stem` is the
+// name for a tensor that has none.
+Container ParseContainer(const Bytes& file, const std::string& stem);
 TensorFile ParseSafetensors(const Bytes& file);
+Container ParseGguf(const Bytes& file);
+void AddNpy(Container& container, const std::string& name, const Bytes& file);
+// Finds a member of the archive by the part of its name below the top folder.
+using MemberReader = std::function<std::optional<Bytes>(const std::string&)>;
+TensorFile ParseTorch(const MemberReader& read, const std::string& stem);
+
+// Replaces the FP4 stream X by the codes X and the scales X_scale.
+void SplitGgmlStream(Container& container, const std::string& name);
 
 // A row-major view of `file` from `offset` on. Fails if the file ends too soon.
 Tensor ViewOf(const Bytes& file, uint64_t offset, DType dtype, const Shape& shape);
 // Fails on a name that is taken and past the limits.
 void AddTensor(TensorFile& file, const std::string& name, Tensor tensor);
+void CheckRank(uint64_t rank);
 
-// A tensor that is to be written, before its bytes exist.
-struct TensorHeading {
-  std::string name;
-  DType dtype;
-  Shape shape;
+// Reads little-endian values one after another. Fails at the end of the bytes.
+class Cursor {
+ public:
+  explicit Cursor(std::string_view bytes, uint64_t position = 0)
+      : bytes_(bytes), position_(position) {}
+
+  uint64_t position() const { return position_; }
+
+  std::string_view Take(uint64_t count) {
+    if (position_ > bytes_.size() || count > bytes_.size() - position_) {
+      FailTruncated(std::max(position_ + count, count), bytes_.size());
+    }
+    return bytes_.substr(std::exchange(position_, position_ + count), count);
+  }
+
+  template <typename T>
+  T Read() {
+    T value;
+    std::memcpy(&value, Take(sizeof(T)).data(), sizeof(T));
+    return value;
+  }
+
+  std::string_view Line() {
+    const std::string_view line = Take(bytes_.find('\n', position_) - position_);
+    Take(1);
+    return line;
+  }
+
+ private:
+  std::string_view bytes_;
+  uint64_t position_;
 };
-
-// The start of a file, and where in the file each tensor's bytes belong.
-struct FilePlan {
-  std::string header;
-  std::map<std::string, int64_t> offsets;
-};
-
-FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& metadata);
 
 }  // namespace fpemu

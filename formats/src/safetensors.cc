@@ -6,7 +6,7 @@
 #include "fpemu/formats/limits.h"
 #include "fpemu/formats/names.h"
 #include "json.h"
-#include "output_file.h"
+#include "tensor_writer.h"
 
 namespace fpemu {
 namespace {
@@ -49,8 +49,8 @@ Tensor TensorIn(const Json& entry, const Bytes& file, uint64_t data_start) {
     }
     shape.back() /= 2;
   }
-  const int64_t bytes = std::ssize(shape) > kMaxRank ? range[1] - range[0]
-                                                     : ItemCount(shape) * Info(dtype).item_bytes;
+  CheckRank(shape.size());
+  const int64_t bytes = ItemCount(shape) * Info(dtype).item_bytes;
   if (bytes != range[1] - range[0]) {
     Fail("{} needs {} bytes, but its offsets span {}", Describe({dtype, shape}), bytes,
          range[1] - range[0]);
@@ -128,10 +128,9 @@ FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& met
   if (!metadata.empty()) header[std::string(kMetadataKey)] = metadata;
   FilePlan plan;
   int64_t end = 0;
-  for (auto& [name, dtype, shape] : tensors) {
-    if (name == kMetadataKey || !plan.offsets.emplace(name, end).second) {
-      Fail("the name \"{}\" would be used twice in one file. Rename a tensor.", name);
-    }
+  for (auto& [name, dtype, shape, ggml] : tensors) {
+    if (name == kMetadataKey) Fail("no tensor can be called {}. Rename it.", name);
+    plan.Place({name, dtype, shape}, end);
     const int64_t start = std::exchange(end, end + ItemCount(shape) * Info(dtype).item_bytes);
     if (dtype == DType::kF4) {
       if (shape.empty()) shape = {1};
@@ -143,24 +142,12 @@ FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& met
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
   plan.header = std::string(reinterpret_cast<const char*>(&length), 8) + text;
-  for (auto& [name, offset] : plan.offsets) offset += std::ssize(plan.header);
+  for (auto& [name, range] : plan.ranges) range.start += std::ssize(plan.header);
   return plan;
 }
 
 void WriteSafetensors(const std::filesystem::path& path, const TensorFile& file) {
-  std::vector<TensorHeading> headings;
-  for (const auto& [name, tensor] : file.tensors) {
-    headings.push_back({name, tensor.dtype, tensor.shape});
-  }
-  const FilePlan plan = PlanSafetensors(std::move(headings), file.metadata);
-  std::multimap<int64_t, const Tensor*> in_order;  // so that a pipe can take it
-  for (const auto& [name, tensor] : file.tensors) {
-    if (tensor.items() > 0) in_order.emplace(plan.offsets.at(name), &tensor);
-  }
-  OutputFile output(path);
-  output.Write(0, plan.header);
-  for (const auto& [offset, tensor] : in_order) output.Write(offset, Contiguous(*tensor).bytes());
-  output.Commit();
+  WriteWhole(path, PlanSafetensors(HeadingsOf(file.tensors), file.metadata), file.tensors);
 }
 
 }  // namespace fpemu

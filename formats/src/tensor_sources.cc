@@ -1,8 +1,9 @@
 // Command-line arguments that name files and tensors.
 #include <algorithm>
+#include <charconv>
 #include <set>
 
-#include "fpemu/formats/error.h"
+#include "containers.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 
@@ -29,16 +30,143 @@ std::string SomeNames(const TensorMap& tensors) {
   return names.empty() ? "no tensor" : ListNames(names, "and");
 }
 
-// The name in `file` of the tensor that a source asks for.
-std::string Choose(const TensorSource& source, const TensorFile& file) {
-  if (source.tensor.empty() && file.tensors.size() == 1) return file.tensors.begin()->first;
-  std::string wanted = source.tensor.empty() ? source.name : source.tensor;
-  if (!file.tensors.contains(wanted)) {
-    Fail("{0} has no tensor \"{1}\". It holds {2}. Choose one with {3}={0}:TENSOR.",
-         source.path.string(), wanted, SomeNames(file.tensors), source.name);
+// Takes safetensors' names, fpemu's, and those of NumPy and PyTorch.
+std::optional<DType> FindDType(std::string_view typed) {
+  static const std::map<std::string, DType> kAliases = {{"uint8", DType::kU8},
+                                                        {"ue4m3", DType::kE4M3},
+                                                        {"float16", DType::kF16},
+                                                        {"fp16", DType::kF16},
+                                                        {"bfloat16", DType::kBf16},
+                                                        {"float32", DType::kF32},
+                                                        {"fp32", DType::kF32},
+                                                        {"float64", DType::kF64},
+                                                        {"fp4", DType::kF4},
+                                                        {"float4_e2m1fn", DType::kF4},
+                                                        {"float8_e4m3fn", DType::kE4M3},
+                                                        {"float8_e5m2", DType::kE5M2},
+                                                        {"float8_e8m0fnu", DType::kE8M0}};
+  const std::string name = CanonicalName(typed);
+  for (const DTypeInfo& info : DTypes()) {
+    if (CanonicalName(info.name) == name || (info.format && info.format->name == name)) {
+      return info.dtype;
+    }
   }
-  return wanted;
+  const auto alias = kAliases.find(name);
+  return alias == kAliases.end() ? std::nullopt : std::optional(alias->second);
 }
+
+// What stands before the last colon, and what follows it.
+std::pair<std::string, std::string> SplitLast(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  if (colon == std::string::npos) return {"", text};
+  return {text.substr(0, colon), text.substr(colon + 1)};
+}
+
+Tensor ReadRaw(const fs::path& path, DType dtype, Shape shape) {
+  const Bytes file = MapFile(path);
+  if (dtype == DType::kF4) {
+    if (shape.back() % 2 != 0) Fail("FP4 needs an even last size, not {}", ToString(shape));
+    shape.back() /= 2;
+  }
+  const Tensor wanted{dtype, shape};
+  if (wanted.byte_count() != file.size()) {
+    Fail("{} has {} bytes, but {} takes {}. Check the dtype and the shape.", path.string(),
+         file.size(), Describe(wanted), wanted.byte_count());
+  }
+  return ViewOf(file, 0, dtype, shape);
+}
+
+bool HoldsOnlyNibbles(const Tensor& tensor) {
+  return tensor.items() > 0 &&
+         std::ranges::all_of(Contiguous(tensor).bytes(), [](uint8_t byte) { return byte < 16; });
+}
+
+// ml_dtypes keeps FP4 one element to a byte.
+Tensor PackNibbles(const Tensor& tensor) {
+  if (tensor.rank() == 0 || tensor.shape.back() % 2 != 0) {
+    Fail("FP4 needs an even last size, not {}", ToString(tensor.shape));
+  }
+  Shape shape = tensor.shape;
+  shape.back() /= 2;
+  const Tensor source = Contiguous(tensor);
+  const NewTensor packed(DType::kF4, shape);
+  for (int64_t i = 0, count = packed.tensor.items(); i < count; ++i) {
+    packed.data[i] = (source.data[2 * i] & 15) | source.data[2 * i + 1] << 4;
+  }
+  return packed.tensor;
+}
+
+Tensor Typed(const Container& file, const std::string& name, std::optional<DType> dtype,
+             const fs::path& path) {
+  Tensor tensor = file.tensors.at(name);
+  if (file.untyped.contains(name) && dtype.value_or(DType::kF4) == DType::kF4 &&
+      HoldsOnlyNibbles(tensor)) {
+    if (dtype) return PackNibbles(tensor);
+    Fail(
+        "NumPy did not record the type of \"{0}\" in {1}, and its bytes could be FP4, one element "
+        "to a byte. If so, write NAME={1}:{0}:e2m1, and otherwise NAME={1}:{0}:u8.",
+        name, path.string());
+  }
+  if (!dtype || dtype == tensor.dtype) return tensor;
+  const int bytes = Info(*dtype).item_bytes;
+  if (bytes == tensor.item_bytes() && (Info(tensor.dtype).is_integer || *dtype == DType::kU8)) {
+    tensor.dtype = *dtype;
+    return tensor;
+  }
+  if (!Info(tensor.dtype).is_integer || tensor.rank() == 0 ||
+      tensor.shape.back() * tensor.item_bytes() % bytes != 0) {
+    Fail("\"{}\" in {} is {}, which is no integer view of {}", name, path.string(),
+         Describe(tensor), Info(*dtype).name);
+  }
+  Shape shape = tensor.shape;
+  shape.back() = shape.back() * tensor.item_bytes() / bytes;
+  return Reinterpret(tensor, *dtype, shape);
+}
+
+// Reads each file once, and remembers which of its tensors were asked for by name.
+class Reader {
+ public:
+  Tensor One(const TensorSource& source) {
+    const auto [front, last] = SplitLast(source.tensor);
+    if (const auto raw = FindDType(front); raw && !FindDType(last)) {
+      return ReadRaw(source.path, *raw, ParseShape(last));
+    }
+    Container& file = Open(source.path);
+    const auto dtype = file.tensors.contains(source.tensor) ? std::nullopt : FindDType(last);
+    std::string name = dtype ? front : source.tensor;
+    if (name.empty()) name = file.tensors.size() == 1 ? file.tensors.begin()->first : source.name;
+    SplitGgmlStream(file, name);
+    if (name.ends_with("_scale")) SplitGgmlStream(file, name.substr(0, name.size() - 6));
+    if (!file.tensors.contains(name)) {
+      Fail("{0} has no tensor \"{1}\". It holds {2}. Choose one with {3}={0}:TENSOR.",
+           source.path.string(), name, SomeNames(file.tensors), source.name);
+    }
+    taken_.emplace(&file, name);
+    return Typed(file, name, dtype, source.path);
+  }
+
+  TensorFile Rest(const fs::path& path) {
+    Container& file = Open(path);
+    for (const auto& [name, type] : std::map(file.ggml_types)) SplitGgmlStream(file, name);
+    TensorFile rest{{}, file.metadata};
+    for (const auto& [name, tensor] : file.tensors) {
+      if (!taken_.contains({&file, name})) rest.tensors[name] = Typed(file, name, {}, path);
+    }
+    return rest;
+  }
+
+ private:
+  Container& Open(const fs::path& path) {
+    std::error_code error;
+    const fs::path canonical = fs::canonical(path, error);
+    const fs::path& key = error ? path : canonical;
+    if (!files_.contains(key)) files_[key] = ReadContainer(path);
+    return files_[key];
+  }
+
+  std::map<fs::path, Container> files_;
+  std::set<std::pair<const Container*, std::string>> taken_;
+};
 
 class Merger {
  public:
@@ -80,6 +208,28 @@ class Merger {
 
 }  // namespace
 
+Shape ParseShape(std::string_view text) {
+  Shape shape;
+  std::string_view rest = text;
+  const auto skip = [&](std::string_view characters) {
+    rest.remove_prefix(std::min(rest.find_first_not_of(characters), rest.size()));
+  };
+  for (skip(" [("); shape.empty() || !rest.empty(); skip(" ])")) {
+    if (!shape.empty() && std::string_view("xX,*").find(rest[0]) != std::string_view::npos) {
+      rest.remove_prefix(1);
+      skip(" ");
+    }
+    int64_t size = -1;
+    rest.remove_prefix(std::from_chars(rest.data(), rest.data() + rest.size(), size).ptr -
+                       rest.data());
+    if (size < 0) Fail("\"{}\" is not a list of whole numbers such as 128x64 or 128,64", text);
+    shape.push_back(size);
+  }
+  CheckRank(shape.size());
+  ItemCount(shape);
+  return shape;
+}
+
 TensorSource ParseTensorSource(std::string_view argument) {
   // Paths may hold `=` and `:` themselves, so a file that exists wins.
   const size_t equals = argument.find('=');
@@ -101,33 +251,21 @@ TensorSource ParseTensorSource(std::string_view argument) {
 
 TensorFile ReadTensorSources(const std::vector<std::string>& arguments,
                              const std::vector<std::string>& strict_keys) {
-  std::map<fs::path, TensorFile> files;
-  const auto read = [&](const TensorSource& source) -> const TensorFile& {
-    std::error_code error;
-    const fs::path key = fs::weakly_canonical(source.path, error);
-    if (!files.contains(key)) files[key] = ReadTensors(source.path);
-    return files[key];
-  };
+  Reader reader;
   Merger merger(strict_keys);
-  std::set<const Tensor*> renamed;
-  std::vector<TensorSource> whole;
+  std::vector<fs::path> whole;
   for (const std::string& argument : arguments) {
     const TensorSource source = ParseTensorSource(argument);
     if (source.name.empty()) {
-      whole.push_back(source);
-      continue;
+      whole.push_back(source.path);
+    } else {
+      merger.Add(source.name, reader.One(source), source.path);
     }
-    const TensorFile& file = read(source);
-    const Tensor& tensor = file.tensors.at(Choose(source, file));
-    renamed.insert(&tensor);
-    merger.Add(source.name, tensor, source.path);
   }
-  for (const TensorSource& source : whole) {
-    const TensorFile& file = read(source);
-    for (const auto& [name, tensor] : file.tensors) {
-      if (!renamed.contains(&tensor)) merger.Add(name, tensor, source.path);
-    }
-    merger.Add(file.metadata, source.path);
+  for (const fs::path& path : whole) {
+    const TensorFile file = reader.Rest(path);
+    for (const auto& [name, tensor] : file.tensors) merger.Add(name, tensor, path);
+    merger.Add(file.metadata, path);
   }
   return merger.Take();
 }
@@ -135,7 +273,16 @@ TensorFile ReadTensorSources(const std::vector<std::string>& arguments,
 void RefuseToOverwrite(const fs::path& output, const std::vector<std::string>& arguments) {
   for (const std::string& argument : arguments) {
     std::error_code error;
-    if (fs::equivalent(output, ParseTensorSource(argument).path, error)) {
+    const fs::path input = ParseTensorSource(argument).path;
+    if (!fs::exists(output, error)) return;
+    std::vector<fs::path> files = {input};
+    if (fs::is_directory(input, error) || input.extension() == ".json" ||
+        input.extension() == ".gguf") {
+      files = ReadContainer(input).files;
+      files.push_back(input);
+    }
+    if (std::ranges::any_of(files,
+                            [&](auto& file) { return fs::equivalent(output, file, error); })) {
       Fail("the output {} is also an input. Choose another name.", output.string());
     }
   }

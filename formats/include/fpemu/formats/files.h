@@ -10,13 +10,25 @@
 
 namespace fpemu {
 
+// Reads safetensors (a file, an index of shards or their folder), .npy, .npz, .pt or GGUF, told
+// apart by content. Tensors are views of the mapped file wherever its kind allows. One with no name
+// is called after the file. An FP4 tensor X of a GGUF file arrives as codes X and scales X_scale.
 TensorFile ReadTensors(const std::filesystem::path& path);
 
-// One command-line argument: FILE, NAME=FILE or NAME=FILE:TENSOR.
+// Writes the kind that the extension names: .npy or .bin (one tensor), .npz, .pt, .pth or .gguf,
+// and otherwise safetensors. The file appears whole or not at all.
+void WriteTensors(const std::filesystem::path& path, const TensorFile& file);
+
+// "128x4" or "128,4".
+Shape ParseShape(std::string_view text);
+
+// One command-line argument: FILE, NAME=FILE or NAME=FILE:TENSOR. The last two may go on with
+// :DTYPE, which says what the items are, and a file of raw bytes is NAME=FILE:DTYPE:SHAPE.
 struct TensorSource {
   std::string name;  // empty: all tensors of the file, with its metadata
   std::filesystem::path path;
-  std::string tensor;  // empty: the file's only tensor, or the one called `name`
+  // What follows the file. With no TENSOR: the file's only tensor, or the one called `name`.
+  std::string tensor;
 };
 
 TensorSource ParseTensorSource(std::string_view argument);

@@ -37,6 +37,13 @@ struct GlobalScale {
   float Multiplier() const;
 };
 
+// What follows a tensor's name in the name of its global scale.
+constexpr const char* GlobalSuffix(GlobalForm form) {
+  return form == GlobalForm::kAmax      ? "_amax"
+         : form == GlobalForm::kDivisor ? "_global_scale"
+                                        : "_scale_2";
+}
+
 // Where a library's dequantizer departs from the formats.
 enum class Decoder : uint8_t {
   kStandard,
