@@ -96,10 +96,10 @@ void Dequantize(const Quantized& quantized, DType dtype, uint8_t* values) {
   const Tensor scales = Contiguous(quantized.scales);
   const DTypeInfo& type = Info(dtype);
   GlobalScale global = quantized.global.value_or(GlobalScale());
-  if (global.per_matrix.empty()) global.per_matrix = {global.stored};
-  const int64_t blocks = scales.items() / std::ssize(global.per_matrix);
+  const std::vector<float> all_stored = global.AllStored();
+  const int64_t blocks = scales.items() / std::ssize(all_stored);
   int64_t end = 0;
-  for (const float stored : global.per_matrix) {
+  for (const float stored : all_stored) {
     global.stored = stored;
     const std::vector<uint8_t> planes = BytePlanes(quantized, global, type);
     end += blocks;

@@ -37,4 +37,10 @@ void RecordLayout(Metadata& metadata, const std::string& name, const Layout* lay
   metadata[kShapeKey + name] = fmt::format("{}", fmt::join(shape, "x"));
 }
 
+void Forget(Metadata& metadata, const Weight& weight) {
+  for (const std::string& name : weight.stored_names) {
+    for (const std::string& key : {kRecipeKey, kLayoutKey, kShapeKey}) metadata.erase(key + name);
+  }
+}
+
 }  // namespace fpemu

@@ -19,5 +19,7 @@ Tensor Linear(const StoredTensor& stored);
 // `layout` may be null.
 void RecordLayout(Metadata& metadata, const std::string& name, const Layout* layout,
                   const Shape& shape);
+// Removes what is recorded about the parts of a weight.
+void Forget(Metadata& metadata, const Weight& weight);
 
 }  // namespace fpemu

@@ -42,14 +42,10 @@ void CopyMatrices(const Shape& shape, int64_t bytes, const uint8_t* from, const 
   Rearrange(loops, from, to);
 }
 
-// For triton_hopper_data: where bits 0 to 3 of the low nibble of each of four bytes go in their
-// 32-bit word. Those of the high nibble go 16 higher.
-constexpr int kHopperBits[4][4] = {{6, 7, 8, 15}, {3, 4, 5, 12}, {0, 1, 2, 9}, {13, 10, 11, 14}};
-
 void MoveBits(bool forward, const uint8_t* from, uint8_t* to, int64_t bytes) {
   std::array<std::array<uint32_t, 256>, 4> moved = {};
   for (int plain = 0; plain < 32; ++plain) {
-    const int packed = kHopperBits[plain / 8][plain % 4] + plain / 4 % 2 * 16;
+    const int packed = kMovedBits[plain / 8][plain % 4] + plain / 4 % 2 * 16;
     const int source = forward ? plain : packed;
     for (uint32_t byte = 0; byte < 256; ++byte) {
       moved[source / 8][byte] |= (byte >> source % 8 & 1) << (forward ? packed : plain);

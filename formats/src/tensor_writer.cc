@@ -16,9 +16,13 @@ std::vector<TensorHeading> HeadingsOf(const TensorMap& tensors) {
   return headings;
 }
 
+void FailNameTaken(const std::string& name) {
+  Fail("the output would have two tensors called \"{}\". Rename one in the input.", name);
+}
+
 void FilePlan::Place(const TensorHeading& tensor, int64_t start) {
   if (!ranges.emplace(tensor.name, Range{start, tensor.byte_count()}).second) {
-    Fail("the output would have two tensors called \"{}\". Rename one in the input.", tensor.name);
+    FailNameTaken(tensor.name);
   }
 }
 

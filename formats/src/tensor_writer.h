@@ -20,6 +20,8 @@ struct TensorHeading {
 
 std::vector<TensorHeading> HeadingsOf(const TensorMap& tensors);
 
+[[noreturn]] void FailNameTaken(const std::string& name);
+
 struct FilePlan {
   struct Range {
     int64_t start;

@@ -27,7 +27,7 @@ void Expect(Cursor& cursor, std::string_view signature) {
 std::pair<Cursor, uint64_t> FindDirectory(std::string_view file) {
   const size_t tail = file.size() - std::min<size_t>(file.size(), 22 + 0xFFFF);
   const size_t found = file.substr(tail).rfind(kEnd);
-  if (found == std::string_view::npos) {
+  if (found == std::string_view::npos || tail + found + 22 > file.size()) {
     Fail("the file is truncated: the zip archive has no end. Copy or download it again.");
   }
   const size_t end = tail + found;

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <hwy/targets.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cmath>
+#include <csignal>
+#include <fstream>
 #include <numbers>
 #include <random>
 
@@ -43,6 +46,29 @@ inline Tensor Gaussian(DType dtype, const Shape& shape, unsigned seed = 1, doubl
   }
   return FloatTensor(dtype, shape, values);
 }
+
+inline std::string Contents(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+// While it lives, writing a larger file fails, as on a full disk.
+class FileSizeLimit {
+ public:
+  explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
+    getrlimit(RLIMIT_FSIZE, &saved_);
+    const rlimit limit = {bytes, saved_.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &limit);
+  }
+  ~FileSizeLimit() {
+    setrlimit(RLIMIT_FSIZE, &saved_);
+    std::signal(SIGXFSZ, handler_);
+  }
+
+ private:
+  rlimit saved_{};
+  void (*handler_)(int);
+};
 
 // Runs `test` once with each SIMD target of this processor.
 template <typename Test>

@@ -38,6 +38,11 @@ struct Layout {
   bool moves_bits = false;
 };
 
+// Under `moves_bits`, each four placed bytes become a little-endian word. This is where bits 0 to 3
+// of each one's low nibble go. Those of its high nibble go 16 higher.
+inline constexpr int kMovedBits[4][4] = {
+    {6, 7, 8, 15}, {3, 4, 5, 12}, {0, 1, 2, 9}, {13, 10, 11, 14}};
+
 // `linear` and `transposed` come first.
 std::span<const Layout> Layouts();
 const Layout& FindLayout(std::string_view name);

@@ -35,7 +35,16 @@ struct GlobalScale {
 
   // What the values of codes and block scales are multiplied by.
   float Multiplier() const;
+  std::vector<float> AllStored() const {
+    return per_matrix.empty() ? std::vector{stored} : per_matrix;
+  }
 };
+
+constexpr const char* FormName(GlobalForm form) {
+  return form == GlobalForm::kAmax      ? "amax"
+         : form == GlobalForm::kDivisor ? "divisor"
+                                        : "multiplier";
+}
 
 // What follows a tensor's name in the name of its global scale.
 constexpr const char* GlobalSuffix(GlobalForm form) {

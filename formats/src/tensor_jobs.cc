@@ -1,0 +1,128 @@
+// The two jobs that treat each weight or tensor by itself: dequantize and relayout.
+#include "checkpoint_writer.h"
+#include "recorded.h"
+
+namespace fpemu {
+namespace {
+
+// The shape that a tensor had before it was put in `layout`.
+Shape ShapeBefore(const Tensor& tensor, const Layout& layout, const std::optional<Shape>& given) {
+  if (!given) {
+    Shape shape = tensor.shape;
+    if (shape.size() >= 2 && layout.stored_shape == "C R") std::swap(shape.end()[-2], shape.back());
+    const bool keeps_sizes = layout.stored_shape == "R C" || layout.stored_shape == "C R";
+    if (keeps_sizes && !layout.rows.pads && !layout.columns.pads) return shape;
+    Fail("the layout {} does not keep the size of the matrix. Give it with --shape RxC.",
+         layout.name);
+  }
+  Shape shape = *given;
+  const int64_t each = ItemCount(StoredShape(layout, shape));
+  if (each == tensor.items()) return shape;
+  if (shape.size() != 2 || each == 0 || tensor.items() % each != 0) {
+    Fail(
+        "{} in the layout {} has {} items, but {} has {}. Columns count bytes: K / 2 for FP4, and "
+        "K / 16 or K / 32 for scales.",
+        ToString(shape), layout.name, each, Describe(tensor), tensor.items());
+  }
+  shape.insert(shape.begin(), tensor.items() / each);
+  return shape;
+}
+
+// The tensor with the layout that it is in now.
+StoredTensor Current(const TensorFile& file, const std::string& name,
+                     const RelayoutOptions& options) {
+  StoredTensor stored = FindStored(file, name);
+  const Layout* from = options.from;
+  if (!options.shape && (from == nullptr || from == stored.layout) && stored.layout != nullptr)
+    return stored;
+  const Layout& blocked = FindLayout("blocked_128x4");
+  if ((from == nullptr || from == &blocked) && PlaceSixDimensionalView(stored.tensor)) {
+    const Shape& view = file.tensors.at(name).shape;
+    const Shape padded = {view[5], 128 * view[2], 4 * view[4]};
+    stored.tensor = BlockedBytesOfView(stored.tensor);
+    stored.shape = options.shape ? ShapeBefore(stored.tensor, blocked, options.shape) : padded;
+    stored.layout = &blocked;
+  } else if (stored.tensor.rank() >= 2 || stored.tensor.items() > 1) {
+    if (from == nullptr) from = stored.layout != nullptr ? stored.layout : &FindLayout("linear");
+    stored.shape = ShapeBefore(stored.tensor, *from, options.shape);
+    stored.layout = from->name == "linear" && !options.shape ? nullptr : from;
+  }
+  return stored;
+}
+
+}  // namespace
+
+Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::path& output,
+                             DType dtype, const Progress& progress) {
+  RefuseProblems(source);
+  const bool folder = !output.has_filename() || std::filesystem::is_directory(output);
+  CheckpointWriter writer(source, output, folder ? OutputKind::kFolder : OutputKind::kFile);
+  size_t count = 0;
+  std::vector<std::string> undecoded;
+  for (const Weight& weight : source.weights) {
+    if (HasValues(weight) && (weight.format || weight.convention != nullptr)) {
+      writer.AddValues(weight, dtype, folder && IsTransposedInFloats(source, weight));
+      ++count;
+    } else {
+      writer.PassThrough(weight, undecoded);
+    }
+  }
+  if (count == 0) {
+    Fail(
+        "{} has no quantized weight: no codes X with scales X_scale, nor any convention's names "
+        "for them. `fpemu inspect` shows what it holds.",
+        source.path.string());
+  }
+  writer.Write({}, progress);
+  Outcome outcome{fmt::format("dequantized {} to {}, copied {}", Counted(count, "weight"),
+                              Info(dtype).name,
+                              Counted(source.weights.size() - count, "other tensor"))};
+  if (!undecoded.empty()) outcome.warnings.push_back(UndecodedMessage(undecoded));
+  if (const std::vector<std::string> other = OtherSchemes(source); !other.empty()) {
+    outcome.warnings.push_back(
+        fmt::format("copied with their scales, since they follow another "
+                    "quantization scheme: {}",
+                    FirstNames(other)));
+  }
+  return outcome;
+}
+
+Outcome RelayoutCheckpoint(const Checkpoint& source, const std::filesystem::path& output,
+                           const RelayoutOptions& options, const Progress& progress) {
+  if (!source.container->ggml_types.empty()) {
+    Fail("{} holds ggml's blocks, which have no other layout. Use `fpemu convert` first.",
+         source.path.string());
+  }
+  CheckpointWriter writer(source, output, OutputKind::kFile);
+  const Layout& to = options.to != nullptr ? *options.to : FindLayout("linear");
+  std::vector<std::string> copied;
+  bool had_layout = false;
+  for (const auto& entry : source.container->tensors) {
+    const std::string& name = entry.first;
+    About(fmt::format("tensor \"{}\"", name), [&] {
+      const StoredTensor stored = Current(*source.container, name, options);
+      if (stored.shape.size() < 2) {
+        copied.push_back(name);
+        return writer.Copy(name);
+      }
+      had_layout |= stored.layout != nullptr;
+      RecordLayout(writer.metadata(), name, &to, stored.shape);
+      writer.Add(name, {{name, stored.tensor.dtype, StoredShape(to, stored.shape)}},
+                 [stored, &to](TensorWriter& file) {
+                   file.Append(stored.name, ToLayout(Linear(stored), to));
+                 });
+    });
+  }
+  const size_t moved = source.container->tensors.size() - copied.size();
+  if (moved == 0)
+    Fail("{} has no matrix. For flat bytes, give --from and --shape.", source.path.string());
+  if (!had_layout && options.from == nullptr && options.to == nullptr) {
+    Fail("{} records no layout. Give --from, --to or both.", source.path.string());
+  }
+  writer.Write({}, progress);
+  Outcome outcome{fmt::format("moved {} to {}", Counted(moved, "tensor"), to.name)};
+  if (!copied.empty()) outcome.done += ", copied " + FirstNames(copied);
+  return outcome;
+}
+
+}  // namespace fpemu

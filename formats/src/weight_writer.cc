@@ -1,0 +1,77 @@
+#include "weight_writer.h"
+
+#include "fpemu/formats/ggml_blocks.h"
+#include "recorded.h"
+
+namespace fpemu {
+
+WeightWriter::WeightWriter(const ConversionOptions& options, const std::string& name,
+                           const Shape& shape, const BlockFormat& format, Globals globals)
+    : format_(format),
+      shape_(shape),
+      data_layout_(options.data_layout),
+      scale_layout_(options.scale_layout),
+      codes_{name, CodesDType(format), CodesShape(format, shape)},
+      scales_{{name + "_scale", DTypeOf(format.scale), ScalesShape(format, shape)}} {
+  const Convention* convention = options.convention;
+  const auto named = [&](std::string_view ending) { return LayerName(name).append(ending); };
+  const auto floats = [&](const std::string& own_name, int64_t count) {
+    const bool scalar = count == 1 && globals.form == GlobalForm::kMultiplier;
+    return count == 0 ? std::nullopt
+                      : std::optional(
+                            TensorHeading{own_name, DType::kF32, scalar ? Shape() : Shape{count}});
+  };
+  if (convention == nullptr) {
+    if (data_layout_ != nullptr) codes_.shape = StoredShape(*data_layout_, codes_.shape);
+    if (scale_layout_ != nullptr) scales_->shape = StoredShape(*scale_layout_, scales_->shape);
+    global_ = floats(name + GlobalSuffix(globals.form), globals.weight);
+    return;
+  }
+  global_ = floats(named(convention->global), globals.weight);
+  input_ = floats(named(convention->input_global), globals.input);
+  if (convention->scales.empty()) {
+    codes_ = {name, DType::kU8, GgmlStreamShape(format, shape), &GgmlTypeOf(format)};
+    scales_.reset();
+    return;
+  }
+  codes_.name = named(convention->codes);
+  scales_->name = named(convention->scales);
+  if (format.scale == kE8M0) scales_->dtype = DType::kU8;
+  if (convention->name == "gpt-oss") {
+    codes_.shape = scales_->shape;
+    codes_.shape.push_back(format.block / 2);
+  }
+}
+
+std::vector<TensorHeading> WeightWriter::headings() const {
+  std::vector<TensorHeading> all = {codes_};
+  for (const auto& part : {scales_, global_, input_}) {
+    if (part) all.push_back(*part);
+  }
+  return all;
+}
+
+void WeightWriter::Record(Metadata& metadata, const Recipe& recipe) const {
+  metadata[kRecipeKey + codes_.name] = recipe.name;
+  RecordLayout(metadata, codes_.name, data_layout_, CodesShape(format_, shape_));
+  RecordLayout(metadata, scales_->name, scale_layout_, ScalesShape(format_, shape_));
+}
+
+void WeightWriter::Append(TensorWriter& file, const Quantized& part) const {
+  if (!scales_) return file.Append(codes_.name, ToGgmlBlocks(part));
+  file.Append(codes_.name,
+              data_layout_ != nullptr ? ToLayout(part.codes, *data_layout_) : part.codes);
+  file.Append(scales_->name,
+              scale_layout_ != nullptr ? ToLayout(part.scales, *scale_layout_) : part.scales);
+}
+
+void WeightWriter::WriteGlobals(TensorWriter& file, const std::optional<GlobalScale>& weight,
+                                const std::optional<GlobalScale>& input) const {
+  const auto write = [&](const TensorHeading& heading, const GlobalScale& scale) {
+    file.Append(heading.name, CopyTensor(DType::kF32, heading.shape, scale.AllStored()));
+  };
+  if (global_) write(*global_, weight.value_or(GlobalScale()));
+  if (input_) write(*input_, input.value_or(GlobalScale()));
+}
+
+}  // namespace fpemu

@@ -1,0 +1,366 @@
+#include "fpemu/formats/checkpoint.h"
+
+#include <set>
+
+#include "fpemu/formats/conversion.h"
+#include "fpemu/formats/files.h"
+#include "fpemu/formats/inspection.h"
+#include "helpers.h"
+
+namespace fpemu {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ErrorOf;
+using testing::ScratchFolder;
+
+std::map<std::string, std::vector<double>> AllValues(const fs::path& path) {
+  std::map<std::string, std::vector<double>> values;
+  ForEachWeight(OpenCheckpoint(path), [&](const Weight& weight, const Tensor& tensor) {
+    values[LayerName(weight.name)] = Values(tensor);
+  });
+  return values;
+}
+
+Outcome Convert(const fs::path& from, const fs::path& to, std::string_view convention,
+                bool requantize = false) {
+  return ConvertCheckpoint(OpenCheckpoint(from), to,
+                           {&FindConvention(convention), nullptr, requantize});
+}
+
+std::set<std::string> FindingIds(const fs::path& path) {
+  std::set<std::string> ids;
+  for (const Finding& finding : Inspect(OpenCheckpoint(path))) ids.insert(finding.id);
+  return ids;
+}
+
+// A model in two shards, with a fused pair across them.
+class Model {
+ public:
+  Model() {
+    fs::create_directory(folder_ / "floats");
+    WriteTensors(folder_ / "floats/a.safetensors",
+                 {{{"m.embed_tokens.weight", Gaussian(DType::kBf16, {8, 64})},
+                   {"m.norm.weight", Gaussian(DType::kBf16, {64})},
+                   {"m.gate_proj.weight", Gaussian(DType::kBf16, {96, 128}, 2, 0.02)}}});
+    WriteTensors(folder_ / "floats/b.safetensors",
+                 {{{"m.up_proj.weight", Gaussian(DType::kBf16, {96, 128}, 3, 0.1)},
+                   {"m.ragged.weight", Gaussian(DType::kBf16, {4, 24})}}});
+    WriteTextFile(folder_ / "floats/config.json",
+                  R"({"model_type": "toy", "limit": [0, Infinity], "a": "NaN"})");
+    WriteTextFile(folder_ / "floats/tokenizer.json", "{}");
+  }
+
+  fs::path operator/(std::string_view name) const { return folder_ / name; }
+
+  fs::path Quantized(std::string_view name, std::string_view recipe,
+                     QuantizeOptions scale = {}) const {
+    QuantizeCheckpoint(OpenCheckpoint(folder_ / "floats"), folder_ / name,
+                       {.recipe = &FindRecipe(recipe), .scale = scale});
+    return folder_ / name;
+  }
+
+  // The tensors of `from` in one file, after `change`.
+  fs::path Changed(const fs::path& from, const std::function<void(TensorMap&)>& change) const {
+    TensorFile file = ReadTensors(from);
+    change(file.tensors);
+    WriteTensors(folder_ / "changed.safetensors", file);
+    return folder_ / "changed.safetensors";
+  }
+
+ private:
+  ScratchFolder folder_;
+};
+
+void SetByte(Tensor& tensor, int64_t index, uint8_t byte) {
+  std::vector<uint8_t> bytes(tensor.bytes().begin(), tensor.bytes().end());
+  bytes[index] = byte;
+  tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
+}
+
+TEST_CASE("each library's checkpoint dequantizes to that library's bits, and has no problems") {
+  const auto folder = testing::Vectors("checkpoints");
+  if (!folder) return;
+  for (const char* name : {"compressed_tensors_mxfp4", "compressed_tensors_nvfp4", "modelopt_nvfp4",
+                           "gpt_oss_mxfp4", "gguf"}) {
+    INFO(std::string(name));
+    const ScratchFolder scratch;
+    const bool gguf = name == std::string("gguf");
+    const Checkpoint checkpoint = OpenCheckpoint(*folder / name / (gguf ? "model.gguf" : ""));
+    const TensorMap expected = ReadTensors(*folder / name / "expected.safetensors").tensors;
+    DequantizeCheckpoint(checkpoint, scratch / "out", expected.begin()->second.dtype);
+    const TensorMap ours = ReadTensors(scratch / "out").tensors;
+    for (auto [key, tensor] : expected) {
+      if (key == "blk.0.ffn_up.weight") {  // recorded without its global scale
+        const auto factor = static_cast<float>(
+            Values(ReadTensors(checkpoint.path).tensors.at("blk.0.ffn_up.scale"))[0]);
+        std::vector<double> values = Values(tensor);
+        for (double& value : values) value *= factor;
+        tensor = FloatTensor(tensor.dtype, tensor.shape, values);
+      }
+      CHECK((ours.at(key).shape == tensor.shape && SameBytes(ours.at(key), tensor)));
+    }
+    CHECK(Inspect(checkpoint).empty());
+  }
+}
+
+TEST_CASE("quantizing and converting give the libraries' own tensors") {
+  const auto folder = testing::Vectors("checkpoints");
+  if (!folder) return;
+  const ScratchFolder scratch;
+  const auto check_same = [](const fs::path& ours, const fs::path& theirs) {
+    const TensorMap expected = ReadTensors(theirs).tensors;
+    for (const auto& [name, tensor] : ReadTensors(ours).tensors) {
+      INFO(ours.string(), " ", name);
+      CHECK((Describe(tensor) == Describe(expected.at(name)) &&
+             SameBytes(tensor, expected.at(name))));
+    }
+  };
+  for (const auto& [name, recipe, convention] :
+       {std::tuple{"compressed_tensors_mxfp4", "mx_ct", "compressed-tensors"},
+        {"compressed_tensors_nvfp4", "nv_ct", "compressed-tensors"},
+        {"modelopt_nvfp4", "nv_modelopt", "modelopt"}}) {
+    QuantizeCheckpoint(OpenCheckpoint(*folder / "source_bf16.safetensors"), scratch / name,
+                       {&FindConvention(convention), &FindRecipe(recipe)});
+    check_same(scratch / name, *folder / name);
+  }
+  Convert(*folder / "modelopt_nvfp4", scratch / "m.gguf", "gguf");
+  const TensorMap ours = ReadTensors(scratch / "m.gguf").tensors;
+  const TensorMap theirs = ReadTensors(*folder / "gguf/model.gguf").tensors;
+  for (const std::string part : {".weight", ".weight_scale", ".scale"}) {
+    CHECK(
+        SameBytes(ours.at("model.layers.0.mlp.up_proj" + part), theirs.at("blk.0.ffn_up" + part)));
+  }
+  Convert(scratch / "m.gguf", scratch / "back", "modelopt");
+  check_same(scratch / "back", *folder / "modelopt_nvfp4");
+  Convert(*folder / "gpt_oss_mxfp4", scratch / "quark", "quark");
+  Convert(scratch / "quark", scratch / "oss", "gpt-oss");
+  check_same(scratch / "oss", *folder / "gpt_oss_mxfp4");
+}
+
+TEST_CASE("a model keeps its shards, its other files and its plain layers") {
+  const Model model;
+  const Checkpoint checkpoint = OpenCheckpoint(model.Quantized("nv", "nv_modelopt"));
+  std::map<std::string, std::string> types;
+  for (const Weight& weight : checkpoint.weights) types[LayerName(weight.name)] = weight.type;
+  CHECK((types == decltype(types){{"m.embed_tokens", "BF16"},
+                                  {"m.norm", "BF16"},
+                                  {"m.ragged", "BF16"},
+                                  {"m.gate_proj", "nvfp4"},
+                                  {"m.up_proj", "nvfp4"}}));
+  CHECK(checkpoint.files.size() == 2);
+  CHECK(checkpoint.config.quant_method == "modelopt");
+  CHECK(Contents(model / "nv/tokenizer.json") == "{}");
+  CHECK_CONTAINS(Contents(model / "nv/config.json"), " Infinity\n");
+  CHECK_CONTAINS(Contents(model / "nv/config.json"), R"("a": "NaN")");
+  CHECK_CONTAINS(Contents(model / "nv/hf_quant_config.json"), "m.ragged");
+  CHECK(Inspect(checkpoint).empty());
+
+  DequantizeCheckpoint(checkpoint, model / "back/", DType::kF32);
+  CHECK((AllValues(model / "back") == AllValues(model / "nv")));
+  CHECK(OpenCheckpoint(model / "back").config.quant_method.empty());
+
+  std::string utf16 = "\xFF\xFE";
+  for (const char c : Contents(model / "nv/config.json")) utf16 += {c, '\0'};
+  WriteTextFile(model / "nv/config.json", utf16);
+  CHECK(OpenCheckpoint(model / "nv").config.model_type == "toy");
+}
+
+TEST_CASE("MXFP4 goes through every convention and keeps every value") {
+  const Model model;
+  fs::path current = model.Quantized("start", "mx_ct");
+  const auto expected = AllValues(current);
+  int step = 0;
+  for (const char* to :
+       {"quark", "gpt-oss", "gguf", "modelopt", "compressed-tensors", "gguf", "quark", "quark"}) {
+    INFO(std::string(to));
+    const fs::path next = model / std::to_string(++step);
+    CHECK(Convert(current, next, to).losses.value().empty());
+    CHECK((AllValues(next) == expected));
+    CHECK(FindingIds(next).empty());
+    current = next;
+  }
+}
+
+TEST_CASE("convert says what it lost, and requantizes only when asked") {
+  const Model model;
+  const fs::path nv = model.Quantized("nv", "nv_modelopt");
+  CHECK_CONTAINS(Convert(nv, model / "ct", "compressed-tensors").losses->at(0), "became a divisor");
+  const TensorMap before = ReadTensors(nv).tensors;
+  const TensorMap after = ReadTensors(model / "ct").tensors;
+  CHECK(SameBytes(before.at("m.up_proj.weight"), after.at("m.up_proj.weight_packed")));
+  CHECK(Values(after.at("m.up_proj.weight_global_scale"))[0] ==
+        1 / static_cast<float>(Values(before.at("m.up_proj.weight_scale_2"))[0]));
+
+  CHECK_CONTAINS(ErrorOf([&] { Convert(nv, model / "quark", "quark"); }), "--requantize");
+  CHECK_FALSE(fs::exists(model / "quark"));
+  CHECK_CONTAINS(Convert(nv, model / "quark", "quark", true).losses->at(0),
+                 "requantizing changed the values by 1");
+  const Tensor values = LoadValues(OpenCheckpoint(nv).weights.back());
+  CHECK(SameBytes(ReadTensors(model / "quark").tensors.at("m.up_proj.weight"),
+                  Quantize(values, FindRecipe("mx_aiter_even")).codes));
+
+  // Scales 2^60 apart do not fit e4m3.
+  const fs::path wide = model.Changed(
+      model / "quark", [](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 0, 60); });
+  CHECK_CONTAINS(ErrorOf([&] { Convert(wide, model / "x", "modelopt"); }), "--requantize");
+  const fs::path awq =
+      model.Changed(nv, [](TensorMap& t) { t["m.up_proj.pre_quant_scale"] = t["m.norm.weight"]; });
+  CHECK_CONTAINS(ErrorOf([&] { Convert(awq, model / "x", "gguf"); }), "AWQ");
+  CHECK_CONTAINS(ErrorOf([&] { Convert(model / "floats", model / "x", "quark"); }),
+                 "give a recipe");
+}
+
+TEST_CASE("a job that is stopped or refused leaves nothing, and changes no input") {
+  const Model model;
+  const Checkpoint source = OpenCheckpoint(model.Quantized("nv", "nv_ct"));
+  const ConversionOptions options{&FindConvention("modelopt")};
+  const auto stop = [](std::string_view stage, double done) {
+    if (stage == "writing" && done > 0.7) throw std::runtime_error("stopped");
+  };
+  for (const char* name : {"out", "out.safetensors"}) {
+    CHECK(ErrorOf([&] { ConvertCheckpoint(source, model / name, options, stop); }) == "stopped");
+    const FileSizeLimit limit(3000);
+    CHECK_CONTAINS(ErrorOf([&] { ConvertCheckpoint(source, model / name, options); }),
+                   "cannot write");
+  }
+  CHECK(std::distance(fs::directory_iterator(model / ""), {}) == 2);
+  CHECK_CONTAINS(ErrorOf([&] { ConvertCheckpoint(source, model / "nv/", options); }),
+                 "also an input");
+  CHECK_CONTAINS(ErrorOf([&] { DequantizeCheckpoint(source, source.files[1], DType::kF32); }),
+                 "also an input");
+  CHECK_CONTAINS(ErrorOf([&] { ConvertCheckpoint(source, model / "floats", options); }),
+                 "not an empty folder");
+}
+
+TEST_CASE("inspect finds each fault, and only that one") {
+  using Ids = std::set<std::string>;
+  const Model model;
+  const auto scalar = [](double value) { return FloatTensor(DType::kF32, {}, {value}); };
+  for (const auto& [recipe, suffix] :
+       {std::pair{"nv_modelopt", ".weight_scale_2"}, {"nv_ct", ".weight_global_scale"}}) {
+    const fs::path good = model.Quantized(recipe, recipe);
+    const std::string up = std::string("m.up_proj") + suffix;
+    const std::string gate = std::string("m.gate_proj") + suffix;
+    const auto ids = [&](const std::function<void(TensorMap&)>& change) {
+      return FindingIds(model.Changed(good, change));
+    };
+    CHECK(ids([](TensorMap&) {}).empty());
+    CHECK(ids([](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 5, 0x7F); }) ==
+          Ids{"nan-scale"});
+    CHECK(ids([](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 5, 0xB8); }) ==
+          Ids{"negative-scale"});
+    CHECK(ids([&](TensorMap& t) { t[up] = t[gate] = scalar(1 / Values(t[up])[0]); }) ==
+          Ids{"inverted-global-scale"});
+    CHECK(ids([&](TensorMap& t) { t[up] = scalar(1.01 * Values(t[up])[0]); }) ==
+          Ids{"fused-scale"});
+    CHECK(ids([&](TensorMap& t) { t[up] = t[gate] = scalar(0); }) == Ids{"bad-global-scale"});
+    CHECK(ids([](TensorMap& t) { t.erase("m.up_proj.weight_scale"); }) == Ids{"broken-weight"});
+    CHECK(ids([](TensorMap& t) {
+            t["m.up_proj.weight_scale"] = RandomBytes(DType::kE4M3, {128, 8});
+          }) == Ids{"broken-weight"});
+    CHECK_CONTAINS(ErrorOf([&] { Convert(model / "changed.safetensors", model / "x", "gguf"); }),
+                   "swizzled");
+  }
+  CHECK(FindingIds(model.Quantized("clipped", "nv_modelopt", {.amax = 0.2F})) ==
+        Ids{"saturated-scale"});
+  fs::copy_file(model / "nv_ct/config.json", model / "nv_modelopt/config.json",
+                fs::copy_options::overwrite_existing);
+  CHECK(FindingIds(model / "nv_modelopt") == Ids{"config-mismatch"});
+  const fs::path mx = model.Quantized("mx", "mx_aiter_even");
+  CHECK(FindingIds(model.Changed(mx, [](TensorMap& t) {
+          SetByte(t["m.up_proj.weight_scale"], 5, 255);
+        })) == Ids{"nan-scale"});
+  CHECK(FindingIds(model.Changed(mx, [](TensorMap& t) {
+          SetByte(t["m.up_proj.weight_scale"], 5, 254);
+        })) == Ids{"saturated-scale"});
+}
+
+TEST_CASE(
+    "uniform weights, nearly half of whose blocks have the top scale, are not called saturated") {
+  const ScratchFolder folder;
+  std::vector<double> values = Values(RandomBytes(DType::kI16, {256, 256}));
+  for (double& value : values) value /= 1e6;
+  WriteTensors(folder / "x", {{{"x", FloatTensor(DType::kBf16, {256, 256}, values)}}});
+  QuantizeCheckpoint(OpenCheckpoint(folder / "x"), folder / "q",
+                     {.recipe = &FindRecipe("nv_modelopt")});
+  CHECK(FindingIds(folder / "q").empty());
+}
+
+TEST_CASE("a quantized file records enough to be dequantized, under every recipe and layout") {
+  const ScratchFolder folder;
+  const Tensor x = Gaussian(DType::kBf16, {128, 256});
+  WriteTensors(folder / "x.safetensors", {{{"x", x}, {"bias", Gaussian(DType::kF32, {32})}}});
+  const Checkpoint source = OpenCheckpoint(folder / "x.safetensors");
+  size_t turn = 0;
+  for (const Recipe& recipe : Recipes()) {
+    const Layout& layout = Layouts()[turn++ % Layouts().size()];
+    INFO(recipe.name, " ", layout.name);
+    const bool of_data = layout.use == LayoutUse::kData;
+    QuantizeCheckpoint(source, folder / "q",
+                       {.recipe = &recipe,
+                        .scale_layout = of_data ? nullptr : &layout,
+                        .data_layout = of_data ? &layout : nullptr});
+    const Quantized expected = Quantize(x, recipe);
+    CHECK(SameBytes(ReadTensors(folder / "q").tensors.at(of_data ? "x" : "x_scale"),
+                    ToLayout(of_data ? expected.codes : expected.scales, layout)));
+    CHECK((AllValues(folder / "q").at("x") == Values(Dequantize(expected))));
+    RelayoutCheckpoint(OpenCheckpoint(folder / "q"), folder / "plain",
+                       {.to = &FindLayout("linear")});
+    const TensorMap plain = ReadTensors(folder / "plain").tensors;
+    CHECK((SameBytes(plain.at("x"), expected.codes) &&
+           plain.at("x_scale").shape == expected.scales.shape));
+    CHECK(plain.size() == (expected.global ? 4 : 3));
+  }
+}
+
+TEST_CASE("a weight larger than one part gives the same bytes as in one piece") {
+  const ScratchFolder folder;
+  const Tensor x = RandomBytes(DType::kF16, {3, 700, 2048});
+  WriteTensors(folder / "x", {{{"x", x}}});
+  const Recipe& recipe = FindRecipe("nv_vllm");
+  const Outcome outcome =
+      QuantizeCheckpoint(OpenCheckpoint(folder / "x"), folder / "q", {.recipe = &recipe});
+  CHECK_CONTAINS(outcome.warnings.at(0), "NaN or infinity");
+  DequantizeCheckpoint(OpenCheckpoint(folder / "q"), folder / "d", DType::kBf16);
+  CHECK(SameBytes(ReadTensors(folder / "d").tensors.at("x"),
+                  Dequantize(Quantize(x, recipe), DType::kBf16)));
+}
+
+TEST_CASE("experts keep a global scale each") {
+  const Model model;
+  Quantized q = Quantize(Gaussian(DType::kF32, {3, 4, 64}), FindRecipe("nv_triton"));
+  q.global = {.per_matrix = {0.5, 0.25, 0.125}};
+  WriteTensors(model / "e",
+               {{{"e.weight", q.codes},
+                 {"e.weight_scale", q.scales},
+                 {"e.weight_scale_2", CopyTensor(DType::kF32, {3}, q.global->per_matrix)}}});
+  Convert(model / "e", model / "e.gguf", "gguf");
+  Convert(model / "e.gguf", model / "ct", "compressed-tensors");
+  DequantizeCheckpoint(OpenCheckpoint(model / "ct"), model / "d", DType::kF32);
+  CHECK(SameBytes(ReadTensors(model / "d").tensors.at("e.weight"), Dequantize(q)));
+}
+
+TEST_CASE("relayout takes flat bytes, batches and the 6-D view") {
+  const ScratchFolder folder;
+  const Tensor scales = RandomBytes(DType::kU8, {2, 130, 7});
+  const Layout& blocked = FindLayout("blocked_128x4");
+  const Layout& aiter = FindLayout("aiter_scale");
+  WriteTensors(folder / "in",
+               {{{"flat", Reinterpret(ToLayout(scales, blocked), DType::kU8, {4096})},
+                 {"view", ToSixDimensionalView(scales)}}});
+  const Checkpoint source = OpenCheckpoint(folder / "in");
+  RelayoutCheckpoint(source, folder / "out", {&blocked, &aiter, Shape{130, 7}});
+  const TensorMap moved = ReadTensors(folder / "out").tensors;
+  for (const char* name : {"flat", "view"})
+    CHECK(SameBytes(moved.at(name), ToLayout(scales, aiter)));
+  CHECK_CONTAINS(ErrorOf([&] { RelayoutCheckpoint(source, folder / "out", {&blocked}); }),
+                 "--shape");
+  CHECK_CONTAINS(ErrorOf([&] {
+                   RelayoutCheckpoint(source, folder / "out", {&blocked, nullptr, Shape{130, 9}});
+                 }),
+                 "3072 items");
+}
+
+}  // namespace
+}  // namespace fpemu
