@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 add_executable(fpemu ${sources})
-target_link_libraries(fpemu PRIVATE fpemu::gpu CLI11::CLI11)
+target_link_libraries(fpemu PRIVATE fpemu::gpu fpemu::verify CLI11::CLI11)
 target_compile_definitions(fpemu PRIVATE FPEMU_VERSION="${PROJECT_VERSION}")
 fpemu_options(fpemu)

@@ -1,7 +1,108 @@
+// verify, emulate and generate.
+#include <cstdio>
+
+#include "case_options.h"
 #include "command.h"
+#include "fpemu/emu/generate.h"
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/files.h"
+#include "fpemu/formats/names.h"
+#include "fpemu/gpu/device.h"
+#include "fpemu/verify/verify.h"
+#include "progress_bar.h"
 
 namespace fpemu::cli {
+namespace {
 
-std::vector<Command> CaseCommands() { return {}; }
+std::unique_ptr<Engine> EngineOf(const Arguments& arguments) {
+  return MakeEngine(arguments.Get("device").value_or("cpu"));
+}
+
+int RunVerify(const Arguments& arguments) {
+  const Verdict required = ParseVerdict(arguments.Get("require").value_or("rounding"));
+  const std::optional<std::string> json = arguments.Get("json");
+  if (json) RefuseToOverwrite(*json, arguments.All("case"));
+  const Case input = CaseOf(arguments);
+  const Report report = Verify(input, *EngineOf(arguments), {.progress = ProgressBar().progress()});
+  std::fputs((json == "-" ? ToJson(report) : ToText(report)).c_str(), stdout);
+  if (json && json != "-") WriteTextFile(*json, ToJson(report));
+  if (report.Passes(required)) return kPassed;
+  if (report.Passes())
+    fmt::print(stderr, "fpemu: the check failed because {} was required\n", Name(required));
+  return kFailed;
+}
+
+int RunEmulate(const Arguments& arguments) {
+  const std::string output = arguments.Get("output").value();
+  RefuseToOverwrite(output, arguments.All("case"));
+  Case input = CaseOf(arguments);
+  // A kernel's output lends only its shape and dtype, and need not fit the dtype asked for.
+  if (const auto out = input.tensors.find("out");
+      out != input.tensors.end() && input.settings.Has("out_dtype")) {
+    out->second =
+        NewTensor(DTypeOf(input.settings.GetFormat("out_dtype").value()), out->second.shape).tensor;
+  }
+  const Problem problem = Resolve(input);
+  Arithmetic arithmetic = ArithmeticOf(input);
+  const Plan plan = MakePlan(problem, arithmetic);
+  arithmetic.widen_to = plan.widened_to;
+  const Tensor out = Emulate(problem, arithmetic, *EngineOf(arguments), ProgressBar().progress());
+  WriteTensors(output, {{{"out", out}}, {{"origin", "fpemu emulate: " + Describe(arithmetic)}}});
+  fmt::print("{}: \"out\" is {}, by {} ({})\n", output, Describe(out), Describe(arithmetic),
+             Explain(plan.evidence));
+  return kPassed;
+}
+
+int RunGenerate(const Arguments& arguments) {
+  const Shape shape = ParseShape(arguments.Get("shape").value());
+  if (shape.size() != 3)
+    Fail("--shape takes MxNxK, such as 128x4096x7168, not {}. For a batch add --batch.",
+         ToString(shape));
+  const GenerateOptions options = {WholeNumber(arguments, "batch", 1),
+                                   shape[0],
+                                   shape[1],
+                                   shape[2],
+                                   arguments.Get("profile").value_or("gaussian"),
+                                   static_cast<uint64_t>(WholeNumber(arguments, "seed", 0)),
+                                   arguments.Has("dual"),
+                                   SettingsOf(arguments)};
+  const Case input = Generate(options);
+  MakePlan(Resolve(input), ArithmeticOf(input));  // refuses settings that contradict each other
+  const std::string output = arguments.Get("output").value();
+  WriteTensors(output, {input.tensors, input.settings.values()});
+  std::vector<std::string> tensors;
+  for (const auto& [name, tensor] : input.tensors)
+    tensors.push_back(fmt::format("{} {}", name, Describe(tensor)));
+  fmt::print("{}: {}\n", output, ListNames(tensors, "and"));
+  return kPassed;
+}
+
+}  // namespace
+
+std::vector<Command> CaseCommands() {
+  const Option device = {"--device", "DEVICE",
+                         "Where the emulation runs: cpu (default), cuda or vulkan"};
+  const Option output = {"-o,--output", "FILE", "The file to write", /*required=*/true};
+  return {
+      {"verify", "Say whether a kernel's output is right and, if not, why",
+       WithCase(
+           {{"--require", "VERDICT",
+             "The worst verdict that passes: bit-exact, rounding (default) or lossy"},
+            device,
+            {"--json", "FILE", "Also write the report as JSON; - prints it in place of the text"}}),
+       RunVerify},
+      {"emulate", "Compute the bits that a unit gives, as the tensor `out`",
+       WithCase({output, device}), RunEmulate},
+      {"generate", "Make inputs for a kernel: realistic, a leaderboard's, or adversarial",
+       WithSettings({{"--shape", "MxNxK", "A is M x K and B is N x K", /*required=*/true},
+                     output,
+                     {"--profile", "NAME", ListNames(NamesOf(Profiles())) + " (default: gaussian)"},
+                     {"--batch", "L", "The number of matrices (default: 1)"},
+                     {"--dual", "", "Make b1 and b2 for a dual GEMM"},
+                     {"--seed", "NUMBER", "Chooses other values (default: 0)"}}),
+       RunGenerate},
+      ListCommand(),
+  };
+}
 
 }  // namespace fpemu::cli

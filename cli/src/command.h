@@ -45,6 +45,7 @@ struct Command {
   std::function<int(const Arguments&)> run;
 };
 
+Command ListCommand();
 std::vector<Command> CaseCommands();
 std::vector<Command> DeviceCommands();
 std::vector<Command> FormatCommands();

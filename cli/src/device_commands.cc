@@ -1,6 +1,4 @@
-#include <charconv>
-#include <cmath>
-
+#include "case_options.h"
 #include "command.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
@@ -9,19 +7,6 @@
 
 namespace fpemu::cli {
 namespace {
-
-// Also takes "1e8".
-int64_t WholeNumber(const Arguments& arguments, const std::string& name, int64_t otherwise) {
-  const std::optional<std::string> text = arguments.Get(name);
-  if (!text) return otherwise;
-  double number = -1;
-  const char* last = text->data() + text->size();
-  const char* end = std::from_chars(text->data(), last, number).ptr;
-  if (end != last || !(number >= 0 && number <= 0x1p53) || number != std::floor(number)) {
-    Fail("--{} takes a whole number such as 5000 or 1e8, not \"{}\"", name, *text);
-  }
-  return static_cast<int64_t>(number);
-}
 
 int RunSelfTest(const Arguments& arguments) {
   SelfTestOptions options;

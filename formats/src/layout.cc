@@ -101,14 +101,14 @@ Placement Place(const Layout& layout, int64_t rows, int64_t columns) {
   return {AxisOf(digits, true), AxisOf(digits, false), digits[0].size * digits[0].stride};
 }
 
-Position Locate(const Layout& layout, int64_t rows, int64_t columns, int64_t offset) {
+MatrixIndex Locate(const Layout& layout, int64_t rows, int64_t columns, int64_t offset) {
   const std::vector<Digit> digits = Digits(layout, rows, columns);
   const int64_t size = digits[0].size * digits[0].stride;
   if (offset < 0 || offset >= size) {
     Fail("{} x {} takes {} bytes in {}, so there is no offset {}", rows, columns, size, layout.name,
          offset);
   }
-  Position position;
+  MatrixIndex position;
   for (const Digit& digit : digits) {
     (digit.of_row ? position.row : position.column) +=
         offset / digit.stride % digit.size * digit.step;

@@ -187,7 +187,7 @@ std::string DescribeLayout(const LaidOutMatrix& matrix) {
       layout.digits, fmt::join(terms, " + "), fmt::join(first, " "));
 }
 
-std::string DescribeElement(const LaidOutMatrix& matrix, Position position) {
+std::string DescribeElement(const LaidOutMatrix& matrix, MatrixIndex position) {
   const auto [row, column] = position;
   if (row < 0 || row >= matrix.rows || column < 0 || column >= matrix.columns) {
     Fail("({}, {}) is outside a matrix of {} x {}. Rows and columns count from 0.", row, column,

@@ -87,7 +87,7 @@ class Picture {
     Text(kMargin, y_, text, style);
   }
 
-  void Cell(int64_t x, int64_t y, int width, Position at, std::string_view text) {
+  void Cell(int64_t x, int64_t y, int width, MatrixIndex at, std::string_view text) {
     const bool padding = at.row >= matrix_.rows || at.column >= matrix_.columns;
     const int64_t shade = columns_.group.step > 1 ? columns_.Group(at.column) % 2 : 0;
     Box(x, y, width, kLineHeight, padding ? "#e6e6e6" : kFills[rows_.Group(at.row) % 4][shade]);
@@ -157,7 +157,7 @@ class Picture {
       const int64_t top = y_ + i % strip_rows * kLineHeight;
       Text(left - 6, top + 12, fmt::format("row {}", rows_.indices[i]), "side");
       for (int64_t j = 0; j < columns; ++j) {
-        const Position at{rows_.indices[i], columns_.indices[j]};
+        const MatrixIndex at{rows_.indices[i], columns_.indices[j]};
         if (i % strip_rows == 0)
           Text(left + j * width + width / 2, y_ - 5, fmt::format("c{}", at.column), "top");
         Cell(left + j * width, top, width, at,
@@ -168,7 +168,7 @@ class Picture {
   }
 
   void DrawMemory() {
-    std::map<int64_t, Position> bytes;
+    std::map<int64_t, MatrixIndex> bytes;
     for (const int64_t row : rows_.indices) {
       for (const int64_t column : columns_.indices)
         bytes[placement_.Offset(0, row, column)] = {row, column};

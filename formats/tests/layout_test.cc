@@ -55,7 +55,7 @@ TEST_CASE("moving a tensor agrees with Place and Locate, for ragged sizes, batch
         CHECK(std::ranges::equal(expected, stored.bytes()));
         CHECK(SameBytes(ToLayout(strided, layout), stored));
         CHECK(SameBytes(FromLayout(stored, layout, plain.shape), plain));
-        const Position last =
+        const MatrixIndex last =
             Locate(layout, rows, columns, placement.Offset(0, rows - 1, columns / 2));
         CHECK((last.row == rows - 1 && last.column == columns / 2));
       }

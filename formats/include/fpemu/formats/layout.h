@@ -73,11 +73,11 @@ int64_t Padded(const Multiple& multiple, int64_t size);
 Shape StoredShape(const Layout& layout, const Shape& shape);
 
 // The item at an offset. It is padding if it lies outside the matrix.
-struct Position {
+struct MatrixIndex {
   int64_t row = 0;
   int64_t column = 0;
 };
-Position Locate(const Layout& layout, int64_t rows, int64_t columns, int64_t offset);
+MatrixIndex Locate(const Layout& layout, int64_t rows, int64_t columns, int64_t offset);
 
 // [R, C] or [L, R, C] into the layout, with padding, in the shape that its library gives it.
 Tensor ToLayout(const Tensor& matrix, const Layout& layout);

@@ -16,7 +16,7 @@ struct LaidOutMatrix {
 
 std::string DescribeLayout(const LaidOutMatrix& matrix);
 // Where an element goes, and which element a byte is.
-std::string DescribeElement(const LaidOutMatrix& matrix, Position position);
+std::string DescribeElement(const LaidOutMatrix& matrix, MatrixIndex position);
 std::string DescribeOffset(const LaidOutMatrix& matrix, int64_t offset);
 
 // Index code. `language` is cuda, triton or cute.

@@ -1,0 +1,50 @@
+#include "case_options.h"
+
+#include <charconv>
+#include <cmath>
+
+#include "fpemu/formats/error.h"
+
+namespace fpemu::cli {
+
+std::vector<Option> WithSettings(std::vector<Option> own) {
+  for (const Setting& setting : SettingTable()) {
+    own.push_back({FlagOf(setting.name), std::string(setting.value), std::string(setting.help)});
+  }
+  return own;
+}
+
+std::vector<Option> WithCase(std::vector<Option> own) {
+  own.insert(own.begin(),
+             {"case", "CASE",
+              "FILE for all its tensors and settings; NAME=FILE or NAME=FILE:TENSOR for one tensor",
+              /*required=*/true, /*repeats=*/true});
+  return WithSettings(std::move(own));
+}
+
+Settings SettingsOf(const Arguments& arguments) {
+  Settings settings;
+  for (const Setting& setting : SettingTable()) {
+    if (const auto value = arguments.Get(FlagOf(setting.name).substr(2)))
+      settings.Set(setting.name, *value);
+  }
+  return settings;
+}
+
+Case CaseOf(const Arguments& arguments) {
+  return ReadCase(arguments.All("case"), SettingsOf(arguments));
+}
+
+int64_t WholeNumber(const Arguments& arguments, const std::string& name, int64_t otherwise) {
+  const std::optional<std::string> text = arguments.Get(name);
+  if (!text) return otherwise;
+  double number = -1;
+  const char* last = text->data() + text->size();
+  const char* end = std::from_chars(text->data(), last, number).ptr;
+  if (end != last || !(number >= 0 && number <= 0x1p53) || number != std::floor(number)) {
+    Fail("--{} takes a whole number such as 5000 or 1e8, not \"{}\"", name, *text);
+  }
+  return static_cast<int64_t>(number);
+}
+
+}  // namespace fpemu::cli

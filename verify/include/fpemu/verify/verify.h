@@ -1,0 +1,16 @@
+#pragma once
+
+#include "fpemu/emu/engine.h"
+#include "fpemu/verify/report.h"
+
+namespace fpemu {
+
+struct VerifyOptions {
+  bool diagnose = true;  // look for the cause of a `wrong` verdict
+  Progress progress;
+};
+
+// Judges the case's tensor `out`. Fails if the case cannot be used, or cannot tell anything.
+Report Verify(const Case& input, Engine& engine, const VerifyOptions& options = {});
+
+}  // namespace fpemu

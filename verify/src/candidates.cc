@@ -1,0 +1,115 @@
+#include "candidates.h"
+
+#include <algorithm>
+
+namespace fpemu {
+namespace {
+
+Match MatchOf(Arithmetic arithmetic, const Plan& plan) {
+  arithmetic.widen_to = plan.widened_to;
+  return {arithmetic, plan.evidence};
+}
+
+std::vector<Path> OtherPaths(const Problem& problem, const Settings& settings,
+                             const Path& declared) {
+  std::vector<Path> paths;
+  const auto add = [&](int64_t k_slice, int64_t k_ways, int k_width) {
+    Path& path = paths.emplace_back(declared);
+    path.k_slice = k_slice;
+    path.k_ways = k_ways;
+    path.k_width = k_width;
+  };
+  if (!settings.Has("k_slice")) {
+    for (const int64_t length : SliceLengths(problem.k))
+      add(length, declared.k_ways, declared.k_width);
+    // Warps that take turns along K.
+    for (const int ways : {2, 4, 8}) {
+      for (const int length : {16, 32, 64, 128}) {
+        if (!settings.Has("k_ways") && ways * length < problem.k)
+          add(length, ways, declared.k_width);
+      }
+    }
+  }
+  if (!settings.Has("k_width") && !settings.Has("k_slice")) {
+    for (const int width : {8, 16, 32, 64}) add(declared.k_slice, declared.k_ways, width);
+  }
+  return paths;
+}
+
+}  // namespace
+
+std::vector<int64_t> SliceLengths(int64_t k) {
+  std::vector<int64_t> lengths;
+  const auto add = [&](int64_t length) {
+    if (length > 0 && length < k && std::ranges::count(lengths, length) == 0)
+      lengths.push_back(length);
+  };
+  const auto split = [&](int64_t parts) {
+    for (const int64_t tile : {64, 128, 256, 32, 16})
+      add((k + parts * tile - 1) / (parts * tile) * tile);
+    if (k % parts == 0) add(k / parts);
+  };
+  add(128);  // FP8 promotion
+  for (const int parts : {2, 4, 8, 16}) split(parts);
+  for (int64_t length = 16; length < k; length *= 2) add(length);
+  for (int parts = 3; parts <= 64; ++parts) split(parts);
+  for (int64_t length = 32; length <= 1024; length += 32) add(length);
+  for (int64_t length = 64; length <= 16384; length += 64) add(length);
+  return lengths;
+}
+
+std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& settings,
+                                      const Arithmetic& declared) {
+  std::vector<Arithmetic> arithmetics;
+  for (const Unit& unit : Units()) {
+    if (settings.Has("unit") && &unit != declared.unit) continue;
+    arithmetics.push_back(declared);
+    arithmetics.back().unit = &unit;
+    if (settings.Has("widen_to")) continue;
+    arithmetics.push_back(arithmetics.back());
+    arithmetics.back().widen_to = kF16;
+  }
+  for (size_t i = 0, count = arithmetics.size(); !settings.Has("epilogue") && i < count; ++i) {
+    arithmetics.push_back(arithmetics[i]);
+    arithmetics.back().fused_epilogue = false;
+  }
+  std::vector<Candidate> candidates;
+  for (const Arithmetic& arithmetic : arithmetics) {
+    const std::optional<Plan> plan = TryPlan(problem, arithmetic);
+    if (!plan) continue;
+    const auto twin = std::ranges::find_if(candidates, [&](const Candidate& other) {
+      return other.plan.datapath == plan->datapath &&
+             other.plan.epilogue.fused == plan->epilogue.fused;
+    });
+    std::vector<Match>& matches = twin == candidates.end()
+                                      ? candidates.emplace_back(Candidate{*plan}).matches
+                                      : twin->matches;
+    if (matches.empty() || std::ranges::none_of(matches, [&](const Match& m) {
+          return m.arithmetic.unit == arithmetic.unit;
+        })) {
+      matches.push_back(MatchOf(arithmetic, *plan));
+    }
+  }
+  if (candidates.empty()) MakePlan(problem, declared);  // says why
+  return candidates;
+}
+
+std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& settings,
+                                      const std::vector<Candidate>& units) {
+  std::vector<Candidate> candidates;
+  for (const Path& path : OtherPaths(problem, settings, units.front().plan.path)) {
+    for (const Candidate& unit : units) {
+      // The two widenings differ only at the ends of f16's range: the usual one stands for both.
+      Arithmetic usual = unit.arithmetic();
+      usual.path = path;
+      if (!settings.Has("widen_to")) usual.widen_to.reset();
+      const std::optional<Plan> plan = TryPlan(problem, usual);
+      if (!plan || plan->datapath != unit.plan.datapath) continue;
+      Candidate& candidate = candidates.emplace_back(Candidate{*plan, unit.matches});
+      for (Match& match : candidate.matches) match.arithmetic.path = path;
+    }
+  }
+  return candidates;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,341 @@
+#include "comparison.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "fpemu/emu/parallel.h"
+
+namespace fpemu {
+namespace {
+
+constexpr size_t kWorstKept = 8;
+constexpr int kBuckets = 34;
+
+double Badness(double got, double exact) {
+  const double error = std::abs(got - exact);
+  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
+}
+
+// Codes in the order of their values, with both zeros at 0.
+constexpr int64_t Rank(const FloatFormat& format, uint32_t code) {
+  const int64_t magnitude = code & (SignBit(format) - 1);
+  return (code & SignBit(format)) != 0 ? -magnitude : magnitude;
+}
+
+// 0, 1, 2, 3 to 4, 5 to 8, and so on.
+constexpr int BucketOf(int64_t ulps) { return ulps == 0 ? 0 : 1 + BitWidth(ulps - 1); }
+
+// Statistics of some lines.
+struct Tally {
+  int64_t equal = 0;
+  int64_t telling = 0;
+  int64_t matching_nans = 0;
+  int64_t finite = 0;
+  int64_t max_ulps = 0;
+  double max_error = 0;
+  double errors = 0;
+  double squared_errors = 0;
+  double squared_exact = 0;
+  std::array<int64_t, kBuckets> counts = {};
+  std::array<int64_t, kBuckets> toward_zero = {};
+  std::vector<WorstOutput> worst;
+
+  void Add(const Tally& other) {
+    equal += other.equal;
+    telling += other.telling;
+    matching_nans += other.matching_nans;
+    finite += other.finite;
+    max_ulps = std::max(max_ulps, other.max_ulps);
+    max_error = std::max(max_error, other.max_error);
+    errors += other.errors;
+    squared_errors += other.squared_errors;
+    squared_exact += other.squared_exact;
+    for (int i = 0; i < kBuckets; ++i) {
+      counts[i] += other.counts[i];
+      toward_zero[i] += other.toward_zero[i];
+    }
+    for (const WorstOutput& output : other.worst) KeepWorst(worst, output);
+  }
+
+  Drift ToDrift() const {
+    const auto count = static_cast<double>(std::max<int64_t>(finite, 1));
+    Drift drift = {max_error,
+                   std::sqrt(squared_errors / count),
+                   errors / count,
+                   std::sqrt(squared_exact / count),
+                   max_ulps,
+                   equal,
+                   {},
+                   worst};
+    for (int i = 0; i <= BucketOf(max_ulps); ++i) {
+      const int64_t most = i == 0 ? 0 : int64_t{1} << (i - 1);
+      drift.histogram.push_back({i < 2 ? most : most / 2 + 1, most, counts[i], toward_zero[i]});
+    }
+    return drift;
+  }
+};
+
+// The codes that the kernel wrote along one line of a window.
+class OutputLine {
+ public:
+  OutputLine(const Matrix& out, const Position& start)
+      : bytes_(out.tensor.item_bytes()),
+        step_(out.placement.column.modes[0].stride * bytes_),
+        first_(out.tensor.data +
+               out.placement.Offset(start.batch, start.row, start.column) * bytes_) {}
+
+  uint32_t operator[](int64_t i) const { return LoadItem(first_ + i * step_, bytes_); }
+
+ private:
+  int bytes_;
+  int64_t step_;
+  const uint8_t* first_;
+};
+
+// Lines go to the threads in groups that do not depend on their number, so neither do the sums.
+int64_t LinesInGroup(const Window& window) {
+  return std::max<int64_t>(1, (1 << 15) / window.columns.count);
+}
+
+// The format is a constant, which makes the casts a few instructions each.
+template <const FloatFormat& Format>
+[[gnu::flatten]] Tally Survey(Comparison& comparison, const Window& window, const WindowSums& sums,
+                              Range lines) {
+  const Problem& problem = comparison.problem();
+  const bool bare = !problem.dual() && !problem.alpha && !problem.bias;
+  const bool nearest = comparison.epilogue().rounding == Rounding::kNearestEven;
+  constexpr int64_t kInfinity = OverflowCode(Format, false);
+  Tally tally;
+  double threshold = -1;
+  for (int64_t line = lines.first; line < lines.end(); ++line) {
+    Position at = window.LineStart(line);
+    const OutputLine out(problem.out.value(), at);
+    const float* bare_sums = sums.front().data() + line * window.columns.count;
+    uint8_t* marks = &comparison.MarksAt(at);
+    for (int64_t i = 0, count = window.columns.count; i < count; ++i, ++at.column) {
+      const float exact =
+          bare ? bare_sums[i]
+               : Combine(comparison.epilogue(), comparison.InputsAt(window, sums, at));
+      const uint32_t expected =
+          nearest ? Cast(Format, exact) : Cast(Format, exact, Rounding::kTowardZero);
+      const uint32_t code = out[i];
+      const bool equal = SameOutput(Format, code, expected);
+      const int64_t rank = Rank(Format, code);
+      const int64_t expected_rank = Rank(Format, expected);
+      marks[i] = equal ? 0 : kInexact;
+      tally.equal += equal ? 1 : 0;
+      tally.telling += expected_rank != 0 && std::abs(expected_rank) < kInfinity ? 1 : 0;
+      double badness = std::numeric_limits<double>::infinity();
+      if (std::max(std::abs(rank), std::abs(expected_rank)) < kInfinity) {
+        const double error =
+            (Format == kF32 ? std::bit_cast<float>(code) : Decode(Format, code)) - exact;
+        const int64_t ulps = std::abs(rank - expected_rank);
+        badness = std::abs(error);
+        ++tally.finite;
+        ++tally.counts[BucketOf(ulps)];
+        tally.toward_zero[BucketOf(ulps)] += std::abs(rank) < std::abs(expected_rank) ? 1 : 0;
+        tally.max_ulps = std::max(tally.max_ulps, ulps);
+        tally.max_error = std::max(tally.max_error, badness);
+        tally.errors += error;
+        tally.squared_errors += error * error;
+        tally.squared_exact += double{exact} * exact;
+      } else if (equal && std::abs(rank) > kInfinity) {
+        ++tally.matching_nans;
+      }
+      if (badness > threshold && !equal) {
+        KeepWorst(tally.worst, comparison.Describe(comparison.InputsAt(window, sums, at), at));
+        if (tally.worst.size() == kWorstKept)
+          threshold = Badness(tally.worst.back().got, tally.worst.back().exact);
+      }
+    }
+  }
+  return tally;
+}
+
+}  // namespace
+
+uint32_t OutputAt(const Problem& problem, const Position& at) {
+  return problem.out.value().At(at.batch, at.row, at.column);
+}
+
+void KeepWorst(std::vector<WorstOutput>& worst, const WorstOutput& output) {
+  const auto key = [](const WorstOutput& x) { return std::pair(-Badness(x.got, x.exact), x.at); };
+  worst.insert(std::ranges::upper_bound(worst, key(output), {}, key), output);
+  if (worst.size() > kWorstKept) worst.pop_back();
+}
+
+Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engine& engine,
+                       const Progress& progress)
+    : problem_(problem),
+      exact_{.fused_epilogue = declared.fused_epilogue,
+             .alpha_format = declared.alpha_format,
+             .out_rounding = declared.out_rounding},
+      epilogue_(MakePlan(problem, exact_).epilogue),
+      engine_(engine),
+      progress_(progress),
+      windows_(Windows(problem)),
+      marks_(problem.outputs()) {
+  const auto survey = problem.out_format == kF32   ? Survey<kF32>
+                      : problem.out_format == kF16 ? Survey<kF16>
+                                                   : Survey<kBf16>;
+  Tally total;
+  ForEachWindow("computing the exact sums", [&](const Window& window, const WindowSums& sums) {
+    const int64_t group = LinesInGroup(window);
+    std::vector<Tally> tallies((window.lines() + group - 1) / group);
+    ParallelFor(std::ssize(tallies), [&](int64_t i, int /*thread*/) {
+      tallies[i] =
+          survey(*this, window, sums, {i * group, std::min(group, window.lines() - i * group)});
+    });
+    for (const Tally& tally : tallies) total.Add(tally);
+  });
+  drift_ = total.ToDrift();
+  telling_ = total.telling;
+  matching_nans_ = total.matching_nans;
+}
+
+void Comparison::ForEachWindow(std::string_view stage,
+                               const std::function<void(const Window&, const WindowSums&)>& visit) {
+  constexpr int64_t kMostKept = int64_t{1} << 23;
+  int64_t done = 0;
+  for (size_t i = 0; i < windows_.size(); ++i) {
+    const Window& window = windows_[i];
+    if (progress_) progress_(stage, static_cast<double>(done) / problem_.outputs());
+    done += window.size();
+    WindowSums sums;
+    for (size_t branch = 0; i >= kept_.size() && branch < problem_.branches.size(); ++branch) {
+      std::vector<float>& values = sums.emplace_back(window.size());
+      engine_.Run(SumsOnly(problem_, branch), {}, window,
+                  {reinterpret_cast<uint32_t*>(values.data()), values.size()});
+    }
+    visit(window, i < kept_.size() ? kept_[i] : sums);
+    if (i == kept_.size() && done * std::ssize(sums) <= kMostKept) kept_.push_back(std::move(sums));
+  }
+}
+
+EpilogueInputs Comparison::InputsAt(const Window& window, const WindowSums& sums,
+                                    const Position& at) const {
+  const int64_t line =
+      (at.batch - window.batches.first) * window.rows.count + at.row - window.rows.first;
+  const int64_t i = line * window.columns.count + at.column - window.columns.first;
+  EpilogueInputs inputs = EpilogueInputsAt(problem_, at.batch, at.row, at.column);
+  inputs.sum = sums.front()[i];
+  inputs.sum2 = sums.back()[i];
+  return inputs;
+}
+
+WorstOutput Comparison::Describe(const EpilogueInputs& inputs, const Position& at) const {
+  const FloatFormat& format = problem_.out_format;
+  const uint32_t got = OutputAt(problem_, at);
+  const uint32_t expected = Finish(epilogue_, inputs);
+  WorstOutput output = {at,
+                        Decode(format, got),
+                        Combine(epilogue_, inputs),
+                        got,
+                        expected,
+                        std::abs(Rank(format, got) - Rank(format, expected))};
+  if (std::isnan(output.got) || std::isnan(output.exact)) output.ulps = -1;
+  return output;
+}
+
+int64_t Comparison::Count(Mark mark) const {
+  return std::ranges::count_if(marks_, [mark](uint8_t marks) { return (marks & mark) != 0; });
+}
+
+Position Comparison::PositionOf(int64_t index) const {
+  return {index / problem_.n / problem_.m, index / problem_.n % problem_.m, index % problem_.n};
+}
+
+std::vector<Position> Comparison::Pick(Mark mark, int64_t count, bool with) const {
+  const int64_t marked = Count(mark);
+  const int64_t available = with ? marked : problem_.outputs() - marked;
+  count = std::min(count, available);
+  const auto wanted = [&](uint8_t marks) { return ((marks & mark) != 0) == with; };
+  std::vector<Position> picks;
+  int64_t index = 0;
+  int64_t passed = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    // One from each stretch, at an irregular place in it, so that no column is favoured.
+    const int64_t start = available * i / count;
+    const int64_t length = available * (i + 1) / count - start;
+    const int64_t target =
+        start + static_cast<int64_t>(std::fmod(0.6180339887 * (i + 1) * (i + 2), 1) * length);
+    constexpr int64_t kLeap = 256;
+    for (; target - passed >= kLeap; index += kLeap)
+      passed += std::count_if(&marks_[index], &marks_[index] + kLeap, wanted);
+    for (; passed <= target; ++index) passed += wanted(marks_[index]) ? 1 : 0;
+    picks.push_back(PositionOf(index - 1));
+  }
+  return picks;
+}
+
+Comparison::Misses Comparison::Emulate(const Arithmetic& arithmetic, int64_t enough) {
+  constexpr size_t kMostListed = 4;
+  std::vector<Window> windows = windows_;
+  // Most wrong guesses already fail in a corner.
+  const Window corner = {
+      {0, 1}, {0, std::min<int64_t>(problem_.m, 64)}, {0, std::min<int64_t>(problem_.n, 128)}};
+  const bool peek = enough < problem_.outputs() && corner.size() * 32 <= problem_.outputs();
+  if (peek) windows.insert(windows.begin(), corner);
+  const std::string stage = "trying " + fpemu::Describe(arithmetic);
+  const FloatFormat format = problem_.out_format;
+  Misses misses;
+  std::vector<uint32_t> codes;
+  for (size_t w = 0; w < windows.size() && misses.count < enough; ++w) {
+    const Window& window = windows[w];
+    if (peek && w == 1) misses = {};
+    if (progress_) progress_(stage, static_cast<double>(w) / std::ssize(windows));
+    codes.resize(window.size());
+    engine_.Run(problem_, arithmetic, window, codes);
+    for (int64_t line = 0, count = window.columns.count; line < window.lines(); ++line) {
+      const Position start = window.LineStart(line);
+      const OutputLine out(problem_.out.value(), start);
+      uint8_t* marks = &MarksAt(start);
+      const uint32_t* expected = &codes[line * count];
+      for (int64_t i = 0; i < count; ++i) {
+        const bool same = out[i] == expected[i] || SameOutput(format, out[i], expected[i]);
+        marks[i] = same ? marks[i] | kReproduced : marks[i] & ~kReproduced;
+        if (same) continue;
+        ++misses.count;
+        if (misses.first.size() < kMostListed)
+          misses.first.push_back({start.batch, start.row, start.column + i});
+      }
+    }
+  }
+  return misses;
+}
+
+ErrorMap Comparison::Map() const {
+  constexpr int64_t kMostCells = 256;
+  const int64_t lines = problem_.batch * problem_.m;
+  const int64_t n = problem_.n;
+  const auto cell_size = [](int64_t size) {
+    return static_cast<int64_t>(
+        std::bit_ceil(static_cast<uint64_t>((size + kMostCells - 1) / kMostCells)));
+  };
+  ErrorMap map = {cell_size(lines), cell_size(n)};
+  map.rows = (lines + map.cell_rows - 1) / map.cell_rows;
+  map.columns = (n + map.cell_columns - 1) / map.cell_columns;
+  map.cells.resize(map.rows * map.columns);
+  ParallelFor(map.rows, [&](int64_t r, int /*thread*/) {
+    for (int64_t line = r * map.cell_rows; line < std::min(lines, (r + 1) * map.cell_rows);
+         ++line) {
+      for (int64_t c = 0; c < map.columns; ++c) {
+        const int64_t first = c * map.cell_columns;
+        ErrorMap::Cell cell = map.cells[r * map.columns + c];
+        for (const uint8_t marks :
+             this->marks().subspan(line * n + first, std::min(map.cell_columns, n - first))) {
+          ++cell.outputs;
+          cell.inexact += marks & kInexact;
+          cell.out_of_bound += (marks & kOutOfBound) / kOutOfBound;
+        }
+        map.cells[r * map.columns + c] = cell;
+      }
+    }
+  });
+  return map;
+}
+
+}  // namespace fpemu

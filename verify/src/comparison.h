@@ -1,0 +1,94 @@
+// A kernel's output beside the exact result, output by output.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "fpemu/emu/engine.h"
+#include "fpemu/verify/report.h"
+
+namespace fpemu {
+
+// Any NaN matches any NaN.
+constexpr bool SameOutput(const FloatFormat& format, uint32_t x, uint32_t y) {
+  const uint32_t infinity = OverflowCode(format, false);
+  const uint32_t magnitude = SignBit(format) - 1;
+  return x == y || ((x & magnitude) > infinity && (y & magnitude) > infinity);
+}
+
+// The output that the kernel wrote.
+uint32_t OutputAt(const Problem& problem, const Position& at);
+
+// What is known of one output.
+enum Mark : uint8_t {
+  kInexact = 1,     // it lacks the exact result's bits
+  kReproduced = 2,  // the best arithmetic gives its bits
+  kOutOfBound = 4,
+};
+
+// The exact sums of a window: one array for each branch.
+using WindowSums = std::vector<std::vector<float>>;
+
+class Comparison {
+ public:
+  // Goes over the whole output once. Of `declared`, only the epilogue counts here.
+  Comparison(const Problem& problem, const Arithmetic& declared, Engine& engine,
+             const Progress& progress);
+
+  const Problem& problem() const { return problem_; }
+  const Arithmetic& exact() const { return exact_; }
+  const Epilogue& epilogue() const { return epilogue_; }
+  const Drift& drift() const { return drift_; }
+  int64_t telling() const { return telling_; }
+  int64_t inexact() const { return problem_.outputs() - drift_.equal; }
+  int64_t matching_nans() const { return matching_nans_; }
+
+  uint8_t& MarksAt(const Position& at) { return marks_[Index(at)]; }
+  uint8_t MarksAt(const Position& at) const { return marks_[Index(at)]; }
+  // By batch, row and column.
+  std::span<const uint8_t> marks() const { return marks_; }
+  int64_t Count(Mark mark) const;
+  // Up to `count` outputs from all over, among those that have the mark or, if not `with`, lack it.
+  std::vector<Position> Pick(Mark mark, int64_t count, bool with = true) const;
+  Position PositionOf(int64_t index) const;
+
+  void ForEachWindow(std::string_view stage,
+                     const std::function<void(const Window&, const WindowSums&)>& visit);
+  // The sums, alphas and bias of one output of a window.
+  EpilogueInputs InputsAt(const Window& window, const WindowSums& sums, const Position& at) const;
+  WorstOutput Describe(const EpilogueInputs& inputs, const Position& at) const;
+
+  // The outputs that `arithmetic` does not reproduce, of which it returns the first few. It stops
+  // once it has seen `enough`. A run to the end leaves the others marked kReproduced.
+  struct Misses {
+    int64_t count = 0;
+    std::vector<Position> first;
+  };
+  Misses Emulate(const Arithmetic& arithmetic, int64_t enough);
+
+  ErrorMap Map() const;
+
+ private:
+  int64_t Index(const Position& at) const {
+    return (at.batch * problem_.m + at.row) * problem_.n + at.column;
+  }
+
+  Problem problem_;
+  Arithmetic exact_;
+  Epilogue epilogue_;
+  Engine& engine_;
+  Progress progress_;
+  std::vector<Window> windows_;
+  std::vector<WindowSums> kept_;  // of the first windows, as memory allows
+  std::vector<uint8_t> marks_;
+  Drift drift_;
+  int64_t telling_ = 0;
+  int64_t matching_nans_ = 0;
+};
+
+// Keeps the few outputs with the largest errors, NaN and infinity first.
+void KeepWorst(std::vector<WorstOutput>& worst, const WorstOutput& output);
+
+}  // namespace fpemu

@@ -1,0 +1,38 @@
+// How large the partial sums of one output get, which is what rounding errors grow with.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "fpemu/emu/row_reader.h"
+
+namespace fpemu {
+
+// A row of an operand in f32, scaled so that no product or square leaves the range.
+struct ScaledRow {
+  ScaledRow() = default;
+  ScaledRow(const RowReader& reader, int64_t batch, int64_t row);
+
+  std::vector<float> values;  // padded with zeros; none is between 0 and 2^-30
+  double unit = 1;            // what a value of 1 stands for
+  bool finite = true;
+  double norm = 0;         // (sum of x^2)^(1/2), in units
+  double fourth_norm = 0;  // (sum of x^4)^(1/4), in units
+};
+
+struct PartialSums {
+  double sum = 0;
+  double spread = 0;  // the root of the sum of the squared products
+  // Deal the products to 16 lanes. This is the sum, over the lanes, of the RMS size of the lane's
+  // running total, forwards or backwards, whichever is larger.
+  double walk = 0;
+  // The share of the products whose errors add up rather than cancel, when each is cut toward zero.
+  double imbalance = 1;
+};
+
+// `imbalance` is measured only if asked for.
+PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with_imbalance);
+// At least as large in each figure but `sum`, from the norms alone.
+PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b);
+
+}  // namespace fpemu

@@ -1,0 +1,58 @@
+#include "sample.h"
+
+#include <algorithm>
+
+#include "comparison.h"
+#include "fpemu/emu/parallel.h"
+#include "fpemu/emu/reference.h"
+
+namespace fpemu {
+
+int64_t Sample::Affordable(const Problem& problem, int64_t most) {
+  return std::clamp<int64_t>((int64_t{1} << 17) / problem.k, 4, most);
+}
+
+const Sample::Rows* Sample::Find(size_t operand, const Reading& reading) const {
+  const auto found = std::ranges::find_if(rows_, [&](const Rows& rows) {
+    return rows.operand == operand && rows.reader.reading() == reading;
+  });
+  return found == rows_.end() ? nullptr : &*found;
+}
+
+void Sample::Prepare(const Datapath& datapath) {
+  for (size_t operand = 0; operand <= problem_.branches.size(); ++operand) {
+    const Reading& reading = operand == 0 ? datapath.a : datapath.b;
+    if (Find(operand, reading) != nullptr) continue;
+    rows_.push_back(
+        {operand,
+         {operand == 0 ? problem_.a : problem_.branches[operand - 1].b, reading, problem_.k}});
+  }
+  for (Rows& rows : rows_) {
+    const size_t done = rows.rows.size();
+    if (done == positions_.size()) continue;
+    rows.rows.resize(positions_.size());
+    ParallelFor(static_cast<int64_t>(positions_.size() - done), [&](int64_t i, int /*thread*/) {
+      const Position& at = positions_[done + i];
+      rows.rows[done + i] = rows.reader.Read(at.batch, rows.operand == 0 ? at.row : at.column);
+    });
+  }
+}
+
+EpilogueInputs Sample::Inputs(const Plan& plan, size_t i) const {
+  const Position& at = positions_[i];
+  const auto sum = [&](size_t operand) {
+    return ReferenceSum(plan.datapath, plan.path, Find(0, plan.datapath.a)->rows[i],
+                        Find(operand, plan.datapath.b)->rows[i], AccAt(problem_, at));
+  };
+  EpilogueInputs inputs = EpilogueInputsAt(problem_, at.batch, at.row, at.column);
+  inputs.sum = sum(1);
+  if (problem_.dual()) inputs.sum2 = sum(2);
+  return inputs;
+}
+
+bool Sample::Reproduces(const Plan& plan, size_t i) const {
+  return SameOutput(problem_.out_format, Finish(plan.epilogue, Inputs(plan, i)),
+                    OutputAt(problem_, positions_[i]));
+}
+
+}  // namespace fpemu

@@ -1,0 +1,19 @@
+// Numbers and indices as reports word them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace fpemu {
+
+// "98,304"
+std::string Grouped(int64_t count);
+// "12%", "0.35%" or "99.97%": never 0% or 100% unless it is.
+std::string Percent(double share);
+// "0-31, 64 and 96-127", cut short after a few runs. The indices are in order.
+std::string Runs(const std::vector<int64_t>& indices);
+// With control characters escaped, for a terminal.
+std::string Printable(const std::string& text);
+
+}  // namespace fpemu

@@ -1,0 +1,131 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "fpemu/formats/names.h"
+#include "fpemu/verify/report.h"
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+constexpr std::string_view kVerdicts[] = {"bit-exact", "rounding", "lossy", "wrong"};
+
+std::string Headline(const Report& report) {
+  const std::string outputs = Grouped(report.outputs);
+  switch (report.verdict) {
+    case Verdict::kBitExact:
+      return fmt::format("all {} outputs are reproduced in every bit", outputs);
+    case Verdict::kRounding:
+      return fmt::format("all {} outputs are within the bound for a correct kernel", outputs);
+    case Verdict::kLossy:
+      return "the right sum, but with precision thrown away that the case does not declare";
+    case Verdict::kWrong:
+      break;
+  }
+  return fmt::format("{} of {} outputs ({}) break the bound for a correct kernel",
+                     Grouped(report.out_of_bound), outputs,
+                     Percent(static_cast<double>(report.out_of_bound) / report.outputs));
+}
+
+std::string ArithmeticLine(const Report& report) {
+  const Match& match = report.arithmetic;
+  std::string line = Describe(match.arithmetic);
+  if (match.evidence != Evidence::kDefinition)
+    line += fmt::format(" (evidence: {})", Explain(match.evidence));
+  if (report.bit_equal < report.outputs)
+    return fmt::format("nearest is {}, with {} outputs equal", line, Grouped(report.bit_equal));
+  std::vector<std::string> others;
+  for (const Match& other : report.also_match) {
+    const std::string name(other.arithmetic.unit->name);
+    if (name != match.arithmetic.unit->name && std::ranges::count(others, name) == 0)
+      others.push_back(name);
+  }
+  if (others.size() > 6)
+    return fmt::format("{}; {} other units agree on a sample", line, others.size());
+  return others.empty() ? line
+                        : fmt::format("{}; on a sample also {}", line, ListNames(others, "and"));
+}
+
+std::string DriftLine(const Drift& drift, int64_t outputs) {
+  return fmt::format(
+      "{} have the exact sum's bits; error up to {:.3g} ({} ulp), RMS {:.3g}, bias {:+.3g}, on "
+      "outputs of RMS {:.3g}",
+      Percent(static_cast<double>(drift.equal) / outputs), drift.max_error, Grouped(drift.max_ulps),
+      drift.rms_error, drift.bias, drift.rms_exact);
+}
+
+std::string WorstLine(const Report& report, const WorstOutput& output) {
+  const int digits = CodeBits(report.out_format) / 4;
+  return fmt::format("[{}{}, {}] is {:.9g} (0x{:0{}X}), exact {:.9g} (0x{:0{}X})",
+                     report.batch > 1 ? fmt::format("{}, ", output.at.batch) : "", output.at.row,
+                     output.at.column, output.got, output.got_bits, digits, output.exact,
+                     output.exact_bits, digits);
+}
+
+}  // namespace
+
+std::string_view Name(Verdict verdict) { return kVerdicts[static_cast<int>(verdict)]; }
+
+Verdict ParseVerdict(std::string_view name) {
+  for (const Verdict verdict : {Verdict::kBitExact, Verdict::kRounding, Verdict::kLossy}) {
+    if (CanonicalName(name) == CanonicalName(Name(verdict))) return verdict;
+  }
+  FailUnknownName("verdict to require", name, {std::begin(kVerdicts), std::end(kVerdicts) - 1});
+}
+
+std::string Describe(const Arithmetic& arithmetic) {
+  const Path& path = arithmetic.path;
+  std::string text(arithmetic.unit->name);
+  if (arithmetic.widen_to) text += fmt::format(" on {} operands", arithmetic.widen_to->name);
+  if (arithmetic.accumulator != kF32)
+    text += fmt::format(", {} accumulator", arithmetic.accumulator.name);
+  if (path.k_slice != 0) text += fmt::format(", K in slices of {}", path.k_slice);
+  if (path.k_ways != 0) text += fmt::format(" dealt to {} accumulators", path.k_ways);
+  if (path.k_width != 0) text += fmt::format(", k_width {}", path.k_width);
+  if (path.partial != kF32) text += fmt::format(", sums stored in {}", path.partial.name);
+  if (path.total != kF32) text += fmt::format(", added up in {}", path.total.name);
+  if (arithmetic.alpha_format != kF32)
+    text += fmt::format(", alpha in {}", arithmetic.alpha_format.name);
+  if (!arithmetic.fused_epilogue) text += ", bias added separately";
+  if (arithmetic.out_rounding == Rounding::kTowardZero) text += ", output truncated";
+  return text;
+}
+
+std::string ToText(const Report& report) {
+  std::string text = fmt::format("{}: {}\n", Name(report.verdict), Headline(report));
+  const auto line = [&](std::string_view label, const std::string& content) {
+    text += fmt::format("  {:<11} {}\n", label, Printable(content));
+  };
+  for (const Cause& cause : report.causes) {
+    if (cause.id == "bad-input") continue;  // a warning says the same
+    line(cause.confirmed ? "cause" : "suspect", fmt::format("{}: {}", cause.id, cause.text));
+    line("fix", cause.fix);
+    if (!cause.flags.empty())
+      line("", fmt::format("If the kernel is meant to work this way, add {}", cause.flags));
+  }
+  for (const Finding& finding : report.findings) line("finding", finding.text);
+  if (report.verdict != Verdict::kWrong) line("arithmetic", ArithmeticLine(report));
+  if (report.verdict == Verdict::kRounding || report.verdict == Verdict::kWrong) {
+    std::string bound = report.bound.name;
+    if (report.verdict == Verdict::kRounding) {
+      bound += fmt::format("; a fault of up to {:.2g} ({} of a typical output) could hide",
+                           report.bound.hidden_fault,
+                           Percent(report.bound.hidden_fault / report.drift.rms_exact));
+    }
+    line("bound", bound);
+  }
+  line("drift", DriftLine(report.drift, report.outputs));
+  const size_t shown = std::min<size_t>(report.drift.worst.size(), report.Passes() ? 1 : 3);
+  for (size_t i = 0; i < shown; ++i)
+    line(i == 0 ? "worst" : "", WorstLine(report, report.drift.worst[i]));
+  if (report.telling < report.outputs * 0.9) {
+    line("warning",
+         fmt::format("Only {} outputs tell anything; the others are zero, NaN or infinite.",
+                     Grouped(report.telling)));
+  }
+  for (const std::string& warning : report.warnings) line("warning", warning);
+  return text;
+}
+
+}  // namespace fpemu
