@@ -12,6 +12,10 @@ int64_t Sample::Affordable(const Problem& problem, int64_t most) {
   return std::clamp<int64_t>((int64_t{1} << 17) / problem.k, 4, most);
 }
 
+void Sample::Add(const Position& at) {
+  if (std::ranges::count(positions_, at) == 0) positions_.push_back(at);
+}
+
 const Sample::Rows* Sample::Find(size_t operand, const Reading& reading) const {
   const auto found = std::ranges::find_if(rows_, [&](const Rows& rows) {
     return rows.operand == operand && rows.reader.reading() == reading;

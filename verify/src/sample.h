@@ -15,7 +15,8 @@ class Sample {
   // How many outputs can be held in a few megabytes for each way of reading them, up to `most`.
   static int64_t Affordable(const Problem& problem, int64_t most);
 
-  void Add(const Position& at) { positions_.push_back(at); }
+  // Unless it is there already.
+  void Add(const Position& at);
   const std::vector<Position>& positions() const { return positions_; }
 
   // Reads the rows of all positions as this datapath needs them.
