@@ -113,10 +113,10 @@ int RunInspect(const Arguments& arguments) {
   const auto json = arguments.Get("json");
   if (json) RefuseToOverwrite(*json, arguments.All("input"));
   const Checkpoint checkpoint = OpenCheckpoint(arguments.All("input").back());
-  const std::vector<Finding> findings = Inspect(checkpoint, ProgressBar().progress());
-  if (json) WriteTextFile(*json, InspectionJson(checkpoint, findings));
-  fmt::print("{}", InspectionText(checkpoint, findings));
-  return findings.empty() ? kPassed : kFailed;
+  const std::vector<Defect> defects = Inspect(checkpoint, ProgressBar().progress());
+  if (json) WriteTextFile(*json, InspectionJson(checkpoint, defects));
+  fmt::print("{}", InspectionText(checkpoint, defects));
+  return defects.empty() ? kPassed : kFailed;
 }
 
 int RunLayout(const Arguments& arguments) {

@@ -110,6 +110,8 @@ void QuantizeA(Case& input, const Recipe& recipe) {
     Fail("\"a\" is {}, but {} needs a K that is a multiple of {}.", Describe(input.tensors.at("a")),
          recipe.name, recipe.format.block);
   }
+  // That recipe transposes its input, and A's blocks must run along K.
+  if (recipe.nv.hadamard) a = Transposed(a);
   const Quantized quantized = Quantize(a, recipe, {.amax = input.settings.GetFloat("a_amax")});
   const bool last = input.settings.Get("batch_axis") == "last" && a.rank() == 3;
   input.tensors["a"] = last ? Permute(quantized.codes, {1, 2, 0}) : quantized.codes;

@@ -142,6 +142,33 @@ uint8_t BlockQuantizer::Quantize(std::span<const float> x, float a, uint8_t* cod
   return four.byte;
 }
 
+BlockQuantizer::Defined BlockQuantizer::DefinedPart(std::span<const float> x) const {
+  const std::string_view name = recipe_->name;
+  const float a = LargestMagnitude(x);
+  const BlockScale scale = Scale(a);
+  const auto any_y = [&](const BlockScale& with, const auto& test) {
+    return std::ranges::any_of(x, [&](float v) { return test(Scaled(v, with)); });
+  };
+  const auto is_nan = [](float y) { return std::isnan(y); };
+  if (recipe_->format.scale == kE8M0) {
+    const bool open = !std::isfinite(a) || (name == "mx_ct" && a >= 0x1.Cp127F) ||
+                      (name == "mx_ggml" && a > 0 && a < 0x1p-125F);
+    return open ? Defined::kNothing : scale.byte == 255 ? Defined::kScale : Defined::kAll;
+  }
+  Terms terms = terms_;
+  terms.a = a;
+  if (std::isnan(recipe_->nv.t.evaluate(terms))) return Defined::kNothing;
+  if (recipe_->nv.four_over_six != FourOverSix::kNo) {
+    const auto is_open = [&](float y) {
+      return is_nan(y) || (name == "nv_46_mit" && std::abs(y) >= 7);
+    };
+    if (any_y(scale, is_open) || any_y(RoundScale(Target(a) * 1.5F), is_open))
+      return Defined::kNothing;
+  }
+  return any_y(scale, is_nan) || (name == "nv_ggml" && a >= 0x1p30F) ? Defined::kScale
+                                                                     : Defined::kAll;
+}
+
 float LargestMagnitude(std::span<const float> x) {
   uint32_t largest = 0;  // as integers, NaNs lie above infinity
   for (const float v : x) largest = std::max(largest, std::bit_cast<uint32_t>(v) & 0x7FFFFFFF);

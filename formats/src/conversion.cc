@@ -243,7 +243,7 @@ class Converter {
     const bool transposed =
         !weight.format && to_ != nullptr && IsTransposedInFloats(source_, weight);
     Shape shape = weight.shape;
-    if (transposed || (recipe.nv.hadamard && shape.size() == 2))
+    if (transposed || (recipe.nv.hadamard && shape.size() >= 2))
       std::swap(shape.end()[-2], shape.back());
     const bool in_gguf = writer_.kind() == OutputKind::kGguf;
     if (shape.back() % (in_gguf ? GgmlTypeOf(format).elements : format.block) != 0) {

@@ -108,10 +108,10 @@ Container ReadFolder(const fs::path& folder) {
     if (!entry.path().filename().string().starts_with('.')) files.push_back(entry.path());
   }
   std::ranges::sort(files);
-  // In the order in which Hugging Face's loaders look.
+  // The usual names first, since other files may lie beside them.
   for (const std::string_view ending :
-       {"/model.safetensors", ".safetensors.index.json", ".safetensors", ".gguf", ".bin.index.json",
-        "/pytorch_model.bin"}) {
+       {"/model.safetensors", ".safetensors.index.json", "/model.gguf", ".safetensors", ".gguf",
+        ".bin.index.json", "/pytorch_model.bin"}) {
     std::vector<fs::path> found = files;
     std::erase_if(found, [&](const fs::path& file) { return !file.string().ends_with(ending); });
     if (found.empty()) continue;

@@ -16,10 +16,10 @@ class Inspector {
  public:
   explicit Inspector(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
     for (const std::string& problem : checkpoint.problems)
-      findings_.push_back({"broken-weight", problem});
+      defects_.push_back({"broken-weight", problem});
   }
 
-  std::vector<Finding> Take() { return std::move(findings_); }
+  std::vector<Defect> Take() { return std::move(defects_); }
 
   void Check(const Weight& weight) {
     Histogram counts{};
@@ -39,7 +39,7 @@ class Inspector {
  private:
   template <typename... Args>
   void Add(const char* id, const Weight& weight, fmt::format_string<Args...> text, Args&&... args) {
-    findings_.push_back({id, weight.name + ": " + fmt::format(text, std::forward<Args>(args)...)});
+    defects_.push_back({id, weight.name + ": " + fmt::format(text, std::forward<Args>(args)...)});
   }
 
   void CheckNans(const Weight& weight, int64_t nans, int64_t blocks) {
@@ -140,14 +140,14 @@ class Inspector {
   }
 
   const Checkpoint& checkpoint_;
-  std::vector<Finding> findings_;
+  std::vector<Defect> defects_;
   std::map<std::string, const Weight*> first_fused_;
   bool mismatch_reported_ = false;
 };
 
 }  // namespace
 
-std::vector<Finding> Inspect(const Checkpoint& checkpoint, const Progress& progress) {
+std::vector<Defect> Inspect(const Checkpoint& checkpoint, const Progress& progress) {
   Inspector inspector(checkpoint);
   const std::vector<Weight>& weights = checkpoint.weights;
   for (size_t i = 0; i < weights.size(); ++i) {

@@ -9,7 +9,7 @@ namespace fpemu {
 namespace {
 
 constexpr size_t kLongList = 40;
-constexpr size_t kFindingsOfAKind = 8;
+constexpr size_t kDefectsOfAKind = 8;
 
 // Text from a file, on one line and with no commands to the terminal.
 std::string Printable(std::string text) {
@@ -78,7 +78,7 @@ std::vector<std::string> ConventionNames(const Checkpoint& checkpoint) {
 
 }  // namespace
 
-std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Finding>& findings) {
+std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defect>& defects) {
   std::map<std::string, size_t> formats;
   size_t plain = 0;
   for (const Weight& weight : checkpoint.weights) ++(weight.format ? formats[weight.type] : plain);
@@ -103,20 +103,20 @@ std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Findi
   if (shown > kLongList)
     text += fmt::format("  and {} more\n", checkpoint.metadata.size() - kLongList);
 
-  text += findings.empty() ? "no problems found\n" : Counted(findings.size(), "problem") + ":\n";
+  text += defects.empty() ? "no problems found\n" : Counted(defects.size(), "problem") + ":\n";
   std::map<std::string, size_t> of_kind;
-  for (const Finding& finding : findings) {
-    if (++of_kind[finding.id] > kFindingsOfAKind) continue;
-    text += fmt::format("  [{}] {}\n", finding.id, Printable(finding.text));
+  for (const Defect& defect : defects) {
+    if (++of_kind[defect.id] > kDefectsOfAKind) continue;
+    text += fmt::format("  [{}] {}\n", defect.id, Printable(defect.text));
   }
   for (const auto& [id, count] : of_kind) {
-    if (count <= kFindingsOfAKind) continue;
-    text += fmt::format("  [{}] and {} more; --json lists all\n", id, count - kFindingsOfAKind);
+    if (count <= kDefectsOfAKind) continue;
+    text += fmt::format("  [{}] and {} more; --json lists all\n", id, count - kDefectsOfAKind);
   }
   return text;
 }
 
-std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Finding>& findings) {
+std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defect>& defects) {
   Json json = {{"schema", 1},
                {"kind", checkpoint.kind},
                {"conventions", ConventionNames(checkpoint)},
@@ -133,7 +133,7 @@ std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Findi
     }
     json["weights"].push_back(entry);
   }
-  for (const auto& [id, text] : findings) json["findings"].push_back({{"id", id}, {"text", text}});
+  for (const auto& [id, text] : defects) json["findings"].push_back({{"id", id}, {"text", text}});
   return FormatJsonFile(json);
 }
 

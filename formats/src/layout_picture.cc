@@ -87,7 +87,7 @@ class Picture {
     Text(kMargin, y_, text, style);
   }
 
-  void Cell(int64_t x, int64_t y, int width, MatrixIndex at, std::string_view text) {
+  void DrawByte(int64_t x, int64_t y, int width, MatrixIndex at, std::string_view text) {
     const bool padding = at.row >= matrix_.rows || at.column >= matrix_.columns;
     const int64_t shade = columns_.group.step > 1 ? columns_.Group(at.column) % 2 : 0;
     Box(x, y, width, kLineHeight, padding ? "#e6e6e6" : kFills[rows_.Group(at.row) % 4][shade]);
@@ -160,8 +160,8 @@ class Picture {
         const MatrixIndex at{rows_.indices[i], columns_.indices[j]};
         if (i % strip_rows == 0)
           Text(left + j * width + width / 2, y_ - 5, fmt::format("c{}", at.column), "top");
-        Cell(left + j * width, top, width, at,
-             std::to_string(placement_.Offset(0, at.row, at.column)));
+        DrawByte(left + j * width, top, width, at,
+                 std::to_string(placement_.Offset(0, at.row, at.column)));
       }
     }
     y_ += strip_rows * kLineHeight;
@@ -191,8 +191,8 @@ class Picture {
         line = offset / kBytesInLine;
         Text(left - 6, y_ + 12, std::to_string(line * kBytesInLine), "side");
       }
-      Cell(left + offset % kBytesInLine * width, y_, width, at,
-           fmt::format("{},{}", at.row, at.column));
+      DrawByte(left + offset % kBytesInLine * width, y_, width, at,
+               fmt::format("{},{}", at.row, at.column));
     }
     y_ += kLineHeight;
   }

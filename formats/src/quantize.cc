@@ -264,11 +264,11 @@ Tensor HadamardTransform(const Tensor& source) {
   constexpr int kSize = 16;
   constexpr std::string_view kSigns = "+++-+------+-+--";
   CheckDType(source);
-  if (source.rank() != 2 || source.shape[0] % kSize != 0) {
+  if (source.rank() < 2 || source.shape.end()[-2] % kSize != 0) {
     Fail("the Hadamard transform needs a matrix with a multiple of 16 rows, not {}",
          Describe(source));
   }
-  const Tensor x = Contiguous(Permute(source, {1, 0}));
+  const Tensor x = Contiguous(Transposed(source));
   const FloatFormat& format = *Info(x.dtype).format;
   const int bytes = x.item_bytes();
   const NewTensor result(x.dtype, x.shape);

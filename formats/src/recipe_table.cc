@@ -17,16 +17,18 @@ float fin1(float v) { return std::isfinite(v) ? v : 1; }
 float cap(float v) { return std::min(v, FLT_MAX); }
 float normal(float v) { return std::max(v, FLT_MIN); }
 
-#define F(expression)                                         \
-  Formula {                                                   \
-#expression, [](const Terms& terms) -> float {              \
-      [[maybe_unused]] const auto [input, A, g, a, t, s] = terms; \
-      [[maybe_unused]] const auto T = [&terms](float v) {       \
-        return static_cast<float>(Decode(*terms.input, Encode(*terms.input, v))); \
-      };                                                        \
-      return (expression);                                      \
-    } \
-  }
+float RoundedTo(const FloatFormat& format, float v) {
+  return static_cast<float>(Decode(format, Encode(format, v)));
+}
+
+// clang-format off
+#define F(expression)                                                                    \
+  Formula{#expression, [](const Terms& terms) -> float {                                 \
+    [[maybe_unused]] const auto [input, A, g, a, t, s] = terms;                          \
+    [[maybe_unused]] const auto T = [&](float v) { return RoundedTo(*terms.input, v); }; \
+    return (expression);                                                                 \
+  }}
+// clang-format on
 
 using enum ExponentRule;
 using enum SignRule;
@@ -38,6 +40,8 @@ constexpr Rounding kAway = Rounding::kNearestAway;
 constexpr Rounding kToZero = Rounding::kNearestTowardZero;
 
 // clang-format off
+constexpr Formula kCtGlobal = F(fin1(T(T(1 / normal(A)) * 2688)));
+constexpr Formula kVllmGlobal = F((1 / A) * 2688);
 constexpr Formula kTeGlobal = F(one0(cap(2688 / A)));
 constexpr Formula kTeTarget = F(a * (g * r6));
 constexpr Formula kTeFactor = F(cap(1 / (s * (1 / g))));
@@ -91,10 +95,10 @@ constexpr Recipe kRecipes[] = {
      {.form = kAmax, .g = kTeGlobal, .t = kTeTarget, .factor = kTeFactor, .tile_rows = 16}},
     {"nv_vllm", "vLLM's ref_nvfp4_quant, the reference for its kernel and FlashInfer's",
      kNvfp4, {kEven, kNegative}, {},
-     {kDivisor, F((1 / A) * 2688), F(g * (a * r6)), F(inv0(s * inv0(g)))}},
+     {kDivisor, kVllmGlobal, F(g * (a * r6)), F(inv0(s * inv0(g)))}},
     {"nv_ct", "compressed-tensors and llm-compressor",
      kNvfp4, {kEven, kNegative}, {},
-     {kDivisor, F(fin1(T(T(1 / normal(A)) * 2688))), F(g * T(a / 6)), F(s / g), true, 0, 0.125}},
+     {kDivisor, kCtGlobal, F(g * T(a / 6)), F(s / g), true, 0, 0.125}},
     {"nv_triton", "triton_kernels' downcast_to_mxfp with e4m3 scales",
      kNvfp4, {kEven, kKeep}, {},
      {kNone, F(1), F(a / 6), F(inv0(s))}},
@@ -134,6 +138,45 @@ constexpr Recipe kRecipes[] = {
     {"mxfp6_e3m2_rceil", "torchao's to_mx, RCEIL", kMxfp6E3M2, {},
      {F(a * (1.0F / 28)), kCeil, 0, 255, kLowest}},
 };
+// On a GPU, PyTorch multiplies by the reciprocal of a number instead of dividing by it.
+constexpr Formula kGpuMultiplier = F(A * (1.0F / 2688));
+
+constexpr GpuVariant kGpuVariants[] = {
+    {{"nv_torchao_gpu", "torchao's nvfp4_quantize, run on a GPU", kNvfp4, {kEven, kKeep}, {},
+      {kMultiplier, kGpuMultiplier, F((a * r6) / g), F((1 / g) / s), false, 0x1p-6}},
+     "nv_torchao"},
+    {{"nv_torchao_single_gpu", "the same with block scales only", kNvfp4, {kEven, kKeep}, {},
+      {kNone, F(1), F(a * r6), F(1 / s), false, 0x1p-6}},
+     "nv_torchao_single"},
+    {{"nv_modelopt_gpu", "ModelOpt's NVFP4QTensor, run on a GPU", kNvfp4, {kEven, kNegative}, {},
+      {kMultiplier, kGpuMultiplier, F(one0(a / (6 * g))), F(s * g), true, 0x1p-9}},
+     "nv_modelopt"},
+    {{"nv_ct_gpu", "compressed-tensors, run on a GPU", kNvfp4, {kEven, kNegative}, {},
+      {kDivisor, kCtGlobal, F(g * T(a * r6)), F(s / g), true, 0, 0.125}},
+     "nv_ct"},
+    {{"nv_triton_gpu", "triton_kernels' reference, run on a GPU", kNvfp4, {kEven, kKeep}, {},
+      {kNone, F(1), F(a * r6), F(inv0(s))}},
+     "nv_triton"},
+    {{"nv_aiter_gpu", "aiter's reference, run on a GPU", kNvfp4, {kEven, kKeep}, {},
+      {kNone, F(1), F(a * r6), F(1 / t)}},
+     "nv_aiter"},
+    {{"nv_te_kernel", "TransformerEngine's CUDA kernel", kNvfp4, {kEven, kKeep}, {},
+      {kAmax, kTeGlobal, kTeTarget, kTeFactor}},
+     "nv_te"},
+    {{"nv_flashinfer_exact", "FlashInfer's fp4_quantize without fast math", kNvfp4, {kEven, kKeep},
+      {}, {kDivisor, kVllmGlobal, kTeTarget, kTeFactor}},
+     "nv_te"},
+    {{"nv_vllm_kernel", "vLLM's scaled_fp4_quant", kNvfp4, {kEven, kKeep}, {},
+      {kDivisor, kVllmGlobal, F(g * (a * r6)), F(inv0(s * inv0(g)))}},
+     "nv_vllm", true},
+    {{"nv_flashinfer_kernel", "FlashInfer's and TensorRT-LLM's fp4_quantize", kNvfp4,
+      {kEven, kKeep}, {},
+      {kDivisor, kVllmGlobal, F(g * (a * r6)), F(t == 0 ? 0 : 1 / (s * (1 / g)))}},
+     "nv_vllm", true},
+    {{"mx_flashinfer_kernel", "FlashInfer's mxfp4_quantize", kMxfp4, {kEven, kKeep},
+      {F(a * r6), kCeil, 0}},
+     "mx_torchao_rceil", true},
+};
 // clang-format on
 
 #undef F
@@ -141,6 +184,8 @@ constexpr Recipe kRecipes[] = {
 }  // namespace
 
 std::span<const Recipe> Recipes() { return kRecipes; }
+
+std::span<const GpuVariant> GpuVariants() { return kGpuVariants; }
 
 const Recipe& FindRecipe(std::string_view name) { return FindByName(kRecipes, "recipe", name); }
 

@@ -7,6 +7,7 @@
 #include <new>
 
 #include "fpemu/formats/error.h"
+#include "rearrange.h"
 
 namespace fpemu {
 namespace {
@@ -34,19 +35,6 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::kF64, "F64", 8, {}},
     {DType::kC64, "C64", 8, {}},
 };
-
-// Copies dimensions `dimension` and up in row-major order; returns the end of what was written.
-uint8_t* CopyStrided(const Tensor& tensor, int dimension, const uint8_t* from, uint8_t* to) {
-  const int bytes = tensor.item_bytes();
-  const int64_t size = tensor.shape[dimension];
-  const int64_t step = tensor.strides[dimension] * bytes;
-  const bool last = dimension + 1 == tensor.rank();
-  if (last && step == bytes) return std::copy_n(from, size * bytes, to);
-  for (int64_t i = 0; i < size; ++i, from += step) {
-    to = last ? std::copy_n(from, bytes, to) : CopyStrided(tensor, dimension + 1, from, to);
-  }
-  return to;
-}
 
 template <typename T>
 std::vector<double> PlainValues(const Tensor& tensor) {
@@ -118,7 +106,12 @@ Tensor CopyTensor(DType dtype, const Shape& shape, std::span<const uint8_t> byte
 Tensor Contiguous(const Tensor& tensor) {
   if (tensor.is_contiguous()) return tensor;
   const NewTensor copy(tensor.dtype, tensor.shape);
-  CopyStrided(tensor, 0, tensor.data, copy.data);
+  const int bytes = tensor.item_bytes();
+  std::vector<Loop> loops = {{bytes, 1, 1}};
+  for (int i = 0; i < tensor.rank(); ++i) {
+    loops.push_back({tensor.shape[i], tensor.strides[i] * bytes, copy.tensor.strides[i] * bytes});
+  }
+  Rearrange(std::move(loops), tensor.data, copy.data);
   return copy.tensor;
 }
 
@@ -137,6 +130,13 @@ Tensor Permute(const Tensor& tensor, const std::vector<int>& order) {
     view.strides[i] = tensor.strides[order[i]];
   }
   return view;
+}
+
+Tensor Transposed(Tensor matrices) {
+  if (matrices.rank() < 2) Fail("{} is not a matrix", Describe(matrices));
+  std::swap(matrices.shape.end()[-2], matrices.shape.back());
+  std::swap(matrices.strides.end()[-2], matrices.strides.back());
+  return matrices;
 }
 
 std::vector<double> Values(const Tensor& tensor) {

@@ -28,9 +28,9 @@ Outcome Convert(const fs::path& from, const fs::path& to, std::string_view conve
                            {&FindConvention(convention), nullptr, requantize});
 }
 
-std::set<std::string> FindingIds(const fs::path& path) {
+std::set<std::string> DefectIds(const fs::path& path) {
   std::set<std::string> ids;
-  for (const Finding& finding : Inspect(OpenCheckpoint(path))) ids.insert(finding.id);
+  for (const Defect& defect : Inspect(OpenCheckpoint(path))) ids.insert(defect.id);
   return ids;
 }
 
@@ -177,7 +177,7 @@ TEST_CASE("MXFP4 goes through every convention and keeps every value") {
     const fs::path next = model / std::to_string(++step);
     CHECK(Convert(current, next, to).losses.value().empty());
     CHECK((AllValues(next) == expected));
-    CHECK(FindingIds(next).empty());
+    CHECK(DefectIds(next).empty());
     current = next;
   }
 }
@@ -243,7 +243,7 @@ TEST_CASE("inspect finds each fault, and only that one") {
     const std::string up = std::string("m.up_proj") + suffix;
     const std::string gate = std::string("m.gate_proj") + suffix;
     const auto ids = [&](const std::function<void(TensorMap&)>& change) {
-      return FindingIds(model.Changed(good, change));
+      return DefectIds(model.Changed(good, change));
     };
     CHECK(ids([](TensorMap&) {}).empty());
     CHECK(ids([](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 5, 0x7F); }) ==
@@ -262,16 +262,16 @@ TEST_CASE("inspect finds each fault, and only that one") {
     CHECK_CONTAINS(ErrorOf([&] { Convert(model / "changed.safetensors", model / "x", "gguf"); }),
                    "swizzled");
   }
-  CHECK(FindingIds(model.Quantized("clipped", "nv_modelopt", {.amax = 0.2F})) ==
+  CHECK(DefectIds(model.Quantized("clipped", "nv_modelopt", {.amax = 0.2F})) ==
         Ids{"saturated-scale"});
   fs::copy_file(model / "nv_ct/config.json", model / "nv_modelopt/config.json",
                 fs::copy_options::overwrite_existing);
-  CHECK(FindingIds(model / "nv_modelopt") == Ids{"config-mismatch"});
+  CHECK(DefectIds(model / "nv_modelopt") == Ids{"config-mismatch"});
   const fs::path mx = model.Quantized("mx", "mx_aiter_even");
-  CHECK(FindingIds(model.Changed(mx, [](TensorMap& t) {
+  CHECK(DefectIds(model.Changed(mx, [](TensorMap& t) {
           SetByte(t["m.up_proj.weight_scale"], 5, 255);
         })) == Ids{"nan-scale"});
-  CHECK(FindingIds(model.Changed(mx, [](TensorMap& t) {
+  CHECK(DefectIds(model.Changed(mx, [](TensorMap& t) {
           SetByte(t["m.up_proj.weight_scale"], 5, 254);
         })) == Ids{"saturated-scale"});
 }
@@ -284,7 +284,7 @@ TEST_CASE(
   WriteTensors(folder / "x", {{{"x", FloatTensor(DType::kBf16, {256, 256}, values)}}});
   QuantizeCheckpoint(OpenCheckpoint(folder / "x"), folder / "q",
                      {.recipe = &FindRecipe("nv_modelopt")});
-  CHECK(FindingIds(folder / "q").empty());
+  CHECK(DefectIds(folder / "q").empty());
 }
 
 TEST_CASE("a quantized file records enough to be dequantized, under every recipe and layout") {

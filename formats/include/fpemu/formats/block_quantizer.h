@@ -39,6 +39,11 @@ class BlockQuantizer {
   // Writes one code to a byte, and returns the scale byte.
   uint8_t Quantize(std::span<const float> x, float a, uint8_t* codes) const;
 
+  // How much of a block the recipe's library defines. The rest comes from NaN payloads or undefined
+  // casts there, so that other bytes than fpemu's are no error.
+  enum class Defined : uint8_t { kNothing, kScale, kAll };
+  Defined DefinedPart(std::span<const float> x) const;
+
  private:
   float CodeBlock(std::span<const float> x, const BlockScale& scale, uint8_t* codes) const;
 

@@ -8,7 +8,7 @@
 
 namespace fpemu {
 
-struct Finding {
+struct Defect {
   // One of nan-scale, negative-scale, saturated-scale, bad-global-scale, inverted-global-scale,
   // fused-scale, broken-weight and config-mismatch.
   std::string id;
@@ -16,9 +16,9 @@ struct Finding {
 };
 
 // Reads every scale.
-std::vector<Finding> Inspect(const Checkpoint& checkpoint, const Progress& progress = {});
+std::vector<Defect> Inspect(const Checkpoint& checkpoint, const Progress& progress = {});
 
-std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Finding>& findings);
-std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Finding>& findings);
+std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defect>& defects);
+std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defect>& defects);
 
 }  // namespace fpemu

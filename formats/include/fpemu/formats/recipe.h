@@ -24,6 +24,16 @@ struct Recipe {
 std::span<const Recipe> Recipes();
 const Recipe& FindRecipe(std::string_view name);
 
+// What the libraries' GPU code computes where that differs from their CPU code. These rows come
+// from reading the sources, not from running them, so they serve only to check a kernel's output.
+struct GpuVariant {
+  Recipe recipe;
+  std::string_view of;       // the recipe that it varies
+  bool approximate = false;  // uses approximate reciprocals, so near-ties may go either way
+};
+
+std::span<const GpuVariant> GpuVariants();
+
 // NVFP4's second level of scaling, in the form in which the recipe's library keeps it. A number and
 // its reciprocal do not convert exactly, so the form is part of the value.
 struct GlobalScale {

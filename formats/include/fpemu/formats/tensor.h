@@ -114,6 +114,8 @@ Tensor Contiguous(const Tensor& tensor);
 Tensor Reinterpret(const Tensor& tensor, DType dtype, const Shape& shape);
 // A view whose dimension i is dimension order[i] of `tensor`.
 Tensor Permute(const Tensor& tensor, const std::vector<int>& order);
+// A view with the last two dimensions exchanged.
+Tensor Transposed(Tensor matrices);
 // The values of a floating-point or integer tensor in row-major order; two for an item of F4.
 std::vector<double> Values(const Tensor& tensor);
 // "F16 [48, 2048]", as a safetensors header would have it.
