@@ -1,6 +1,14 @@
 fpemu_library(emu)
 target_link_libraries(fpemu_emu PUBLIC fpemu::formats PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
-fpemu_tests(emu fpemu::emu hwy::hwy OpenMP::OpenMP_CXX)
+
+if(FPEMU_TESTS)
+  add_library(fpemu_test_cases STATIC tests/support/cases.cc)
+  target_include_directories(fpemu_test_cases PUBLIC tests/support)
+  target_link_libraries(fpemu_test_cases PUBLIC fpemu::emu fpemu_testing)
+  fpemu_options(fpemu_test_cases)
+  target_compile_options(fpemu_test_cases PRIVATE -O1)
+endif()
+fpemu_tests(emu fpemu_test_cases hwy::hwy OpenMP::OpenMP_CXX)
 
 if(FPEMU_BENCHMARKS)
   find_package(OpenBLAS QUIET)

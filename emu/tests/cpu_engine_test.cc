@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cfenv>
-#include <cmath>
 #include <random>
 
+#include "cases.h"
 #include "fpemu/emu/engine.h"
 #include "fpemu/emu/generate.h"
 #include "fpemu/formats/float_environment.h"
@@ -34,50 +34,6 @@ void CheckEveryTarget(const Case& input) {
   }
   hwy::SetSupportedTargetsForTest(0);
   omp_set_num_threads(threads);
-}
-
-Tensor RandomFloats(const Shape& shape, int lowest, int highest, std::mt19937& random) {
-  std::vector<float> values(ItemCount(shape));
-  for (float& value : values) {
-    const auto exponent = static_cast<int>(lowest + random() % (highest - lowest + 1));
-    value = std::ldexp(static_cast<float>(static_cast<int32_t>(random())), exponent - 31);
-  }
-  return CopyTensor(DType::kF32, shape, values);
-}
-
-// A ragged problem with a random path and epilogue.
-Case RandomCase(const Settings& settings, std::string_view profile, std::mt19937& random) {
-  const auto pick = [&](std::initializer_list<const char*> values) {
-    return values.begin()[random() % values.size()];
-  };
-  const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
-  GenerateOptions options = {up_to(4) == 1 ? 2 : 1, up_to(21), up_to(40),     32 * up_to(20),
-                             std::string(profile),  random(),  up_to(8) == 1, settings};
-  const bool scaled = settings.Get("b_format")->find("fp") != std::string::npos;
-  if (!scaled) options.k -= up_to(32) - 1;
-  if (settings.Get("a_format") == "nvfp4" && settings.Get("b_format") == "nvfp4")
-    options.k += 16 * (up_to(2) - 1);
-  if (scaled)
-    options.settings.Set("sfb_layout",
-                         pick({"linear", "blocked_128x4", "aiter_scale", "transposed"}));
-  options.settings.Set("b_layout", pick({"linear", "linear", "transposed"}));
-  Case input = Generate(options);
-  input.settings.Set("out_dtype", pick({"f32", "f32", "f32", "f32", "f16", "bf16"}));
-  if (up_to(3) == 1) {
-    input.settings.Set("k_slice", pick({"16", "96", "128", "576"}))
-        .Set("k_ways", pick({"none", "2"}));
-    if (up_to(4) == 1)
-      input.settings.Set(pick({"partial_dtype", "total_dtype"}), pick({"f16", "bf16"}));
-  }
-  if (up_to(3) == 1 && !options.dual) {
-    input.tensors["acc"] = RandomFloats({options.m, options.n}, up_to(3) == 1 ? -149 : -10,
-                                        up_to(3) == 1 ? 128 : 15, random);
-  }
-  if (up_to(5) == 1) {
-    input.tensors[options.dual ? "alpha1" : "alpha"] = RandomFloats({options.m, 1}, -8, 0, random);
-    input.tensors["bias"] = RandomFloats({options.n}, -3, 3, random);
-  }
-  return input;
 }
 
 void CheckUnits(std::initializer_list<const char*> units, const char* a, const char* b, int rounds,
@@ -120,23 +76,6 @@ TEST_CASE("widened FP4 and f16 accumulators") {
   CheckUnits({"exact", "hopper"}, "bf16", "nvfp4", 1);
   CheckUnits({"exact", "volta", "hopper"}, "f16", "f16", 2, {{"acc_dtype", "f16"}});
   CheckUnits({"ada", "blackwell", "hopper_mma"}, "e4m3", "e4m3", 2, {{"acc_dtype", "f16"}});
-}
-
-// Random FP4 codes in which every other group cancels, under scale codes from `scale_of`.
-Case WithScales(int64_t m, const char* format, int64_t k,
-                const std::function<int(int64_t block)>& scale_of) {
-  Case input = Generate({.m = m,
-                         .n = 33,
-                         .k = k,
-                         .profile = "adversarial",
-                         .settings = Settings({{"a_format", format}, {"unit", "blackwell"}})});
-  for (const char* name : {"sfa", "sfb"}) {
-    Tensor& scales = input.tensors.at(name);
-    std::vector<uint8_t> codes(scales.items());
-    for (int64_t i = 0; i < scales.items(); ++i) codes[i] = scale_of(i % scales.shape[1]);
-    scales = CopyTensor(scales.dtype, scales.shape, codes);
-  }
-  return input;
 }
 
 TEST_CASE("both sides of each condition of the FP4 fast path") {

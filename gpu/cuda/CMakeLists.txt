@@ -52,7 +52,7 @@ target_include_directories(fpemu_gpu SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 get_target_property(runtime CUDA::cudart_static IMPORTED_LOCATION)
 target_link_libraries(fpemu_gpu PRIVATE ${runtime} ${CMAKE_DL_LIBS})
 
-fpemu_tests(cuda fpemu::gpu CUDA::toolkit)
+fpemu_tests(cuda fpemu::gpu fpemu_test_cases CUDA::toolkit)
 if(TARGET CUDA::cublas)
   fpemu_benchmarks(cuda fpemu::gpu CUDA::cublas)
   if(TARGET cuda_bench)

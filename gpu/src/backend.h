@@ -22,6 +22,10 @@ struct Backend {
 
 // Null where the build left it out.
 const Backend* CudaBackend();
+const Backend* VulkanBackend();
+
+// Resolve for a kernel: where the case has an a_recipe, A stays in bf16.
+Problem ResolveUnquantized(const Case& input);
 
 struct NamedDevice {
   std::string_view api;  // "cpu", "cuda", ...

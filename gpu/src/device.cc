@@ -6,11 +6,15 @@
 #include "fpemu/emu/parallel.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/recipe.h"
 
 namespace fpemu {
 
 #ifndef FPEMU_HAS_CUDA
 const Backend* CudaBackend() { return nullptr; }
+#endif
+#ifndef FPEMU_HAS_VULKAN
+const Backend* VulkanBackend() { return nullptr; }
 #endif
 
 namespace {
@@ -24,6 +28,7 @@ struct Api {
 constexpr Api kApis[] = {
     {"cpu"},
     {"cuda", CudaBackend, "install the CUDA toolkit and build with -DFPEMU_CUDA=ON"},
+    {"vulkan", VulkanBackend, "install libvulkan-dev and glslc, and build with -DFPEMU_VULKAN=ON"},
 };
 
 const Backend& BackendOf(const Api& api) {
@@ -47,6 +52,28 @@ NamedDevice ParseDevice(std::string_view device) {
     }
   }
   return {api.name, index, api.backend ? &BackendOf(api) : nullptr};
+}
+
+Problem ResolveUnquantized(const Case& input) {
+  const std::optional<std::string> recipe = input.settings.Get("a_recipe");
+  if (!recipe) return Resolve(input);
+  if (input.tensors.contains("sfa")) {
+    Fail(
+        "with an a_recipe the kernel makes A's scales itself, but there is an \"sfa\". Remove "
+        "one.");
+  }
+  const auto a = input.tensors.find("a");
+  if (a != input.tensors.end() && a->second.dtype != DType::kBf16 &&
+      input.settings.Get("a_format") != "bf16") {
+    Fail("the kernel quantizes BF16, but \"a\" is {}", Describe(a->second));
+  }
+  Case floats = input;
+  floats.settings.Erase("a_recipe");
+  floats.settings.Erase("sfa_layout");
+  floats.settings.Set("a_format", "bf16");
+  if (!floats.settings.Has("b_format"))
+    floats.settings.Set("b_format", FindRecipe(*recipe).format.name);
+  return Resolve(floats);
 }
 
 std::vector<DeviceInfo> ListDevices() {

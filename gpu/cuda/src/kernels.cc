@@ -1,6 +1,7 @@
 // The entry to the production kernels: what they accept, and the arithmetic that each declares.
 #include <optional>
 
+#include "backend.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 #include "operands.h"
@@ -142,22 +143,7 @@ KernelProblem ResolveForKernel(const Case& input) {
   if (!name) return {Resolve(input)};
   const Recipe& recipe = FindRecipe(*name);
   RequireQuantizable(recipe);
-  if (input.tensors.contains("sfa")) {
-    Fail(
-        "with an a_recipe the kernel makes A's scales itself, but there is an \"sfa\". Remove "
-        "one.");
-  }
-  const auto a = input.tensors.find("a");
-  if (a != input.tensors.end() && a->second.dtype != DType::kBf16 &&
-      input.settings.Get("a_format") != "bf16") {
-    Fail("the CUDA kernel quantizes BF16, but \"a\" is {}", Describe(a->second));
-  }
-  Case floats = input;
-  floats.settings.Erase("a_recipe");
-  floats.settings.Erase("sfa_layout");
-  floats.settings.Set("a_format", "bf16");
-  if (!floats.settings.Has("b_format")) floats.settings.Set("b_format", recipe.format.name);
-  return {Resolve(floats), &recipe};
+  return {ResolveUnquantized(input), &recipe};
 }
 
 }  // namespace fpemu::cuda
