@@ -10,6 +10,7 @@
 #include "fpemu/gpu/device.h"
 #include "fpemu/verify/verify.h"
 #include "progress_bar.h"
+#include "report_files.h"
 
 namespace fpemu::cli {
 namespace {
@@ -20,12 +21,12 @@ std::unique_ptr<Engine> EngineOf(const Arguments& arguments) {
 
 int RunVerify(const Arguments& arguments) {
   const Verdict required = ParseVerdict(arguments.Get("require").value_or("rounding"));
-  const std::optional<std::string> json = arguments.Get("json");
-  if (json) RefuseToOverwrite(*json, arguments.All("case"));
+  const ReportFiles files(arguments, arguments.All("case"));
   const Case input = CaseOf(arguments);
-  const Report report = Verify(input, *EngineOf(arguments), {.progress = ProgressBar().progress()});
-  std::fputs((json == "-" ? ToJson(report) : ToText(report)).c_str(), stdout);
-  if (json && json != "-") WriteTextFile(*json, ToJson(report));
+  const Report report = Verify(
+      input, *EngineOf(arguments),
+      {.study_drift = files.any() || arguments.Has("drift"), .progress = ProgressBar().progress()});
+  files.Write(report);
   if (report.Passes(required)) return kPassed;
   if (report.Passes())
     fmt::print(stderr, "fpemu: the check failed because {} was required\n", Name(required));
@@ -89,7 +90,9 @@ std::vector<Command> CaseCommands() {
            {{"--require", "VERDICT",
              "The worst verdict that passes: bit-exact, rounding (default) or lossy"},
             device,
-            {"--json", "FILE", "Also write the report as JSON; - prints it in place of the text"}}),
+            {"--drift", "", "Also sample how the error grows along K and what other units give"},
+            ReportFiles::JsonOption(),
+            ReportFiles::HtmlOption()}),
        RunVerify},
       {"emulate", "Compute the bits that a unit gives, as the tensor `out`",
        WithCase({output, device}), RunEmulate},

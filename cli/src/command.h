@@ -25,9 +25,11 @@ struct Option {
 
 class Arguments {
  public:
-  explicit Arguments(std::map<std::string, std::vector<std::string>> given)
-      : given_(std::move(given)) {}
+  Arguments(std::map<std::string, std::vector<std::string>> given, std::vector<std::string> words)
+      : given_(std::move(given)), words_(std::move(words)) {}
 
+  // The whole command as it was typed.
+  const std::vector<std::string>& words() const { return words_; }
   bool Has(const std::string& name) const { return !All(name).empty(); }
   const std::vector<std::string>& All(const std::string& name) const { return given_.at(name); }
   std::optional<std::string> Get(const std::string& name) const {
@@ -36,6 +38,7 @@ class Arguments {
 
  private:
   std::map<std::string, std::vector<std::string>> given_;
+  std::vector<std::string> words_;
 };
 
 struct Command {

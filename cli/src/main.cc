@@ -71,7 +71,9 @@ int Run(int argc, char** argv) {
     if (!app.got_subcommand(command.name)) continue;
     std::map<std::string, std::vector<std::string>> given;
     for (const auto& [key, option] : declared[command.name]) given[key] = option->results();
-    const int status = command.run(Arguments(std::move(given)));
+    std::vector<std::string> words(argv, argv + argc);
+    words.front() = "fpemu";
+    const int status = command.run(Arguments(std::move(given), std::move(words)));
     if (std::fflush(stdout) != 0) Fail("cannot write to standard output");
     return status;
   }

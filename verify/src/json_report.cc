@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "drift/wording.h"
 #include "fpemu/verify/report.h"
 
 namespace fpemu {
@@ -106,7 +107,7 @@ std::string ToJson(const Report& report) {
       {"bound", bounded
                     ? Json{{"name", report.bound.name}, {"hidden_fault", report.bound.hidden_fault}}
                     : Json()},
-      {"drift", DriftJson(report.drift, report.out_format)},
+      {"drift", WithStudy(DriftJson(report.drift, report.out_format), report)},
       {"causes", Each(report.causes, CauseJson)},
       {"findings", Each(report.findings, FindingJson)},
       {"warnings", report.warnings},

@@ -16,4 +16,10 @@ std::string Runs(const std::vector<int64_t>& indices);
 // With control characters escaped, for a terminal.
 std::string Printable(const std::string& text);
 
+// Lines that the terminal text and the HTML page share.
+struct Report;
+std::string Headline(const Report& report);
+std::string ArithmeticLine(const Report& report);
+std::string BoundLine(const Report& report);
+
 }  // namespace fpemu

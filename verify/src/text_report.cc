@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "drift/wording.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/verify/report.h"
 #include "text.h"
@@ -10,6 +11,24 @@ namespace fpemu {
 namespace {
 
 constexpr std::string_view kVerdicts[] = {"bit-exact", "rounding", "lossy", "wrong"};
+
+std::string DriftLine(const Drift& drift, int64_t outputs) {
+  return fmt::format(
+      "{} have the exact sum's bits; error up to {:.3g} ({} ulp), RMS {:.3g}, bias {:+.3g}, on "
+      "outputs of RMS {:.3g}",
+      Percent(static_cast<double>(drift.equal) / outputs), drift.max_error, Grouped(drift.max_ulps),
+      drift.rms_error, drift.bias, drift.rms_exact);
+}
+
+std::string WorstLine(const Report& report, const WorstOutput& output) {
+  const int digits = CodeBits(report.out_format) / 4;
+  return fmt::format("[{}{}, {}] is {:.9g} (0x{:0{}X}), exact {:.9g} (0x{:0{}X})",
+                     report.batch > 1 ? fmt::format("{}, ", output.at.batch) : "", output.at.row,
+                     output.at.column, output.got, output.got_bits, digits, output.exact,
+                     output.exact_bits, digits);
+}
+
+}  // namespace
 
 std::string Headline(const Report& report) {
   const std::string outputs = Grouped(report.outputs);
@@ -47,23 +66,12 @@ std::string ArithmeticLine(const Report& report) {
                         : fmt::format("{}; on a sample also {}", line, ListNames(others, "and"));
 }
 
-std::string DriftLine(const Drift& drift, int64_t outputs) {
-  return fmt::format(
-      "{} have the exact sum's bits; error up to {:.3g} ({} ulp), RMS {:.3g}, bias {:+.3g}, on "
-      "outputs of RMS {:.3g}",
-      Percent(static_cast<double>(drift.equal) / outputs), drift.max_error, Grouped(drift.max_ulps),
-      drift.rms_error, drift.bias, drift.rms_exact);
+std::string BoundLine(const Report& report) {
+  if (report.verdict != Verdict::kRounding) return report.bound.name;
+  return fmt::format("{}; a fault of up to {:.2g} ({} of a typical output) could hide",
+                     report.bound.name, report.bound.hidden_fault,
+                     Percent(report.bound.hidden_fault / report.drift.rms_exact));
 }
-
-std::string WorstLine(const Report& report, const WorstOutput& output) {
-  const int digits = CodeBits(report.out_format) / 4;
-  return fmt::format("[{}{}, {}] is {:.9g} (0x{:0{}X}), exact {:.9g} (0x{:0{}X})",
-                     report.batch > 1 ? fmt::format("{}, ", output.at.batch) : "", output.at.row,
-                     output.at.column, output.got, output.got_bits, digits, output.exact,
-                     output.exact_bits, digits);
-}
-
-}  // namespace
 
 std::string_view Name(Verdict verdict) { return kVerdicts[static_cast<int>(verdict)]; }
 
@@ -106,16 +114,10 @@ std::string ToText(const Report& report) {
   }
   for (const Finding& finding : report.findings) line("finding", finding.text);
   if (report.verdict != Verdict::kWrong) line("arithmetic", ArithmeticLine(report));
-  if (report.verdict == Verdict::kRounding || report.verdict == Verdict::kWrong) {
-    std::string bound = report.bound.name;
-    if (report.verdict == Verdict::kRounding) {
-      bound += fmt::format("; a fault of up to {:.2g} ({} of a typical output) could hide",
-                           report.bound.hidden_fault,
-                           Percent(report.bound.hidden_fault / report.drift.rms_exact));
-    }
-    line("bound", bound);
-  }
+  if (report.verdict == Verdict::kRounding || report.verdict == Verdict::kWrong)
+    line("bound", BoundLine(report));
   line("drift", DriftLine(report.drift, report.outputs));
+  for (const auto& [label, content] : StudyLines(report)) line(label, content);
   const size_t shown = std::min<size_t>(report.drift.worst.size(), report.Passes() ? 1 : 3);
   for (size_t i = 0; i < shown; ++i)
     line(i == 0 ? "worst" : "", WorstLine(report, report.drift.worst[i]));

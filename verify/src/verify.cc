@@ -3,6 +3,7 @@
 #include "bad_input.h"
 #include "bound.h"
 #include "comparison.h"
+#include "drift/study.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
@@ -62,6 +63,7 @@ Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
   const FloatEnvironment environment;
   const Problem problem = Resolve(input);
   if (!problem.out) FailMissingTensor(input, "out");
+  const Sources sources(input, problem);
   const Arithmetic declared = ArithmeticOf(input);
   const Bound bound(problem, input.settings, declared);
   Report report = Heading(input, problem, engine);
@@ -96,6 +98,7 @@ Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
     }
   }
   report.map = comparison.Map();
+  StudyDrift(problem, sources, options.study_drift, report);
   return report;
 }
 

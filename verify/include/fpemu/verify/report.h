@@ -10,6 +10,7 @@
 
 #include "fpemu/emu/arithmetic.h"
 #include "fpemu/emu/engine.h"
+#include "fpemu/verify/drift_study.h"
 
 namespace fpemu {
 
@@ -117,6 +118,7 @@ struct Report {
   std::vector<Match> also_match;
   BoundInfo bound;
   Drift drift;
+  std::optional<DriftStudy> study;
   ErrorMap map;
   std::vector<Cause> causes;
   std::vector<Finding> findings;

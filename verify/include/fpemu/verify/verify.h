@@ -6,7 +6,8 @@
 namespace fpemu {
 
 struct VerifyOptions {
-  bool diagnose = true;  // look for the cause of a `wrong` verdict
+  bool diagnose = true;      // look for the cause of a `wrong` verdict
+  bool study_drift = false;  // fill in Report::study even if the case has no sources
   Progress progress;
 };
 

@@ -1,0 +1,103 @@
+#include "drift/sources.h"
+
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
+
+namespace fpemu {
+namespace {
+
+Tensor BatchFirstView(const Case& input, Tensor tensor) {
+  if (tensor.rank() == 3 && input.settings.Get("batch_axis") == "last")
+    return Permute(tensor, {2, 0, 1});
+  while (tensor.rank() < 3) {
+    tensor.shape.insert(tensor.shape.begin(), 1);
+    tensor.strides.insert(tensor.strides.begin(), 0);
+  }
+  return tensor;
+}
+
+Tensor GivenSource(const Case& input, const Problem& problem, const std::string& operand) {
+  const std::string name = operand + "_source";
+  const Tensor& given = input.tensors.at(name);
+  if (given.dtype != DType::kF64 && given.dtype != DType::kF32 && given.dtype != DType::kBf16 &&
+      given.dtype != DType::kF16) {
+    Fail(
+        "\"{}\" is {}, but it must hold the values of \"{}\" before quantization, as F64, F32, "
+        "BF16 or F16.",
+        name, Describe(given), operand);
+  }
+  const bool is_a = operand == "a";
+  const int64_t rows = is_a ? problem.m : problem.n;
+  const bool padded = !is_a && input.settings.Has("n");
+  Tensor view = BatchFirstView(input, given);
+  const Shape& shape = view.shape;
+  if (view.rank() == 3 && (shape[0] == 1 || shape[0] == problem.batch) &&
+      (shape[1] == rows || (padded && shape[1] > rows)) && shape[2] == problem.k) {
+    return view;
+  }
+  const Shape needed = problem.batch == 1 ? Shape{rows, problem.k}
+                       : input.settings.Get("batch_axis") == "last"
+                           ? Shape{rows, problem.k, problem.batch}
+                           : Shape{problem.batch, rows, problem.k};
+  Fail(
+      "\"{}\" is {}, but the source of \"{}\" needs the shape {}: {} rows of K values, in any "
+      "layout of the operand. {}",
+      name, Describe(given), operand, ToString(needed), is_a ? "M" : "N",
+      shape[1] == problem.k && shape[2] == rows ? "Transpose it."
+                                                : "Save the matrix that was quantized.");
+}
+
+// The floats that the kernel quantizes, whose shape the case has been checked for.
+Tensor RecipeInput(const Case& input) {
+  Tensor a = input.tensors.at("a");
+  if (Info(a.dtype).is_integer) a.dtype = DTypeOf(input.settings.GetFormat("a_format").value());
+  a = BatchFirstView(input, a);
+  return input.settings.Get("a_layout") == "transposed" ? Permute(a, {0, 2, 1}) : a;
+}
+
+}  // namespace
+
+Sources::Sources(const Case& input, const Problem& problem) {
+  const std::vector<std::string> operands = problem.dual()
+                                                ? std::vector<std::string>{"a", "b1", "b2"}
+                                                : std::vector<std::string>{"a", "b"};
+  for (const std::string& operand : operands) {
+    const BlockFormat& format = operand == "a" ? problem.a.format : problem.branches[0].b.format;
+    std::optional<Tensor>& tensor = tensors_.emplace_back();
+    if (input.tensors.contains(operand + "_source")) {
+      tensor = GivenSource(input, problem, operand);
+      given_ = true;
+    } else if (operand == "a" && input.settings.Has("a_recipe")) {
+      tensor = RecipeInput(input);
+    } else if (format.item_bytes() == 1) {
+      missing_.push_back(fmt::format("\"{}_source\"", operand));
+    }
+    found_ |= tensor.has_value();
+  }
+}
+
+std::optional<std::string> Sources::Warning() const {
+  if (!given_ || missing_.empty()) return std::nullopt;
+  return fmt::format("To split the error against the unquantized product, the case also needs {}.",
+                     ListNames(missing_, "and"));
+}
+
+std::optional<std::vector<double>> Sources::Rows(size_t operand, int64_t batch,
+                                                 const std::vector<int64_t>& rows) const {
+  const std::optional<Tensor>& source = tensors_[operand];
+  if (!source) return std::nullopt;
+  const int64_t matrix = source->shape[0] == 1 ? 0 : batch * source->strides[0];
+  std::vector<double> values;
+  values.reserve(rows.size() * source->shape[2]);
+  for (const int64_t row : rows) {
+    const std::vector<double> one =
+        Values({source->dtype,
+                {source->shape[2]},
+                {source->strides[2]},
+                source->data + (matrix + row * source->strides[1]) * source->item_bytes()});
+    values.insert(values.end(), one.begin(), one.end());
+  }
+  return values;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,34 @@
+// The floats that a case's operands were quantized from.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fpemu/emu/problem.h"
+
+namespace fpemu {
+
+class Sources {
+ public:
+  // Fails if a source does not fit its operand.
+  Sources(const Case& input, const Problem& problem);
+
+  // Whether anything was quantized, and every quantized operand has its source.
+  bool complete() const { return missing_.empty() && found_; }
+  // What to say if the case gives only some of them.
+  std::optional<std::string> Warning() const;
+
+  // Of operand 0, which is A, or of a branch's B, in row-major order. None if the operand is its
+  // own source.
+  std::optional<std::vector<double>> Rows(size_t operand, int64_t batch,
+                                          const std::vector<int64_t>& rows) const;
+
+ private:
+  std::vector<std::optional<Tensor>> tensors_;  // [batch, rows, K]
+  std::vector<std::string> missing_;
+  bool found_ = false;
+  bool given_ = false;  // under a name of its own, and not as the input of a recipe
+};
+
+}  // namespace fpemu

@@ -1,0 +1,120 @@
+#include "drift/wording.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string SplitLine(const ErrorSplit& split, int64_t outputs) {
+  std::vector<std::string> parts;
+  for (const auto& [name, size] : PartsOf(split))
+    parts.push_back(fmt::format("{} {:.3g}", name, size.rms));
+  return fmt::format("RMS error against the unquantized product: {} ({} of it), on {}",
+                     fmt::join(parts, ", "), Percent(split.total.rms / split.rms_unquantized),
+                     SampleLabel(split.sampled, outputs));
+}
+
+std::string GrowthLine(const DriftStudy& study) {
+  const UnitDrift& own = study.units.front();
+  if (std::ranges::max(own.growth) == 0)
+    return fmt::format("{} sums those without error", own.units.front());
+  std::vector<std::string> points;
+  for (size_t i = 0, count = study.depths.size(); i < count; ++i) {
+    if (i == 0 || i == count / 2 || i == count - 1)
+      points.push_back(fmt::format("{:.2g} after {}", own.growth[i], study.depths[i]));
+  }
+  return fmt::format("the RMS error of {}'s sums of those is {}", own.units.front(),
+                     fmt::join(points, ", "));
+}
+
+std::string UnitsLine(const DriftStudy& study, int64_t outputs) {
+  std::vector<std::string> changes;
+  double largest = 0;
+  for (const UnitDrift& unit : study.units) {
+    if (unit.differing == 0) continue;
+    changes.push_back(fmt::format("{} {}", unit.units.front(),
+                                  Percent(static_cast<double>(unit.differing) / study.sampled)));
+    largest = std::max(largest, unit.max_difference);
+  }
+  const std::string sample = SampleLabel(study.sampled, outputs);
+  if (changes.empty()) return fmt::format("all give the same bits on {}", sample);
+  return fmt::format("of {}, others would change: {}; by up to {:.2g}", sample,
+                     fmt::join(changes, ", "), largest);
+}
+
+Json SizeJson(const ErrorSize& size) {
+  return {{"rms_error", size.rms}, {"max_error", size.max}, {"bias", size.bias}};
+}
+
+Json SplitJson(const ErrorSplit& split) {
+  return {{"sampled", split.sampled},
+          {"rms_unquantized", split.rms_unquantized},
+          {"quantization", SizeJson(split.quantization)},
+          {"accumulation", SizeJson(split.accumulation)},
+          {"output_rounding", SizeJson(split.output_rounding)},
+          {"unexplained", SizeJson(split.unexplained)},
+          {"total", SizeJson(split.total)}};
+}
+
+}  // namespace
+
+std::string SampleLabel(int64_t sampled, int64_t outputs) {
+  return fmt::format("{} {} outputs", sampled == outputs ? "all" : "a sample of", Grouped(sampled));
+}
+
+std::string UnitsLabel(const UnitDrift& unit) {
+  if (unit.units.size() <= 2) return fmt::to_string(fmt::join(unit.units, ", "));
+  return fmt::format("{} and {} more", unit.units.front(), unit.units.size() - 1);
+}
+
+std::vector<std::pair<std::string, ErrorSize>> PartsOf(const ErrorSplit& split) {
+  std::vector<std::pair<std::string, ErrorSize>> parts = {
+      {"quantization", split.quantization},
+      {"accumulation", split.accumulation},
+      {"output rounding", split.output_rounding}};
+  if (split.unexplained.max > 0) parts.emplace_back("unexplained", split.unexplained);
+  parts.emplace_back("total", split.total);
+  return parts;
+}
+
+std::vector<std::pair<std::string, std::string>> StudyLines(const Report& report) {
+  if (!report.study) return {};
+  const DriftStudy& study = *report.study;
+  std::vector<std::pair<std::string, std::string>> lines;
+  if (study.split) lines.emplace_back("split", SplitLine(*study.split, report.outputs));
+  // Beside a fault, these two would only distract.
+  if (report.verdict == Verdict::kWrong) return lines;
+  lines.emplace_back("units", UnitsLine(study, report.outputs));
+  lines.emplace_back("along K", GrowthLine(study));
+  return lines;
+}
+
+Json WithStudy(Json drift, const Report& report) {
+  for (const char* key : {"split", "growth", "units"}) drift[key] = nullptr;
+  if (!report.study) return drift;
+  const DriftStudy& study = *report.study;
+  if (study.split) drift["split"] = SplitJson(*study.split);
+  drift["growth"] = {{"sampled", study.sampled},
+                     {"k", study.depths},
+                     {"rms_sum", study.rms_sums},
+                     {"rms_error", study.units.front().growth}};
+  for (const UnitDrift& unit : study.units) {
+    Json entry = {{"units", unit.units},
+                  {"sampled", study.sampled},
+                  {"differing", unit.differing},
+                  {"max_difference", unit.max_difference}};
+    entry.update(SizeJson(unit.error));
+    entry["growth"] = unit.growth;
+    drift["units"].push_back(entry);
+  }
+  return drift;
+}
+
+}  // namespace fpemu
