@@ -11,7 +11,7 @@ constexpr int64_t kLongestFp4 = 1 << 17;
 constexpr int64_t kLongestF16 = 56 << 10;
 constexpr int64_t kMostVectors = 4;
 // A product of the GEMV takes this many times as long as one of the GEMM, which reuses its loads.
-constexpr int64_t kGemvWork = 16;
+constexpr int64_t kGemvWork = 4;
 
 bool SuitsFp4Gemm(const Operand& operand) {
   const Axis& column = operand.codes.placement.column;
