@@ -9,7 +9,8 @@ void main() {
   const uint index = gl_GlobalInvocationID.x;
   if (index >= p.count) return;
   const uint offset = index * p.item_bytes;
-  if (LoadItem(p.found + offset, p.item_bytes) == LoadItem(p.expected + offset, p.item_bytes)) return;
+  const uint found = LoadItem(p.found + offset, p.item_bytes);
+  if (found == LoadItem(p.expected + offset, p.item_bytes)) return;
   atomicAdd(Words(p.summary).at[0], 1);
   atomicMin(Words(p.summary).at[1], index);
 }

@@ -23,7 +23,7 @@ void Deposit(int64_t value, int exponent) {
 }
 
 // Products near the step's largest are added in a register, and only the others in memory. A
-// product has at most fraction_bits + 2 bits, and 64 of them have 6 more.
+// product has at most fraction_bits + 3 bits, and 64 of them have 6 more.
 uint AddStep(uint first) {
   int lead = 2 * kMinusZero;
   for (uint k = first; k < first + p.step; ++k) lead = max(lead, A(k).y + B(k).y);
@@ -58,7 +58,8 @@ Real Total() {
     const uint digit = uint(carry);
     carry >>= 32;
     if (digit != 0) {
-      total.magnitude = packUint2x32(uvec2(previous, digit)) >> 1 | uint64_t((dropped | previous & 1) != 0);
+      const bool sticky = (dropped | previous & 1) != 0;
+      total.magnitude = packUint2x32(uvec2(previous, digit)) >> 1 | uint64_t(sticky);
       total.exponent = 32 * int(i) - 31 + kLowestExponent;
     }
     dropped |= previous;

@@ -1,8 +1,12 @@
 // FP4 as small integers, four to a word. Doubled, the magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12.
 
-spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
+// glslc 2023 has no name for these. They need DotProductInput4x8BitPacked and DotProduct.
+// The forms that also accumulate saturate, which is slower.
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019],
+                  id = 4450)
 int OpSDot(uint a, uint b, spirv_literal int packing);
-spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4451)
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019],
+                  id = 4451)
 uint OpUDot(uint a, uint b, spirv_literal int packing);
 
 #define DOT_SIGNED(a, b) OpSDot(a, b, 0)
@@ -17,7 +21,10 @@ uint Magnitudes(uint codes) {
 }
 
 // All ones in the nibbles whose sign bit is set.
-uint Negatives(uint codes) { return (codes >> 3 & 0x11111111U) * 15; }
+uint Negatives(uint codes) {
+  const uint signs = codes & 0x88888888U;
+  return 2 * signs - (signs >> 3);
+}
 
 // A ue4m3 scale in units of 2^kUe4m3Unit: at most 7 * 2^15.
 const int kUe4m3Unit = -9;

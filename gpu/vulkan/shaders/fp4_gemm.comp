@@ -117,8 +117,10 @@ void main() {
   // For loading, an invocation has one group of one row of each operand.
   const uint own_row = gl_LocalInvocationIndex / 4;
   const uint own_group = gl_LocalInvocationIndex % 4;
-  const uvec2 rows = min(gl_WorkGroupID.yx * kFp4Tile + own_row, uvec2(p.extent.rows, p.extent.columns) - 1);
-  const Line lines[] = {LineOf(p.a, gl_WorkGroupID.z, rows.x), LineOf(p.b, gl_WorkGroupID.z, rows.y)};
+  const uvec2 last = uvec2(p.extent.rows, p.extent.columns) - 1;
+  const uvec2 rows = min(gl_WorkGroupID.yx * kFp4Tile + own_row, last);
+  const Line lines[] = {LineOf(p.a, gl_WorkGroupID.z, rows.x),
+                        LineOf(p.b, gl_WorkGroupID.z, rows.y)};
   if (own_group < 2) top_scale[own_group][own_row] = scale_bits[own_group][own_row] = 0;
   barrier();
   if (IsE8m0(0)) atomicMax(top_scale[0][own_row], LargestScale(p.a, lines[0], own_group));

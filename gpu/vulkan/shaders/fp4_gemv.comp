@@ -98,7 +98,8 @@ void main() {
   }
   quad_sums[own] = sum;
   barrier();
-  const uvec3 at = uvec3(gl_WorkGroupID.z, RowOf(own / kGemvRows, own % kGemvRows), gl_WorkGroupID.y);
+  const uint row = RowOf(own / kGemvRows, own % kGemvRows);
+  const uvec3 at = uvec3(gl_WorkGroupID.z, row, gl_WorkGroupID.y);
   if (own >= kLinearGroup / quads || at.y >= p.rows) return;
   sum = 0;
   [[unroll]] for (uint i = 0; i < quads; ++i) sum += quad_sums[own * quads + i];

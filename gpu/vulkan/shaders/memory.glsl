@@ -8,10 +8,8 @@
 
 #include "params.h"
 
-#define ARRAY(Name, Item, alignment)                                          \
-  layout(buffer_reference, std430, buffer_reference_align = alignment) buffer Name { \
-    Item at[];                                                                \
-  }
+#define ARRAY(Name, Item, alignment) \
+  layout(buffer_reference, std430, buffer_reference_align = alignment) buffer Name { Item at[]; }
 ARRAY(Bytes, uint8_t, 1);
 ARRAY(Halves, uint16_t, 2);
 ARRAY(Words, uint, 4);

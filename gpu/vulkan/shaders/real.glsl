@@ -79,7 +79,7 @@ Real Normalized(Real x) {
 Real Add(Real x, Real y) {
   const Real p = Normalized(x);
   const Real q = Normalized(y);
-  const bool swap = q.exponent > p.exponent || (q.exponent == p.exponent && q.magnitude > p.magnitude);
+  const bool swap = q.exponent != p.exponent ? q.exponent > p.exponent : q.magnitude > p.magnitude;
   Real sum = swap ? q : p;
   const uint64_t small = swap ? p.magnitude : q.magnitude;
   const int shift = min(abs(p.exponent - q.exponent), 63);
@@ -105,7 +105,9 @@ Real Divide(Real x, Real y) {
   const uint64_t divisor = max(y.magnitude, 1UL);
   const uint64_t quotient = p.magnitude / divisor;
   const bool negative = x.negative != y.negative;
-  if (y.kind != kFinite) return Real(0, 0, negative, x.kind != kFinite || y.kind == kNan ? kNan : kFinite);
+  if (y.kind != kFinite) {
+    return Real(0, 0, negative, x.kind != kFinite || y.kind == kNan ? kNan : kFinite);
+  }
   return Real(quotient | uint64_t(quotient * divisor != p.magnitude), p.exponent - y.exponent,
               negative, x.kind);
 }

@@ -27,7 +27,12 @@ uint AlignedStep(uint first, uint count, uint c_code) {
   Real c = Decode(p.accumulator, c_code);
   const int mantissa_bits = MantissaBits(p.accumulator);
   int lead = c.magnitude != 0 ? max(c.exponent + mantissa_bits, p.min_exponent) : p.min_exponent;
-  for (uint i = 0; i < count; ++i) lead = max(lead, A(Nth(first, i)).y + B(Nth(first, i)).y);
+  // Every step is a multiple of four long, and loads that go out together wait only once.
+  for (uint i = 0; i < count; i += 4) {
+    [[unroll]] for (uint j = 0; j < 4; ++j) {
+      lead = max(lead, A(Nth(first, i + j)).y + B(Nth(first, i + j)).y);
+    }
+  }
   if (!IsFinite(lead) || c.kind != kFinite) {
     uint seen = InfinitiesOf(c);
     for (uint i = 0; i < count; ++i) seen |= InfinitiesOf(A(Nth(first, i)), B(Nth(first, i)));
@@ -51,10 +56,14 @@ uint AlignedStep(uint first, uint count, uint c_code) {
       sum += term < 0 ? -size : size;
     }
   } else {
-    for (uint i = 0; i < count; ++i) {
-      const ivec2 x = A(Nth(first, i));
-      const ivec2 y = B(Nth(first, i));
-      sum += CutProduct(x.x * y.x, lead - x.y - y.y);
+    for (uint i = 0; i < count; i += 4) {
+      int four = 0;
+      [[unroll]] for (uint j = 0; j < 4; ++j) {
+        const ivec2 x = A(Nth(first, i + j));
+        const ivec2 y = B(Nth(first, i + j));
+        four += CutProduct(x.x * y.x, lead - x.y - y.y);
+      }
+      sum += four;
     }
   }
   const uint code = Encode(p.accumulator, FromInteger(sum, grid), p.accumulator == kFormatF32) &
@@ -121,7 +130,8 @@ Real AsF32(ivec2 x, int fraction_bits) {
 
 // This unit has no grid, so `grid_bits` carries A's share of the fraction bits.
 uint FusedStep(uint k, uint c) {
-  const Real product = Multiply(AsF32(A(k), p.grid_bits), AsF32(B(k), p.fraction_bits - p.grid_bits));
+  const Real product =
+      Multiply(AsF32(A(k), p.grid_bits), AsF32(B(k), p.fraction_bits - p.grid_bits));
   return Encode(kFormatF32, Add(product, Decode(kFormatF32, c)));
 }
 

@@ -16,8 +16,10 @@ constexpr int64_t kGemvWork = 4;
 bool SuitsFp4Gemm(const Operand& operand) {
   const Axis& column = operand.codes.placement.column;
   const Mode fastest = column.modes[0];
-  return operand.format.element == kE2M1 && (column.rank == 1 || fastest.shape % 8 == 0) &&
-         fastest.stride > 0 && fastest.stride <= UINT32_MAX;
+  const BlockFormat& format = operand.format;
+  return (format == kNvfp4 || format == kMxfp4 || format == kMxfp4Block16) &&
+         (column.rank == 1 || fastest.shape % 8 == 0) && fastest.stride > 0 &&
+         fastest.stride <= UINT32_MAX;
 }
 
 bool SuitsFp4Gemv(const Operand& operand) {
