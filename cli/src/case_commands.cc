@@ -104,6 +104,7 @@ std::vector<Command> CaseCommands() {
                      {"--dual", "", "Make b1 and b2 for a dual GEMM"},
                      {"--seed", "NUMBER", "Chooses other values (default: 0)"}}),
        RunGenerate},
+      DriftCommand(),
       ListCommand(),
   };
 }

@@ -48,6 +48,7 @@ struct Command {
   std::function<int(const Arguments&)> run;
 };
 
+Command DriftCommand();
 Command ListCommand();
 std::vector<Command> CaseCommands();
 std::vector<Command> DeviceCommands();

@@ -60,7 +60,4 @@ std::string Counted(size_t count, std::string_view noun);
 std::string FirstNames(const std::vector<std::string>& names);
 std::string UndecodedMessage(const std::vector<std::string>& names);
 
-// Hugging Face keeps the experts of gpt-oss as [E, K, N] in floats, and as [E, N, K] in MXFP4.
-bool IsTransposedInFloats(const Checkpoint& source, const Weight& weight);
-
 }  // namespace fpemu

@@ -23,30 +23,28 @@ std::string SplitLine(const ErrorSplit& split, int64_t outputs) {
 
 std::string GrowthLine(const DriftStudy& study) {
   const UnitDrift& own = study.units.front();
-  if (std::ranges::max(own.growth) == 0)
-    return fmt::format("{} sums those without error", own.units.front());
+  if (std::ranges::max(own.growth) == 0) return "no error in the sums of the same outputs";
   std::vector<std::string> points;
   for (size_t i = 0, count = study.depths.size(); i < count; ++i) {
     if (i == 0 || i == count / 2 || i == count - 1)
-      points.push_back(fmt::format("{:.2g} after {}", own.growth[i], study.depths[i]));
+      points.push_back(fmt::format("{:.2g} at K = {}", own.growth[i], study.depths[i]));
   }
-  return fmt::format("the RMS error of {}'s sums of those is {}", own.units.front(),
-                     fmt::join(points, ", "));
+  return fmt::format("RMS error of the same outputs' sums: {}", fmt::join(points, ", "));
 }
 
 std::string UnitsLine(const DriftStudy& study, int64_t outputs) {
-  std::vector<std::string> changes;
-  double largest = 0;
-  for (const UnitDrift& unit : study.units) {
-    if (unit.differing == 0) continue;
-    changes.push_back(fmt::format("{} {}", unit.units.front(),
-                                  Percent(static_cast<double>(unit.differing) / study.sampled)));
-    largest = std::max(largest, unit.max_difference);
-  }
-  const std::string sample = SampleLabel(study.sampled, outputs);
-  if (changes.empty()) return fmt::format("all give the same bits on {}", sample);
-  return fmt::format("of {}, others would change: {}; by up to {:.2g}", sample,
-                     fmt::join(changes, ", "), largest);
+  const auto [best, worst] =
+      std::ranges::minmax(study.units, {}, [](const UnitDrift& x) { return x.error.rms; });
+  const int64_t differing = std::ranges::max(study.units, {}, &UnitDrift::differing).differing;
+  return fmt::format(
+      "on {}, {}; {}", SampleLabel(study.sampled, outputs),
+      differing == 0 ? "all give the same bits"
+                     : fmt::format("another would change up to {}",
+                                   Percent(static_cast<double>(differing) / study.sampled)),
+      best.error.rms == worst.error.rms
+          ? fmt::format("RMS error before the cast {:.2g}", best.error.rms)
+          : fmt::format("RMS error before the cast from {:.2g} ({}) to {:.2g} ({})", best.error.rms,
+                        best.units.front(), worst.error.rms, worst.units.front()));
 }
 
 Json SizeJson(const ErrorSize& size) {

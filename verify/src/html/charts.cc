@@ -12,6 +12,7 @@ namespace {
 constexpr std::array kColors = {"#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777",
                                 "#0891b2", "#a16207", "#64748b", "#65a30d", "#0f172a"};
 
+constexpr int kWidth = 496;
 constexpr int kHeight = 240;
 constexpr int kLeft = 58;
 constexpr int kTop = 10;
@@ -65,12 +66,12 @@ Markup Frame(const PlotStyle& style, const Scale& y, double least_tick, const Ma
     if (tick < least_tick) continue;
     grid += Format(R"(<path d="M{0} {1:.1f}H{2}" stroke="#e2e8f0"/>)"
                    R"(<text x="{3}" y="{1:.1f}" dy="4" text-anchor="end">{4:.4g}</text>)",
-                   kLeft, y(tick), style.width - 16, kLeft - 6, tick);
+                   kLeft, y(tick), kWidth - 16, kLeft - 6, tick);
   }
   return Format(R"svg(<svg class="chart" viewBox="0 0 {0} {1}" role="img" aria-label="{4} by {3}">
 {2}<text x="{5}" y="{1}" dy="-4" text-anchor="middle">{3}</text>
 <text transform="translate(10 {6}) rotate(-90)" text-anchor="middle">{4}</text>{7}</svg>)svg",
-                style.width, kHeight, grid, style.x_label, style.y_label, (kLeft + style.width) / 2,
+                kWidth, kHeight, grid, style.x_label, style.y_label, (kLeft + kWidth) / 2,
                 (kTop + kBottom) / 2, content);
 }
 
@@ -82,10 +83,10 @@ Markup LegendEntry(std::string_view color, std::string_view text) {
 
 Markup Histogram(const std::vector<Bin>& bins, std::string_view x_label) {
   const PlotStyle style = {std::string(x_label), "count"};
-  int64_t most = 1;
+  int64_t most = 10;
   for (const Bin& bin : bins) most = std::max(most, bin.count);
   const Scale y(0.1, static_cast<double>(most), 10, kBottom, kTop);
-  const double pitch = (style.width - 16.0 - kLeft) / std::max<int64_t>(std::ssize(bins), 6);
+  const double pitch = (kWidth - 16.0 - kLeft) / std::max<int64_t>(std::ssize(bins), 6);
   const auto labelled = static_cast<size_t>(std::ceil(34 / pitch));
   Markup bars;
   for (size_t i = 0; i < bins.size(); ++i) {
@@ -115,7 +116,7 @@ Markup Plot(const std::vector<Series>& series, const PlotStyle& style) {
   }
   if (xs.empty()) return {};
   const Scale x(std::ranges::min(xs), std::ranges::max(xs), style.logarithmic ? 2 : 0, kLeft,
-                style.width - 16);
+                kWidth - 16);
   const Scale y(std::ranges::min(ys), std::ranges::max(ys), style.logarithmic ? 10 : 0, kBottom,
                 kTop);
   Markup content;
@@ -130,13 +131,15 @@ Markup Plot(const std::vector<Series>& series, const PlotStyle& style) {
     std::string dots;
     for (const auto& point : shown[i].points) {
       const std::string at = fmt::format("{:.1f} {:.1f}", x(point.first), y(point.second));
-      if (style.lines) line.append(line.empty() ? "M" : "L").append(at);
+      line.append(line.empty() ? "M" : "L").append(at);
       dots += fmt::format("M{}h0", at);
     }
-    content +=
-        Format(R"(<g fill="none" stroke="{}" stroke-linecap="round"><title>{}</title>)"
-               R"(<path d="{}" stroke-width="{}"/><path d="{}" stroke-width="{}"/></g>)",
-               color, shown[i].name, line, shown[i].bold ? 3 : 1.25, dots, shown[i].bold ? 8 : 5);
+    content += Format(R"(<g fill="none" stroke="{}" stroke-linecap="round"><title>{}</title>)"
+                      R"(<path d="{}" stroke-width="{}"/><path d="{}" stroke-width="{}"/></g>)",
+                      color, shown[i].name, line, shown[i].bold ? 3 : 1.25, dots,
+                      shown[i].bold                 ? 8
+                      : shown[i].points.size() > 30 ? 3
+                                                    : 5);
     legend += LegendEntry(color, shown[i].name);
   }
   return Format("{}<div class=legend>{}</div>", Frame(style, y, -HUGE_VAL, content), legend);

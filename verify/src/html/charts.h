@@ -29,8 +29,6 @@ struct PlotStyle {
   std::string x_label;
   std::string y_label;
   bool logarithmic = false;  // both axes
-  bool lines = true;
-  int width = 496;
 };
 
 // Nothing if there is no point to show.

@@ -126,11 +126,14 @@ Markup Grid(const Report& report, const Side& x, const Side& y) {
 Markup ErrorMapSection(const Report& report) {
   const ErrorMap& map = report.map;
   if (map.cells.empty()) return {};
-  const int64_t across = std::clamp<int64_t>(940 / map.columns, 2, 32);
-  const int64_t tallest = std::clamp<int64_t>(384 / map.rows, 2, 32);
-  const Side x(report.n, map.columns, map.cell_columns, across);
-  const Side y(report.m, map.rows, map.cell_rows,
-               std::min(tallest, std::max(across, 48 / map.rows)));
+  // Cells keep their proportions, unless that makes a side too thin to see or too long to fit.
+  const double scale =
+      std::min(940.0 / report.n, 384.0 / static_cast<double>(report.batch * report.m));
+  const auto pitch = [&](int64_t cells, int64_t per_cell) {
+    return std::clamp<int64_t>(std::max<int64_t>(scale * per_cell, 96 / cells), 2, 48);
+  };
+  const Side x(report.n, map.columns, map.cell_columns, pitch(map.columns, map.cell_columns));
+  const Side y(report.m, map.rows, map.cell_rows, pitch(map.rows, map.cell_rows));
   Markup cells;
   Markup legend;
   for (size_t shade = 0; shade < kShades.size(); ++shade) {

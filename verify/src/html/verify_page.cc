@@ -77,7 +77,7 @@ Markup Figures(const Report& report) {
   figures += Figure(fmt::format("{:.3g}", drift.max_error), "largest error");
   figures += Figure(fmt::format("{:.3g}", drift.rms_error), "RMS error");
   figures += Figure(fmt::format("{:+.3g}", drift.bias), "mean error");
-  figures += Figure(fmt::format("{:.3g}", drift.rms_exact), "RMS of the exact result");
+  figures += Figure(fmt::format("{:.4g}", drift.rms_exact), "RMS of the exact result");
   if (report.telling < report.outputs * 0.9)
     figures += Figure(Grouped(report.telling), "outputs tell anything");
   Markup all = Format("<div class=figures>{}</div>\n", figures);

@@ -96,6 +96,9 @@ void ForEachWeight(const Checkpoint& checkpoint,
 void ForEachPart(const Weight& weight, const std::function<void(const Weight& part)>& visit,
                  int64_t rows = 0);
 
+// Hugging Face keeps the experts of gpt-oss as [E, K, N] in floats, and as [E, N, K] in MXFP4.
+bool IsTransposedInFloats(const Checkpoint& source, const Weight& weight);
+
 // P, for `P.weight`; otherwise the whole name.
 std::string LayerName(const std::string& weight_name);
 // The same for all layers that serving code joins into one matrix, such as q, k and v.

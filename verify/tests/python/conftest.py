@@ -1,0 +1,1 @@
+../../../formats/tests/python/conftest.py
