@@ -29,12 +29,16 @@ cublasHandle_t NewBlas(cublasPointerMode_t mode) {
   return handle;
 }
 
-// By reading: after a write, the timed work would have to flush the dirty lines.
+// Reading leaves clean lines. Writing, as triton.testing.do_bench does, leaves dirty ones, which
+// the timed work has to flush.
 void ClearL2() {
   constexpr int kFloats = 1 << 26;
   static cublasHandle_t blas = NewBlas(CUBLAS_POINTER_MODE_DEVICE);
   static const Memory memory = Allocate(int64_t{4} * (kFloats + 1));
   auto* floats = reinterpret_cast<float*>(memory.get());
+  if (std::getenv("FPEMU_BENCH_DIRTY_L2") != nullptr) {
+    return Check(cudaMemsetAsync(floats, 0, int64_t{4} * kFloats), "clearing L2");
+  }
   CheckBlas(cublasSasum(blas, kFloats, floats, 1, floats + kFloats));
 }
 

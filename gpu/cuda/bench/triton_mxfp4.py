@@ -3,6 +3,7 @@
 It needs PyTorch, Triton and a GPU. A is already quantized, which favours this kernel.
 """
 
+import os
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -56,12 +57,13 @@ def matmul(
 
 
 def microseconds(work: Callable[[], object]) -> float:
-    """The median of 25 runs, each after reading enough memory to clear L2."""
+    """The median of 25 runs, each after clearing L2."""
     sweep = torch.zeros(1 << 27, device="cuda")
+    clear = sweep.zero_ if "FPEMU_BENCH_DIRTY_L2" in os.environ else sweep.sum
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(25)]
     work()
     for start, end in events:
-        sweep.sum()
+        clear()
         start.record()
         work()
         end.record()

@@ -9,16 +9,25 @@
 namespace fpemu::cuda {
 namespace {
 
-// Writes the sums and returns true, unless the operands need the scalar path.
-bool Fp4Sums(const Datapath& datapath, const RawOperand& a, const RawOperand& b, int k,
-             const Output& shape, float* sums, cudaStream_t stream) {
+// The epilogue that the tensor-core kernels can apply themselves (StoreSums).
+bool IsPlain(const Epilogue& epilogue) {
+  return !epilogue.dual && epilogue.alpha == kF32 && epilogue.rounding == Rounding::kNearestEven;
+}
+
+Output BareSums(const Output& shape, float* sums) {
+  return {shape.batches, shape.m, shape.n, {sums, int64_t{shape.m} * shape.n, shape.n, 1}};
+}
+
+// Returns false, with nothing written, where the operands need the scalar path.
+bool Fp4Product(const Datapath& datapath, const RawOperand& a, const RawOperand& b, int k,
+                const Output& out, cudaStream_t stream) {
   Scratch scratch(stream);
   std::array<Fp4Range, 2> ranges;
   auto* measured = scratch.Take<Fp4Range>(ranges.size());
   Check(cudaMemsetAsync(measured, 0, sizeof ranges, stream), "measuring the operands");
   const auto widen = [&](const RawOperand& raw, const BlockFormat& format, Fp4Range* range) {
-    return WidenFp4(RowsOf({&raw, 1}, format, scratch).front(), format, shape.batches,
-                    raw.codes.rows, k, range, scratch);
+    return WidenFp4(RowsOf({&raw, 1}, format, scratch).front(), format, out.batches, raw.codes.rows,
+                    k, range, scratch);
   };
   const WideOperand wide_a = widen(a, datapath.a.format, measured);
   const WideOperand wide_b = widen(b, datapath.b.format, measured + 1);
@@ -27,13 +36,11 @@ bool Fp4Sums(const Datapath& datapath, const RawOperand& a, const RawOperand& b,
   Check(cudaStreamSynchronize(stream), "measuring the operands");
 
   const Fp4Path path = ChooseFp4Path(ranges[0], ranges[1], CurrentCard().capability);
-  if (path == Fp4Path::kAligned) AlignedSums(wide_a, wide_b, shape, sums, stream);
+  if (path == Fp4Path::kAligned) AlignedProduct(wide_a, wide_b, out, stream);
   if (path == Fp4Path::kStepwise) {
     const int64_t pitch = int64_t{2} * kMaxStep * wide_a.steps;
-    const Output bare = {
-        shape.batches, shape.m, shape.n, {sums, int64_t{shape.m} * shape.n, shape.n, 1}};
-    WgmmaStepwise({wide_a.values, pitch, pitch * shape.m}, {wide_b.values, pitch, pitch * shape.n},
-                  k, bare, stream);
+    WgmmaStepwise({wide_a.values, pitch, pitch * out.m}, {wide_b.values, pitch, pitch * out.n}, k,
+                  out, stream);
   }
   return path != Fp4Path::kScalar;
 }
@@ -70,8 +77,11 @@ void EmulateWindow(const Problem& problem, const Plan& plan, const Window& windo
   std::vector<float*> sums;
   for (const Branch& branch : problem.branches) {
     const RawOperand b = RawOf(branch.b, window.batches, window.columns, k);
+    const bool at_once = IsPlain(plan.epilogue);
+    if (plain_fp4 && at_once && Fp4Product(plan.datapath, a, b, k, out, stream)) return;
     sums.push_back(scratch.Take<float>(out.size()));
-    if (plain_fp4 && Fp4Sums(plan.datapath, a, b, k, out, sums.back(), stream)) continue;
+    const Output bare = BareSums(out, sums.back());
+    if (plain_fp4 && !at_once && Fp4Product(plan.datapath, a, b, k, bare, stream)) continue;
     Scratch factors(stream);
     ScalarSums(plan.datapath, plan.path, a, b, k, FloatsOf(problem.acc, window), out, sums.back(),
                factors);

@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   bool extreme = false;
   for (int first = 0; first < pieces; first += 32) {
     const auto piece = Reader::Load(rows, place, first, first + lane < CeilDiv(k, Reader::kWidth));
+    const Scale scales = Reader::ScaleOf(piece);
     Size step;
     uint32_t words[2];
 #pragma unroll
@@ -75,9 +76,10 @@ __global__ void __launch_bounds__(32 * kWarps)
       float squares = 0;  // exact
 #pragma unroll
       for (int j = 2 * g; j < 2 * g + 2; ++j) {
-        uint32_t pairs[4];
-        Reader::Widen(piece, j, {}, pairs);
-        turned[threadIdx.y][lane][j] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        const uint2 low = Restored<Reader>(Reader::Widen(piece, scales, 2 * j));
+        const uint2 high = Restored<Reader>(Reader::Widen(piece, scales, 2 * j + 1));
+        const uint32_t pairs[] = {low.x, low.y, high.x, high.y};
+        turned[threadIdx.y][lane][j] = {low.x, low.y, high.x, high.y};
 #pragma unroll
         for (const uint32_t pair : pairs) {
           const float even = __uint_as_float(pair << 16);
@@ -85,7 +87,7 @@ __global__ void __launch_bounds__(32 * kWarps)
           squares = fmaf(even, even, fmaf(odd, odd, squares));
         }
       }
-      const Unpacked scale = Unpack(kScale, Reader::ScaleByte(piece, 2 * g));
+      const Unpacked scale = Unpack(kScale, Reader::ScaleByte(piece, g));
       const uint32_t bits = NonZeroBits(Word(piece.codes, 2 * g), Word(piece.codes, 2 * g + 1));
       const bool live = bits != 0 && scale.significand != 0;
       extreme |= scale.kind == Kind::kNan || (live && abs(scale.exponent) > kLargestExponent);
@@ -122,8 +124,11 @@ __device__ float AlignedStep(float c, const float (&terms)[kGroups], const uint4
   int lead = max((__float_as_int(c) & kField) - kOne, kLowestLead * (1 << 23));
 #pragma unroll
   for (int g = 0; g < kGroups; ++g) {
-    if ((Word(a, g) & Word(b, g) & 0xFFFF) != 0)
-      lead = max(lead, static_cast<int>(Word(a, g) + Word(b, g)));
+    // Spelled out, because the compiler takes seven instructions where two will do.
+    asm("{ .reg .pred live; .reg .b32 x;\n"
+        "and.b32 x, %1, %3; setp.ne.b32 live, x, 0; add.s32 x, %2, %3; @live max.s32 %0, %0, x; }"
+        : "+r"(lead)
+        : "r"(Word(a, g) & 0xFFFF), "r"(Word(a, g)), "r"(Word(b, g)));
   }
   const int grid = (lead & ~0x7FFFFF) - (kGridBits << 23);
   const float to_grid = __int_as_float(kOne - grid);
@@ -133,15 +138,15 @@ __device__ float AlignedStep(float c, const float (&terms)[kGroups], const uint4
   return __ll2float_rz(sum) * __int_as_float(kOne + grid);
 }
 
-// A warp makes 16 x 32 outputs, and a block 64 x 32.
-__global__ void __launch_bounds__(32 * kWarps)
-    AlignedKernel(WideOperand a, WideOperand b, int rows, int columns, const Tiling tiling,
-                  float* out) {
-  constexpr int kFragments = 4;
-  const Tile tile = tiling[blockIdx.x];
+// A warp makes 32 x 16 outputs, and a block four such tiles side by side.
+constexpr int kFragments = 4;
+
+__global__ void __launch_bounds__(32 * kWarps, 4)
+    AlignedKernel(WideOperand a, WideOperand b, const __grid_constant__ Output out,
+                  const Tiling tiling) {
+  Tile tile = tiling[blockIdx.x];
+  tile.n += 16 * threadIdx.y;
   const int lane = threadIdx.x;
-  const int m = tile.m + 16 * threadIdx.y + lane / 4;
-  const int n = tile.n + lane % 4 * 2;
   const auto first_step = [&](int count, int row) {
     return (int64_t{tile.batch} * count + min(row, count - 1)) * a.steps;
   };
@@ -152,35 +157,30 @@ __global__ void __launch_bounds__(32 * kWarps)
     return __ldg(reinterpret_cast<const uint4*>(from.groups) + step);
   };
 
-  float sums[kFragments][4] = {};
+  float sums[4 * kFragments] = {};
   for (int step = 0; step < a.steps; ++step) {
-    const int64_t upper = first_step(rows, m) + step;
-    const int64_t lower = first_step(rows, m + 8) + step;
+    const int64_t upper = first_step(out.n, tile.n + lane / 4) + step;
+    const int64_t lower = first_step(out.n, tile.n + lane / 4 + 8) + step;
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
+      const int m = tile.m + 8 * f;
       float terms[4][kGroups];
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
         float4 c = {};
-        Mma<true>(c, values(a, upper, g), values(a, lower, g),
-                  values(b, first_step(columns, tile.n + 8 * f + lane / 4) + step, g));
+        Mma<true>(c, values(b, upper, g), values(b, lower, g),
+                  values(a, first_step(out.m, m + lane / 4) + step, g));
         terms[0][g] = c.x, terms[1][g] = c.y, terms[2][g] = c.z, terms[3][g] = c.w;
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sums[f][i] = AlignedStep(sums[f][i], terms[i], groups(a, i < 2 ? upper : lower),
-                                 groups(b, first_step(columns, n + 8 * f + i % 2) + step));
+        sums[4 * f + i] =
+            AlignedStep(sums[4 * f + i], terms[i], groups(b, i < 2 ? upper : lower),
+                        groups(a, first_step(out.m, m + lane % 4 * 2 + i % 2) + step));
       }
     }
   }
-#pragma unroll
-  for (int i = 0; i < 4 * kFragments; ++i) {
-    const int row = m + i / 2 % 2 * 8;
-    const int column = n + i / 4 * 8 + i % 2;
-    if (row < rows && column < columns) {
-      out[(int64_t{tile.batch} * rows + row) * columns + column] = sums[i / 4][i % 4];
-    }
-  }
+  StoreFragments(out, tile.batch, tile.m, tile.n, lane, sums);
 }
 
 }  // namespace
@@ -200,11 +200,10 @@ WideOperand WidenFp4(const Rows& rows, const BlockFormat& format, int batches, i
   return wide;
 }
 
-void AlignedSums(const WideOperand& a, const WideOperand& b, const Output& shape, float* sums,
-                 cudaStream_t stream) {
-  const Tiling tiling(shape, 16 * kWarps, 32);
-  AlignedKernel<<<tiling.count, dim3(32, kWarps), 0, stream>>>(a, b, shape.m, shape.n, tiling,
-                                                               sums);
+void AlignedProduct(const WideOperand& a, const WideOperand& b, const Output& out,
+                    cudaStream_t stream) {
+  const Tiling tiling(out, 8 * kFragments, 16 * kWarps);
+  AlignedKernel<<<tiling.count, dim3(32, kWarps), 0, stream>>>(a, b, out, tiling);
   Check(cudaGetLastError(), "launching the emulation");
 }
 

@@ -70,9 +70,21 @@ __global__ void FinishKernel(const float* sums, const float* sums2,
 #pragma unroll 1
   for (int m = tile.m + threadIdx.y; m < end; m += blockDim.y) {
     const int64_t at = (int64_t{tile.batch} * out.m + m) * out.n + n;
-    const EpilogueInputs in =
-        InputsAt(out, out.epilogue.dual, tile.batch, m, n, sums[at], sums2[at]);
-    StoreCode(out, tile.batch, m, n, Finish(out.epilogue, in));
+    EpilogueInputs in = {sums[at], sums2[at]};
+    const auto read = [&](const Strided<const float>& from, float& value) {
+      if (from.data != nullptr) value = from.data[from.Offset(tile.batch, m, n)];
+    };
+    read(out.alpha1, in.alpha1);
+    read(out.alpha2, in.alpha2);
+    read(out.alpha, in.alpha);
+    read(out.bias, in.bias);
+    const uint32_t code = Finish(out.epilogue, in);
+    const int64_t offset = out.codes.Offset(tile.batch, m, n);
+    if (out.item_bytes == 2) {
+      static_cast<uint16_t*>(out.codes.data)[offset] = code;
+    } else {
+      static_cast<uint32_t*>(out.codes.data)[offset] = code;
+    }
   }
 }
 

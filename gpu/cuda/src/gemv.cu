@@ -11,13 +11,28 @@ namespace {
 
 using Reader = Nvfp4Reader;
 
-// A warp takes the rows r, r + 32, r + 64 and r + 96, whose swizzled scales share a sector.
+// Eight lanes share the rows r, r + 32, r + 64 and r + 96, and a warp takes four such r in a row:
+// their swizzled scales fill whole sectors.
 constexpr int kRows = 4;
+constexpr int kLanes = 8;
+static_assert(kGemvRows == kRows * 32 / kLanes);
+#ifndef VARIANT
+#define VARIANT 0
+#endif
 
-// The doubled magnitudes of the positive ones among four codes, and 0 for the others: the code
-// itself is the selector, and its sign bit asks for the top bit of a small number.
-__device__ uint32_t PositiveParts(uint32_t codes) { return Permute(0x03020100, 0x0C080604, codes); }
-__device__ uint32_t NegativeParts(uint32_t codes) { return PositiveParts(codes ^ 0x8888); }
+// e2m1's magnitudes, doubled.
+constexpr uint32_t kSmallMagnitudes = 0x03020100;
+constexpr uint32_t kLargeMagnitudes = 0x0C080604;
+
+// The magnitudes of the positive ones among codes 4i to 4i + 3, and 0 for the others: each code is
+// its own selector, and its sign bit asks for the top bit of a small number.
+__device__ int Positive(uint32_t table, const Reader::Piece& piece, int i, uint32_t flip = 0) {
+  return Permute(table, kLargeMagnitudes, (Word(piece.codes, i / 2) ^ flip) >> (i % 2 * 16));
+}
+
+__device__ int Negative(uint32_t table, const Reader::Piece& piece, int i) {
+  return Positive(table, piece, i, 0x88888888);
+}
 
 // Placed so, the byte is an f32 of 2^-120 times its value; the product is a subnormal whose bits
 // count units of 2^-9.
@@ -28,74 +43,106 @@ __device__ int ScaleUnits(uint32_t scales, int block) {
 // Bit 7 of each byte is set where it is NaN.
 __device__ uint32_t NanFlags(uint32_t scales) { return (scales & 0x7F7F) + 0x0101; }
 
-__device__ uint32_t Quad(const Reader::Piece& piece, int i) {
-  return Word(piece.codes, i / 2) >> (i % 2 * 16);
-}
+// A lane's pieces of one turn.
+struct Turn {
+  Reader::Piece rows[kRows];
+  Reader::Piece vector;
+};
 
-// A is the matrix, and B the vector.
-__global__ void __launch_bounds__(32 * kGemvWarps, 7)
-    GemvKernel(const __grid_constant__ Product p, unsigned blocks_per_batch) {
-  __shared__ int64_t partials[kGemvWarps][kRows];
-  __shared__ uint32_t nans[kGemvWarps][kRows];
-  const Rows& matrix = p.a;
-  const Rows& vector = p.b[0];
-  const int lane = threadIdx.x;
-  const int warp = threadIdx.z * blockDim.y + threadIdx.y;
-  const int batch = blockIdx.x / blocks_per_batch;
-  const int task = blockIdx.x % blocks_per_batch * blockDim.z + threadIdx.z;
-  const int first_row = task / 32 * 32 * kRows + task % 32;
-
-  const Reader::Place vector_place = Reader::At(vector, batch, 0, lane);
-  Reader::Place places[kRows];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    places[r] = Reader::At(matrix, batch, min(first_row + 32 * r, p.out.m - 1), lane);
-  }
-
-  int64_t sums[kRows] = {};
+struct Sums {
+  int64_t totals[kRows] = {};
   uint32_t flags[kRows] = {};
-  const int pieces = CeilDiv(p.k, Reader::kWidth);
-#pragma unroll 1
-  for (int first = 32 * threadIdx.y; first + lane < pieces; first += 32 * blockDim.y) {
-    Reader::Piece rows[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) rows[r] = Reader::Load(matrix, places[r], first, true);
-    const Reader::Piece v = Reader::Load(vector, vector_place, first, true);
+
+  __device__ void Add(const Turn& turn, uint32_t table) {
+    const Reader::Piece& v = turn.vector;
     int elements[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       // Bit 7 of each byte stops the borrow.
-      const uint32_t difference =
-          (PositiveParts(Quad(v, i)) | 0x80808080) - NegativeParts(Quad(v, i));
-      elements[i] = static_cast<int>(difference ^ 0x80808080);
+      elements[i] = ((Positive(table, v, i) | 0x80808080) - Negative(table, v, i)) ^ 0x80808080;
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      flags[r] |= NanFlags(rows[r].scales) | NanFlags(v.scales);
+      const Reader::Piece& row = turn.rows[r];
+      flags[r] |= NanFlags(row.scales) | NanFlags(v.scales);
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
         int plus = 0;
         int minus = 0;
 #pragma unroll
         for (int i = 4 * block; i < 4 * block + 4; ++i) {
-          plus = __dp4a(static_cast<int>(PositiveParts(Quad(rows[r], i))), elements[i], plus);
-          minus = __dp4a(static_cast<int>(NegativeParts(Quad(rows[r], i))), elements[i], minus);
+          plus = __dp4a(Positive(table, row, i), elements[i], plus);
+          minus = __dp4a(Negative(table, row, i), elements[i], minus);
         }
-        sums[r] += int64_t{(plus - minus) * ScaleUnits(rows[r].scales, block)} *
-                   ScaleUnits(v.scales, block);
+        const int scaled = (plus - minus) * ScaleUnits(row.scales, block);
+        asm("mad.wide.s32 %0, %1, %2, %0;"
+            : "+l"(totals[r])
+            : "r"(scaled), "r"(ScaleUnits(v.scales, block)));
       }
     }
+  }
+};
+
+// A is the matrix, and B the vector. Warps along y share rows, and those along z have their own.
+__global__ void __launch_bounds__(32 * kGemvWarps, 4)
+    GemvKernel(const __grid_constant__ Product p, const Divisor blocks_per_batch) {
+  __shared__ int64_t partials[kGemvWarps][kGemvRows];
+  __shared__ uint32_t nans[kGemvWarps][kGemvRows];
+  const int lane = threadIdx.x % kLanes;
+  const int group = threadIdx.x / kLanes;
+  const int warp = threadIdx.z * blockDim.y + threadIdx.y;
+  unsigned block = blockIdx.x;
+  const int batch = blocks_per_batch.TakeFrom(block);
+  const int task = block * blockDim.z + threadIdx.z;
+  const int first_row = task / 8 * 128 + task % 8 * 4 + group;
+
+  const Reader::Place vector_place = Reader::At(p.b[0], batch, 0, lane);
+  Reader::Place places[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    places[r] = Reader::At(p.a, batch, min(first_row + 32 * r, p.out.m - 1), lane);
+  }
+  const int pieces = CeilDiv(p.k, Reader::kWidth) - lane;
+  const int stride = kLanes * blockDim.y;
+  const auto load = [&](int first) {
+    __builtin_assume(first % kLanes == 0);
+    Turn turn;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) turn.rows[r] = Reader::Load(p.a, places[r], first, true);
+    turn.vector = Reader::Load(p.b[0], vector_place, first, true);
+#if VARIANT & 2
+    if (first + 2 * stride < pieces)
+      for (int r = 0; r < kRows; ++r) Reader::Prefetch(p.a, places[r], first + 2 * stride);
+#endif
+    return turn;
+  };
+
+  // In a register of its own, which a constant would have to be moved into for every use.
+  const uint32_t table = kSmallMagnitudes + threadIdx.x / 32;
+  Sums sums;
+  int first = kLanes * threadIdx.y;
+  Turn even;
+  Turn odd;
+  if (first < pieces) even = load(first);
+#pragma unroll 1
+  for (; first < pieces; first += 2 * stride) {
+    if (first + stride < pieces) odd = load(first + stride);
+    sums.Add(even, table);
+    if (first + stride >= pieces) break;
+    if (first + 2 * stride < pieces) even = load(first + 2 * stride);
+    sums.Add(odd, table);
   }
 
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    for (int distance = 16; distance > 0; distance /= 2) {
-      sums[r] += __shfl_xor_sync(~0U, sums[r], distance);
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      sums.totals[r] += __shfl_xor_sync(~0U, sums.totals[r], distance);
     }
-    const uint32_t nan = __any_sync(~0U, flags[r] & 0x8080);
+    const uint32_t nan = __ballot_sync(~0U, sums.flags[r] & 0x8080) >> (kLanes * group) & 0xFF;
     if (lane == 0) {
-      partials[warp][r] = sums[r];
-      nans[warp][r] = nan;
+      partials[warp][kRows * group + r] = sums.totals[r];
+      nans[warp][kRows * group + r] = nan;
     }
   }
   __syncthreads();
@@ -104,11 +151,11 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 7)
   uint32_t nan = 0;
 #pragma unroll 1
   for (int way = 0; way < blockDim.y; ++way) {
-    total += partials[warp + way][lane];
-    nan |= nans[warp + way][lane];
+    total += partials[warp + way][kRows * group + lane];
+    nan |= nans[warp + way][kRows * group + lane];
   }
-  StoreOutput<false>(p.out, batch, first_row + 32 * lane, 0,
-                     nan != 0 ? NAN : __ll2float_rn(total) * 0x1p-20F);
+  float sum[] = {nan != 0 ? __uint_as_float(0x7FFFFFFF) : __ll2float_rn(total) * 0x1p-20F};
+  StoreSums(p.out, batch, first_row + 32 * lane, 0, sum);
 }
 
 }  // namespace
@@ -122,11 +169,11 @@ void Gemv(Product product, int ways, cudaStream_t stream) {
     out.alpha.row_stride = out.alpha.column_stride;
     out.bias.row_stride = out.bias.column_stride;
   }
-  const int tasks = CeilDiv(out.m, 32 * kRows) * 32;
+  const int tasks = CeilDiv(out.m, 128) * (128 / kGemvRows);
   const dim3 threads(32, ways, kGemvWarps / ways);
   const int64_t blocks_per_batch = tasks / threads.z;
-  GemvKernel<<<Blocks(blocks_per_batch * out.batches), threads, 0, stream>>>(product,
-                                                                             blocks_per_batch);
+  GemvKernel<<<Blocks(blocks_per_batch * out.batches), threads, 0, stream>>>(
+      product, Divisor(blocks_per_batch));
   Check(cudaGetLastError(), "launching the GEMV");
 }
 

@@ -40,6 +40,10 @@ __device__ inline void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 __device__ inline void CopyBox(uint32_t to, const CUtensorMap& map, int column, int row, int batch,
                                uint32_t barrier) {
   asm volatile(

@@ -19,7 +19,6 @@ std::optional<ScaleRule> RuleOf(const Recipe& recipe) {
       mx.subtract != 2 || mx.tiny != MxRules::Tiny::kPlain) {
     return std::nullopt;
   }
-  if (mx.exponent == ExponentRule::kFloor) return ScaleRule{0, mx.top};
   if (mx.exponent == ExponentRule::kFrom175) return ScaleRule{0x20, mx.top};
   if (mx.exponent == ExponentRule::kCeil) return ScaleRule{0x7F, mx.top};
   return std::nullopt;

@@ -29,7 +29,7 @@ struct Product {
   Operands operands = Operands::kNvfp4;
   int k = 0;
   Rows a;
-  Rows b[2];  // gate and up, or B twice; they have the same column axes
+  Rows b[2];  // gate and up, or B twice; they have the same piece axes
   ScaleRule rule;
   Output out;
 };
@@ -39,6 +39,7 @@ constexpr int LaneWidth(Operands operands) { return operands == Operands::kF16 ?
 
 // NVFP4 with M or N of 1, summed exactly. `ways` warps, at most kGemvWarps, share a row.
 inline constexpr int kGemvWarps = 4;
+inline constexpr int kGemvRows = 16;  // of a warp
 inline constexpr int kGemvMaxK = 1 << 20;
 void Gemv(Product product, int ways, cudaStream_t stream);
 
@@ -110,8 +111,8 @@ struct WideOperand {
 WideOperand WidenFp4(const Rows& rows, const BlockFormat& format, int batches, int count, int k,
                      Fp4Range* range, Scratch& scratch);
 // Algorithm G from a zero accumulator, for operands that are not extreme.
-void AlignedSums(const WideOperand& a, const WideOperand& b, const Output& shape, float* sums,
-                 cudaStream_t stream);
+void AlignedProduct(const WideOperand& a, const WideOperand& b, const Output& out,
+                    cudaStream_t stream);
 
 // ---- The self-test
 

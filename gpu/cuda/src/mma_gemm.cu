@@ -16,10 +16,9 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
     MmaKernel(const __grid_constant__ Product p, const Tiling tiling) {
   constexpr int kM = TileM / 8;  // fragments
   constexpr int kN = TileN / 16;
-  constexpr int kAhead = 2;  // turns by which prefetching leads
   extern __shared__ float4 partials[];
   const Output& out = p.out;
-  const int lane = threadIdx.x;
+  const int lane = threadIdx.x % 32;
   const int ways = blockDim.y;
   const int width = FragmentWidth(out);
   Tile tile = tiling[blockIdx.x];
@@ -49,32 +48,27 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
     for (int i = 0; i < 2 * kN; ++i) b[i] = B::Load(p.b[0], b_places[i], first, inside);
 #pragma unroll
     for (int i = 0; i < kM; ++i) a[i] = A::Load(p.a, a_places[i], first, inside);
-    const int last = first + 4 * ways * kAhead;
-#pragma unroll 1
-    for (int next = first < 4 * ways ? first + 4 * ways : last;
-         next <= last && next + lane % 4 < pieces; next += 4 * ways) {
+    if (const int next = first + 4 * ways; next + lane % 4 < pieces) {
 #pragma unroll
       for (int i = 0; i < 2 * kN; ++i) B::Prefetch(p.b[0], b_places[i], next);
     }
+    Scale a_scales[kM];
+    Scale b_scales[2 * kN];
 #pragma unroll
-    for (int j = 0; j < B::kWidth / 8; ++j) {
-      uint32_t narrow[kM][4];
+    for (int i = 0; i < kM; ++i) a_scales[i] = A::ScaleOf(a[i], p.rule);
 #pragma unroll
-      for (int m = 0; m < kM; ++m) A::Widen(a[m], j, p.rule, narrow[m]);
+    for (int i = 0; i < 2 * kN; ++i) b_scales[i] = B::ScaleOf(b[i], p.rule);
+#pragma unroll
+    for (int q = 0; q < B::kWidth / 4; ++q) {
+      uint2 narrow[kM];
+#pragma unroll
+      for (int m = 0; m < kM; ++m) narrow[m] = A::Widen(a[m], a_scales[m], q);
 #pragma unroll
       for (int n = 0; n < kN; ++n) {
-        uint32_t upper[4];
-        uint32_t lower[4];
-        B::Widen(b[2 * n], j, p.rule, upper);
-        B::Widen(b[2 * n + 1], j, p.rule, lower);
+        const uint2 upper = B::Widen(b[2 * n], b_scales[2 * n], q);
+        const uint2 lower = B::Widen(b[2 * n + 1], b_scales[2 * n + 1], q);
 #pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-#pragma unroll
-          for (int m = 0; m < kM; ++m) {
-            Mma<B::kBf16>(sums[n][m], {upper[i], upper[i + 1]}, {lower[i], lower[i + 1]},
-                          {narrow[m][i], narrow[m][i + 1]});
-          }
-        }
+        for (int m = 0; m < kM; ++m) Mma<B::kBf16>(sums[n][m], upper, lower, narrow[m]);
       }
     }
   }
@@ -84,13 +78,16 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
   for (int f = 0; f < kN * kM; ++f) shared[threadIdx.y][f][lane] = sums[f / kM][f % kM];
   __syncthreads();
 #pragma unroll 1
-  for (int f = threadIdx.y; f < kN * kM; f += ways) {
-    float4 total = shared[0][f][lane];
-    for (int way = 1; way < ways; ++way) {
+  for (unsigned f = threadIdx.y; f < kN * kM; f += ways) {
+    float total[4] = {};
+#pragma unroll 1
+    for (int way = 0; way < ways; ++way) {
       const float4 partial = shared[way][f][lane];
-      total = {total.x + partial.x, total.y + partial.y, total.z + partial.z, total.w + partial.w};
+      total[0] += partial.x, total[1] += partial.y, total[2] += partial.z, total[3] += partial.w;
     }
-    StoreFragment(out, tile.batch, tile.m + f % kM * 8, tile.n + f / kM * width, lane, total);
+    // Exact: NVFP4's sums are far from both ends of the range of f32.
+    for (float& sum : total) sum *= 1 << (A::kShortfall + B::kShortfall);
+    StoreFragments(out, tile.batch, tile.m + f % kM * 8, tile.n + f / kM * width, lane, total);
   }
 }
 

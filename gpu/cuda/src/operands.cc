@@ -29,22 +29,20 @@ std::vector<Mode> Simplified(const Axis& axis) {
   return modes;
 }
 
-// None unless it keeps runs of `run_bytes` together and aligned.
-std::optional<BitAxis> BitAxisOf(const Axis& axis, int item_bytes, int64_t run_bytes,
-                                 bool is_column) {
-  const std::vector<Mode> modes = Simplified(axis);
+bool IsPowerOfTwo(int64_t x) { return std::has_single_bit(static_cast<uint64_t>(x)); }
+bool FitsStride(int64_t bytes) { return bytes <= std::numeric_limits<uint32_t>::max(); }
+
+// None unless all rows are aligned to `run_bytes`.
+std::optional<BitAxis> RowAxisOf(const Region& region, int64_t run_bytes) {
+  const std::vector<Mode> modes = Simplified(region.placement.row);
   if (modes.size() > BitAxis::kDigits) return std::nullopt;
   BitAxis result;
   int shift = 0;
   for (size_t i = 0; i < modes.size(); ++i) {
-    const auto [shape, items] = modes[i];
-    const int64_t stride = items * item_bytes;
+    const int64_t shape = modes[i].shape;
+    const int64_t stride = modes[i].stride * region.item_bytes;
     const bool last = i + 1 == modes.size();
-    const bool keeps_runs = is_column && i == 0 && run_bytes > item_bytes
-                                ? items == 1 && (last || shape * item_bytes % run_bytes == 0)
-                                : stride % run_bytes == 0;
-    if (!keeps_runs || shift > 31 || stride > std::numeric_limits<uint32_t>::max() ||
-        (!last && !std::has_single_bit(static_cast<uint64_t>(shape)))) {
+    if (stride % run_bytes != 0 || !FitsStride(stride) || !(last || IsPowerOfTwo(shape))) {
       return std::nullopt;
     }
     result.digits[i] = {shift, last ? ~0U : static_cast<uint32_t>(shape - 1),
@@ -54,24 +52,38 @@ std::optional<BitAxis> BitAxisOf(const Axis& axis, int item_bytes, int64_t run_b
   return result;
 }
 
-// None unless lanes can read the region in aligned loads of `run_bytes`.
-std::optional<View> ViewOf(const Region& region, int64_t run_bytes) {
-  const Placement& placement = region.placement;
-  const int bytes = region.item_bytes;
-  const int64_t batch_stride = placement.batch_stride * bytes;
-  const std::optional<BitAxis> row = BitAxisOf(placement.row, bytes, run_bytes, false);
-  const std::optional<BitAxis> column = BitAxisOf(placement.column, bytes, run_bytes, true);
-  if (!row || !column ||
-      (AddressOf(region.data) | batch_stride | int64_t{region.columns} * bytes) % run_bytes != 0) {
+// None unless the row consists of whole pieces of `run` items, each contiguous and aligned.
+std::optional<PieceAxis> PieceAxisOf(const Region& region, int64_t run) {
+  const Axis& axis = region.placement.column;
+  const std::vector<Mode> modes = Simplified(axis);
+  int64_t period = 1;
+  for (const Mode& mode : std::span(modes).first(modes.size() - 1)) period *= mode.shape;
+  // Rows of 16-bit numbers are read as wholly contiguous.
+  if ((region.item_bytes == 1 ? 8 * run : 1) % period != 0 || region.columns % run != 0) {
     return std::nullopt;
   }
-  uint64_t span = 0;
-  for (const BitAxis::Digit& digit : column->digits) {
-    span += uint64_t{std::min<uint32_t>(digit.mask, region.columns >> digit.shift)} * digit.stride;
+  for (int64_t i = 0; i < run; ++i) {
+    if (axis.Offset(i) != i) return std::nullopt;
   }
-  // HalfReader takes the columns of 16-bit numbers to be contiguous.
-  if (span >> 32 != 0 || (bytes > 1 && column->digits[0].mask != ~0U)) return std::nullopt;
-  return View{region.data, batch_stride, region.first_row, *row, *column};
+  PieceAxis result;
+  for (int bit = 0; bit < 4; ++bit) {
+    const int64_t items = axis.Offset(run << bit);
+    if (items % run != 0 || !FitsStride(items * region.item_bytes)) return std::nullopt;
+    result.strides[bit] = items * region.item_bytes;
+  }
+  const bool near = FitsStride(axis.Offset(region.columns - 1) * region.item_bytes);
+  return near ? std::optional(result) : std::nullopt;
+}
+
+// None unless lanes can read the region in aligned loads of `run_bytes`.
+std::optional<View> ViewOf(const Region& region, int64_t run_bytes) {
+  const int64_t batch_stride = region.placement.batch_stride * region.item_bytes;
+  const std::optional<BitAxis> row = RowAxisOf(region, run_bytes);
+  const std::optional<PieceAxis> pieces = PieceAxisOf(region, run_bytes / region.item_bytes);
+  if (!row || !pieces || (AddressOf(region.data) | batch_stride) % run_bytes != 0) {
+    return std::nullopt;
+  }
+  return View{region.data, batch_stride, region.first_row, *row, *pieces};
 }
 
 Region RowMajorCopy(Region region, Scratch& scratch) {
@@ -169,7 +181,7 @@ std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat
     for (size_t i = 0; i < rows.size(); ++i) {
       const std::optional<View> view = ViewOf(operands[i].*from, run_bytes);
       rows[i].*to = view.value_or(View{});
-      usable = usable && view && view->column == (rows[0].*to).column;
+      usable = usable && view && view->pieces == (rows[0].*to).pieces;
     }
     for (size_t i = 0; i < rows.size() && !usable; ++i) {
       rows[i].*to = ViewOf(RowMajorCopy(operands[i].*from, scratch), run_bytes).value();

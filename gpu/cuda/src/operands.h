@@ -17,7 +17,7 @@ void RequireIndexable(const Problem& problem);
 RawOperand RawOf(const Operand& operand, Range batches, Range rows, int64_t k);
 
 // Each operand where it lies if lanes can read it there, or else a row-major copy. All of them get
-// the same column axes.
+// the same piece axes.
 std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat& format,
                          Scratch& scratch);
 

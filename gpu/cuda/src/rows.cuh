@@ -1,11 +1,13 @@
-// How a lane reads an operand, for every kernel. A row is cut into pieces of kWidth elements. Each
-// reader offers:
+// How a lane reads an operand, for every kernel. A row is cut into pieces of kWidth elements, which
+// 4 or 8 neighbouring lanes take in turns. Each reader offers:
 //
-//   At(rows, batch, row, piece)      the lane's place: a piece below some power of two P
-//   Load(rows, place, first, inside) the piece `first` further on, where P divides `first`; zeros
-//                                    unless `inside`
-//   Prefetch(rows, place, first)     brings it into L2
-//   Widen(piece, j, rule, pairs)     its elements 8j to 8j + 7, as four pairs of 16-bit numbers
+//   At(rows, batch, row, piece)       the lane's place: its piece of the first turn
+//   Load(rows, place, first, inside)  its piece of the turn that begins at `first`; zeros unless
+//                                     `inside`
+//   Prefetch(rows, place, first)      brings that into L2
+//   ScaleOf(piece, rule)              what Widen needs to know of the whole piece
+//   Widen(piece, scale, q)            its elements 4q to 4q + 3 as two pairs of 16-bit numbers,
+//                                     divided by 2^kShortfall
 #pragma once
 
 #include "launch.h"
@@ -33,9 +35,9 @@ __device__ inline uint32_t Larger(uint32_t a, uint32_t b) {
   return d;
 }
 
-__device__ inline uint32_t Smaller(uint32_t a, uint32_t b) {
+__device__ inline uint32_t Magnitude(uint32_t a) {
   uint32_t d;
-  asm("min.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  asm("abs.bf16x2 %0, %1;" : "=r"(d) : "r"(a));
   return d;
 }
 
@@ -52,11 +54,6 @@ __device__ inline uint32_t WidenE8m0(uint32_t byte) {
   return Fma(power, 0, power);
 }
 
-__device__ inline uint32_t WidenUe4m3(uint32_t byte) {
-  const uint32_t magnitude = byte & 0x7F;
-  return magnitude == 0x7F ? Twice(0x7FFF) : Multiply(Twice(magnitude << 4), Bf16Power(120));
-}
-
 // ---- Readers
 
 __device__ inline uint4 LoadWords(const uint8_t* from, bool inside) {
@@ -71,12 +68,16 @@ __device__ inline void PrefetchLine(const uint8_t* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+// Two pairs, each in both halves of its word.
+using Scale = uint2;
+
 template <int Block, bool E8m0>
 struct Fp4Reader {
   static constexpr int kWidth = 32;
   static constexpr int kScales = kWidth / Block;
   static constexpr bool kE8m0 = E8m0;
   static constexpr bool kBf16 = true;
+  static constexpr int kShortfall = E8m0 ? 0 : 8;
 
   struct Place {
     const uint8_t* codes;
@@ -87,8 +88,8 @@ struct Fp4Reader {
     uint32_t scales;
   };
 
-  __device__ static Place At(const Rows& rows, int batch, int row, int piece) {
-    return {rows.codes.At(batch, row, 16 * piece), rows.scales.At(batch, row, kScales * piece)};
+  __device__ static Place At(const Rows& rows, int batch, int row, uint32_t piece) {
+    return {rows.codes.At(batch, row, piece), rows.scales.At(batch, row, piece)};
   }
 
   __device__ static Piece Load(const Rows& rows, const Place& place, int first, bool inside) {
@@ -107,28 +108,39 @@ struct Fp4Reader {
     PrefetchLine(at.scales);
   }
 
-  // Of the elements 8j to 8j + 7.
-  __device__ static uint32_t ScaleByte(const Piece& piece, int j) {
-    return kScales == 1 ? piece.scales : piece.scales >> (j / 2 * 8) & 0xFF;
+  // Of the first or the second 16 elements.
+  __device__ static uint32_t ScaleByte(const Piece& piece, int half) {
+    return kScales == 1 ? piece.scales : piece.scales >> (8 * half) & 0xFF;
+  }
+
+  // For each 16 elements. A ue4m3 comes times 2^118, the most that bf16 has room for.
+  __device__ static Scale ScaleOf(const Piece& piece, const ScaleRule& = {}) {
+    if constexpr (E8m0) return {WidenE8m0(ScaleByte(piece, 0)), WidenE8m0(ScaleByte(piece, 1))};
+    const uint32_t bytes = Permute(piece.scales, 0, 0x4140) & Twice(0x7F);
+    const uint32_t nan_exponents = ((bytes + Twice(1)) & Twice(0x80)) * 0xFF;
+    const uint32_t values = Multiply(bytes << 4 | nan_exponents, Bf16Power(120));
+    const uint32_t both = Multiply(values, Bf16Power(126 - kShortfall));
+    return {Permute(both, 0, 0x1010), Permute(both, 0, 0x3232)};
   }
 
   // With its exponent and mantissa at bits 8 to 6, an e2m1 code is a bf16 of 2^-126 times its
-  // value. Only the multiplication by the scale can round, and it does so as ReadFactor does.
-  __device__ static void Widen(const Piece& piece, int j, const ScaleRule&, uint32_t (&pairs)[4]) {
-    const uint32_t scale = E8m0 ? WidenE8m0(ScaleByte(piece, j)) : WidenUe4m3(ScaleByte(piece, j));
-    const uint32_t word = Word(piece.codes, j);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
+  // value. Only the multiplication by an e8m0 can round, and it does so as ReadFactor does.
+  __device__ static uint2 Widen(const Piece& piece, const Scale& scale, int q) {
+    const uint32_t word = Word(piece.codes, q / 2);
+    const auto pair = [&](int byte) {
       // Each half gets its code in bits 7 to 4, below eight copies of its sign.
-      const uint32_t halves = Permute(word << 4, word, 0xC480 + 0x1111 * i);
-      pairs[i] = Multiply(Multiply(halves << 2 & Twice(0x81C0), Bf16Power(126)), scale);
-    }
+      uint32_t x = Permute(word << 4, word, 0xC480 + 0x1111 * byte) << 2 & Twice(0x81C0);
+      if (E8m0) x = Multiply(x, Bf16Power(126));
+      return Multiply(x, q < 4 ? scale.x : scale.y);
+    };
+    return {pair(q % 2 * 2), pair(q % 2 * 2 + 1)};
   }
 
  private:
-  __device__ static Place Advance(const Rows& rows, const Place& place, int first) {
-    return {place.codes + rows.codes.column.Offset(16 * first),
-            place.scales + rows.scales.column.Offset(kScales * first)};
+  __device__ static Place Advance(const Rows& rows, const Place& place, uint32_t first) {
+    __builtin_assume(first % 4 == 0);
+    return {place.codes + rows.codes.pieces.Offset(first),
+            place.scales + rows.scales.pieces.Offset(first)};
   }
 };
 
@@ -139,21 +151,24 @@ using Mxfp4Reader = Fp4Reader<32, true>;
 template <int Width>
 struct HalfReader {
   static constexpr int kWidth = Width;
+  static constexpr int kShortfall = 0;
 
   using Place = const uint8_t*;
   struct Piece {
     uint4 words[Width / 8];
+
+    __device__ uint32_t operator[](int pair) const { return Word(words[pair / 4], pair % 4); }
   };
 
-  __device__ static Place At(const Rows& rows, int batch, int row, int piece) {
+  __device__ static Place At(const Rows& rows, int batch, int row, uint32_t piece) {
     return rows.codes.At(batch, row, 0) + 2 * Width * piece;
   }
 
-  __device__ static Piece Load(const Rows&, Place place, int first, bool inside) {
+  __device__ static Piece Load(const Rows&, Place place, uint32_t first, bool inside) {
     Piece piece;
 #pragma unroll
     for (int j = 0; j < Width / 8; ++j) {
-      piece.words[j] = LoadWords(place + int64_t{2 * Width} * first + 16 * j, inside);
+      piece.words[j] = LoadWords(place + 2 * Width * first + 16 * j, inside);
     }
     return piece;
   }
@@ -164,40 +179,49 @@ struct HalfReader {
 struct F16Reader : HalfReader<8> {
   static constexpr bool kBf16 = false;
 
-  __device__ static void Widen(const Piece& piece, int j, const ScaleRule&, uint32_t (&pairs)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = Word(piece.words[j], i);
+  __device__ static Scale ScaleOf(const Piece&, const ScaleRule&) { return {}; }
+  __device__ static uint2 Widen(const Piece& piece, const Scale&, int q) {
+    return {piece[2 * q], piece[2 * q + 1]};
   }
 };
 
 // bf16, rounded to the values of its MXFP4 form. A piece is a block, so no lane needs another's
 // help.
 struct QuantizingReader : HalfReader<32> {
-  __device__ static void Widen(const Piece& piece, int j, const ScaleRule& rule,
-                               uint32_t (&pairs)[4]) {
-    const uint32_t byte = ScaleByte(piece, rule);
-    const uint32_t scale = WidenE8m0(byte);
-    const uint32_t inverse = max(Twice((254 - byte) << 7), Twice(0x40));
+  // The scale and its reciprocal.
+  __device__ static Scale ScaleOf(const Piece& piece, const ScaleRule& rule) {
+    uint32_t tree[16];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t x = Word(piece.words[j], i);
-      const uint32_t y = Smaller(Multiply(x & ~kSigns, inverse), Twice(0x40C0));  // at most 6
-      // At 64 times y's binade, neighbouring bf16 numbers are as far apart as e2m1's are at y.
-      const uint32_t binade = Larger(y & Twice(0x7F80), Bf16Power(0));
-      const uint32_t rounded = Fma(binade, Bf16Power(6) | kSigns, Fma(binade, Bf16Power(6), y));
-      pairs[i] = Multiply(rounded, scale | (x & kSigns));
-    }
+    for (int i = 0; i < 16; ++i) tree[i] = Magnitude(piece[i]);
+#pragma unroll
+    for (int i = 15; i > 0; --i) tree[(i - 1) / 2] = Larger(tree[(i - 1) / 2], tree[i]);
+    const uint32_t largest = max(tree[0] >> 16, tree[0] & 0xFFFF);
+    const uint32_t exponent = (largest + rule.carry) >> 7;
+    uint32_t byte = max(exponent, 2U) - 2;
+    if (exponent == 255) byte = rule.top;
+    if (largest >= 0x7F80) byte = 255;
+    return {WidenE8m0(byte), max(Twice((254 - byte) << 7), Twice(0x40))};
   }
 
- private:
-  __device__ static uint32_t ScaleByte(const Piece& piece, const ScaleRule& rule) {
-    uint32_t both = 0;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) both = Larger(both, Word(piece.words[i / 4], i % 4) & ~kSigns);
-    const uint32_t largest = max(both >> 16, both & 0xFFFF);
-    const uint32_t exponent = (largest + rule.carry) >> 7;
-    return largest >= 0x7F80 ? 255 : exponent == 255 ? rule.top : max(exponent, 2U) - 2;
+  // A scaled element is below 7, so nothing needs clamping. At 96 times its binade, neighbouring
+  // bf16 numbers are as far apart as e2m1's are at the element, and ties go the same way.
+  __device__ static uint2 Widen(const Piece& piece, const Scale& scale, int q) {
+    constexpr uint32_t k96 = Twice(0x42C0);
+    const auto pair = [&](uint32_t x) {
+      const uint32_t y = Multiply(x, scale.y);
+      const uint32_t binade = Larger(y & Twice(0x7F80), Bf16Power(0));
+      return Multiply(Fma(binade, k96 | kSigns, Fma(binade, k96, y)), scale.x);
+    };
+    return {pair(piece[2 * q]), pair(piece[2 * q + 1])};
   }
 };
+
+// The true values of a widened pair, times 2^Extra.
+template <typename Reader, int Extra = 0>
+__device__ uint2 Restored(uint2 pairs) {
+  constexpr uint32_t kPower = Bf16Power(Reader::kShortfall + Extra);
+  if (kPower == Bf16Power(0)) return pairs;
+  return {Multiply(pairs.x, kPower), Multiply(pairs.y, kPower)};
+}
 
 }  // namespace fpemu::cuda

@@ -38,8 +38,8 @@ int Ways(int64_t tasks, int64_t wanted, int64_t turns, int most) {
 Schedule GemvSchedule(const Problem& problem, const Card& card) {
   return {kGemv,
           {},
-          Ways(CeilDiv(problem.outputs(), 4), 32 * card.multiprocessors, CeilDiv(problem.k, 1024),
-               kGemvWarps)};
+          Ways(CeilDiv(problem.outputs(), kGemvRows), 14 * card.multiprocessors,
+               CeilDiv(problem.k, 256), kGemvWarps)};
 }
 
 Schedule MmaSchedule(const Problem& problem, Operands operands, const Card& card) {

@@ -8,28 +8,35 @@
 
 namespace fpemu::cuda {
 
-// An Axis of at most three digits, all of them powers of two, so that it needs no division. The
-// offsets of two indices that share no bit add up.
+// An Axis of at most three digits, all of them powers of two, so that it needs no division.
 struct BitAxis {
   struct Digit {
     int shift = 0;
     uint32_t mask = 0;
     uint32_t stride = 0;
-
-    constexpr bool operator==(const Digit&) const = default;
   };
   static constexpr int kDigits = 3;
 
   Digit digits[kDigits];
 
-  template <typename Int = uint32_t>
-  constexpr Int Offset(uint32_t index) const {
-    Int offset = 0;
-    for (const Digit& digit : digits)
-      offset += Int{index >> digit.shift & digit.mask} * digit.stride;
+  constexpr uint64_t Offset(uint32_t index) const {
+    uint64_t offset = 0;
+    for (const Digit& digit : digits) {
+      offset += uint64_t{index >> digit.shift & digit.mask} * digit.stride;
+    }
     return offset;
   }
-  constexpr bool operator==(const BitAxis&) const = default;
+};
+
+// Where the pieces of a row lie, within 4 GiB. The pattern repeats every 8 pieces.
+struct PieceAxis {
+  uint32_t strides[4] = {};  // of 1, 2, 4 and 8 pieces
+
+  constexpr uint32_t Offset(uint32_t piece) const {
+    return piece % 2 * strides[0] + piece / 2 % 2 * strides[1] + piece / 4 % 2 * strides[2] +
+           piece / 8 * strides[3];
+  }
+  constexpr bool operator==(const PieceAxis&) const = default;
 };
 
 struct View {
@@ -37,10 +44,10 @@ struct View {
   int64_t batch_stride = 0;
   int first_row = 0;
   BitAxis row;
-  BitAxis column;  // spans less than 4 GiB
+  PieceAxis pieces;
 
-  constexpr const uint8_t* At(int batch, int r, int c) const {
-    return data + batch * batch_stride + row.Offset<uint64_t>(first_row + r) + column.Offset(c);
+  constexpr const uint8_t* At(int batch, int r, uint32_t piece) const {
+    return data + batch * batch_stride + row.Offset(first_row + r) + pieces.Offset(piece);
   }
 };
 

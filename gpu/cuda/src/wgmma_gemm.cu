@@ -11,6 +11,9 @@
 #include "rows.cuh"
 #include "tiles.cuh"
 
+#ifndef VARIANT
+#define VARIANT 0
+#endif
 namespace fpemu::cuda {
 namespace {
 
@@ -32,8 +35,8 @@ struct Arguments {
 
 __device__ uint64_t Swizzled(uint32_t address) { return Describe(address, 8 * kRowBytes, true); }
 
-// ---- Sides. Prepare(stage, phase) comes before the four Multiply of a stage, and `phase` counts
-// stages modulo kPhases at compile time.
+// ---- Sides. A stage is four instructions, each with its Prepare and its Multiply. The loop takes
+// kPhases stages at a time, from `stage` on, so `phase` is known at compile time.
 
 // B in 16 bits, copied into the stage behind A.
 template <bool Transposed>
@@ -44,6 +47,7 @@ struct SharedSide {
   static constexpr bool kTransposed = Transposed;
 
   __device__ SharedSide(const Product&, const Tile&, int) {}
+  template <int I>
   __device__ void Prepare(int, int) {}
 
   template <int I, int N>
@@ -63,12 +67,12 @@ struct StepwiseSide : SharedSide<false> {
   }
 };
 
-// B in FP4, loaded a turn early and widened in registers while the stage before is multiplied.
+// B in FP4: loaded two turns early, and widened in registers while the tensor cores work.
 template <typename Reader>
 class RegisterSide {
  public:
   static constexpr int kBytes = 0;
-  static constexpr int kPhases = 4 * Reader::kWidth / kDepth;
+  static constexpr int kPhases = 4;  // two turns of a quad's four pieces
   static constexpr bool kStepwise = false;
 
   __device__ RegisterSide(const Product& p, const Tile& warp_tile, int lane)
@@ -78,57 +82,49 @@ class RegisterSide {
       const int row = RowOfB(p.out, warp_tile.n + lane / 4, h);
       places_[h] = Reader::At(p.b[h], warp_tile.batch, row, lane % 4);
     }
-    Load(0);
-    for (int first = 4; first < kAhead; first += 4) Prefetch(first);
+    Load(0, 0);
+    Load(1, 4);
   }
 
+  template <int I>
   __device__ void Prepare(int stage, int phase) {
-    if (phase == 0) {
-      now_[0] = next_[0];
-      now_[1] = next_[1];
-      Load(stage / kPhases * 4 + 4);
-      Prefetch(stage / kPhases * 4 + kAhead);
+    const int turn = phase / 2;
+    const int q = phase % 2 * 4 + I;
+    uint32_t(&fragment)[4] = fragments_[phase % 2][I];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (q == 0) scales_[h] = Reader::ScaleOf(pieces_of_[turn][h]);
+      const uint2 pairs = Reader::Widen(pieces_of_[turn][h], scales_[h], q);
+      fragment[h] = pairs.x;
+      fragment[h + 2] = pairs.y;
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int h = i % 2;
-      const int j = i / 2;
-      uint32_t pairs[4];
-      Reader::Widen(now_[h], 2 * phase + j, {}, pairs);
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        uint32_t& to = fragments_[phase][2 * j + r / 2][r % 2 * 2 + h];
-        to = pairs[r];
-        asm volatile("" : "+r"(to));  // ready before the fence
-      }
-    }
+    for (uint32_t& pair : fragment) asm volatile("" : "+r"(pair));  // ready before the fence
+    if (q == 7) Load(turn, stage / kPhases * 8 + 8 + 4 * turn);
   }
 
   template <int I, int N>
   __device__ void Multiply(float (&d)[N], int phase, uint32_t, uint64_t a) const {
-    Wgmma<2 * N>::template Bf16<true>(d, fragments_[phase][I], a);
+    Wgmma<2 * N>::template Bf16<true>(d, fragments_[phase % 2][I], a);
   }
 
  private:
-  static constexpr int kAhead = 20;  // pieces
-
-  __device__ void Load(int first) {
+  __device__ void Load(int turn, int first) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) next_[h] = Reader::Load(rows_, places_[h], first, first < pieces_);
-  }
-
-  __device__ void Prefetch(int first) const {
-    if (first >= pieces_) return;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) Reader::Prefetch(rows_, places_[h], first);
+    for (int h = 0; h < 2; ++h) {
+      pieces_of_[turn][h] = Reader::Load(rows_, places_[h], first, first < pieces_);
+#if VARIANT & 2
+      if (first + 8 < pieces_) Reader::Prefetch(rows_, places_[h], first + 8);
+#endif
+    }
   }
 
   const Rows& rows_;
   int pieces_;
   typename Reader::Place places_[2];
-  typename Reader::Piece now_[2];
-  typename Reader::Piece next_[2];
-  uint32_t fragments_[kPhases][4][4];
+  typename Reader::Piece pieces_of_[2][2];  // a turn, and a half of the fragment
+  Scale scales_[2];
+  uint32_t fragments_[2][4][4];  // a stage's stay untouched while the next are made
 };
 
 // ---- The kernel
@@ -158,6 +154,8 @@ struct Ring {
 
 template <typename Side, int TileM>
 __device__ void Produce(const Arguments& args, Shared<Side, TileM>& shared) {
+  PrefetchMap(args.a_map);
+  if (Side::kBytes != 0) PrefetchMap(args.b_map);
   // A may come from the kernel before this one, which can still be running.
   asm volatile("griddepcontrol.wait;" ::: "memory");
   Ring<Shared<Side, TileM>::kStages> ring;
@@ -181,11 +179,11 @@ __device__ void Produce(const Arguments& args, Shared<Side, TileM>& shared) {
   }
 }
 
-// Whether a warp's 16 columns are bare f16 sums that can be stored 16 bytes at a time.
+// Whether a warp's 16 columns are bare sums that can be stored 16 bytes at a time.
 __device__ bool StoresWhole(const Output& out, const Tile& tile) {
   const Strided<void>& to = out.codes;
-  return out.item_bytes == 2 && out.epilogue.output.mantissa_bits == 10 && !out.alpha.data &&
-         !out.bias.data && tile.n + 16 <= out.n && to.column_stride == 1 &&
+  return out.item_bytes == 2 && !out.epilogue.dual && !out.alpha.data && !out.bias.data &&
+         tile.n + 16 <= out.n && to.column_stride == 1 &&
          (reinterpret_cast<uintptr_t>(to.data) / 2 | to.row_stride | to.batch_stride) % 8 == 0;
 }
 
@@ -194,7 +192,8 @@ template <int N>
 __device__ void StoreWhole(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
                            uint4* exit) {
   const auto pair = [&](int i) {
-    return std::bit_cast<uint32_t>(__half2_raw(__floats2half2_rn(sums[i], sums[i + 1])));
+    return out.epilogue.output.mantissa_bits == 7 ? CastPair<true>(sums[i], sums[i + 1])
+                                                  : CastPair<false>(sums[i], sums[i + 1]);
   };
   uint16_t* to = static_cast<uint16_t*>(out.codes.data) +
                  out.codes.Offset(tile.batch, tile.m + lane / 2, tile.n + lane % 2 * 8);
@@ -225,15 +224,16 @@ template <int N>
 __device__ void StoreAny(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
                          float4 (&exit)[4][32]) {
 #pragma unroll 1
-  for (int f = 0; f < N / 4 && tile.m + 8 * f < out.m; ++f) {
-    if (f % 4 == 0) {
+  for (int first = 0; first < N && tile.m + 2 * first < out.m; first += 16) {
 #pragma unroll
-      for (int i = 0; i < N; i += 4) {
-        if (i / 16 != f / 4) continue;
-        exit[i / 4 % 4][lane] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-      }
+    for (int i = 0; i < N; i += 4) {
+      if (i / 16 * 16 != first) continue;
+      exit[i / 4 % 4][lane] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
     }
-    StoreFragment(out, tile.batch, tile.m + 8 * f, tile.n, lane, exit[f % 4][lane]);
+    alignas(16) float some[16];
+#pragma unroll
+    for (int f = 0; f < 4; ++f) reinterpret_cast<float4*>(some)[f] = exit[f][lane];
+    StoreFragments(out, tile.batch, tile.m + 2 * first, tile.n, lane, some);
   }
   __syncwarp();
 }
@@ -257,16 +257,29 @@ __device__ void Consume(const Arguments& args, Shared<Side, TileM>& shared, int 
     for (int stage = 0; stage < args.stages; stage += Side::kPhases) {
 #pragma unroll
       for (int phase = 0; phase < Side::kPhases; ++phase, ring.Advance()) {
-        side.Prepare(stage, phase);
         const uint32_t a = SharedAddress(shared.stages[ring.slot]);
         const uint32_t b = a + (TileM + warp / 4 * kGroupRows) * kRowBytes;
-        Wait(SharedAddress(&shared.full[ring.slot]), ring.parity);
-        Pin(d);
-        WgmmaFence();
-        side.template Multiply<0>(d, phase, b, Swizzled(a));
-        side.template Multiply<1>(d, phase, b, Swizzled(a + 32));
-        side.template Multiply<2>(d, phase, b, Swizzled(a + 64));
-        side.template Multiply<3>(d, phase, b, Swizzled(a + 96));
+#if VARIANT & 1
+        side.template Prepare<0>(stage, phase);
+        side.template Prepare<1>(stage, phase);
+        side.template Prepare<2>(stage, phase);
+        side.template Prepare<3>(stage, phase);
+#endif
+        const auto instruction = [&]<int I>(std::integral_constant<int, I>) {
+#if !(VARIANT & 1)
+          side.template Prepare<I>(stage, phase);
+#endif
+          if (I == 0) {
+            Wait(SharedAddress(&shared.full[ring.slot]), ring.parity);
+            Pin(d);
+          }
+          if (I == 0 || (Side::kBytes == 0 && !(VARIANT & 1))) WgmmaFence();
+          side.template Multiply<I>(d, phase, b, Swizzled(a) + 2 * I);
+        };
+        instruction(std::integral_constant<int, 0>());
+        instruction(std::integral_constant<int, 1>());
+        instruction(std::integral_constant<int, 2>());
+        instruction(std::integral_constant<int, 3>());
         WgmmaCommit();
         WgmmaWait<Side::kStepwise ? 0 : 1>();
         if constexpr (Side::kStepwise) {
@@ -285,7 +298,7 @@ __device__ void Consume(const Arguments& args, Shared<Side, TileM>& shared, int 
       Pin(d);
       release(running);
     }
-    if (Side::kBytes != 0 && !Side::kStepwise && StoresWhole(out, tile)) {
+    if (StoresWhole(out, tile)) {
       StoreWhole(out, tile, lane, sums, reinterpret_cast<uint4*>(shared.exits[warp]));
     } else {
       StoreAny(out, tile, lane, sums, shared.exits[warp]);
@@ -314,8 +327,8 @@ __global__ void __launch_bounds__(kThreads, 1) WgmmaKernel(const __grid_constant
 }
 
 // Writes A in bf16, in the order in which RegisterSide gives B to the tensor cores. A quad takes
-// four pieces of a row, and transposes their pairs.
-template <typename Reader>
+// four pieces of a row, and transposes their pairs. 2^Extra makes up for B's shortfall.
+template <typename Reader, int Extra>
 __global__ void __launch_bounds__(128)
     WidenKernel(const __grid_constant__ Product p, uint4* to, int quads_per_row) {
   __shared__ uint4 quads[32][17];
@@ -328,14 +341,12 @@ __global__ void __launch_bounds__(128)
   const int own = threadIdx.x % 4;
   const auto piece = Reader::Load(p.a, Reader::At(p.a, line / p.out.m, line % p.out.m, own), first,
                                   first + own < CeilDiv(p.k, Reader::kWidth));
+  const Scale scale = Reader::ScaleOf(piece, p.rule);
 #pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    uint32_t pairs[4];
-    Reader::Widen(piece, j, p.rule, pairs);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      reinterpret_cast<uint32_t*>(&quads[threadIdx.x / 4][4 * j + i])[own] = pairs[i];
-    }
+  for (int q = 0; q < 8; ++q) {
+    const uint2 pairs = Restored<Reader, Extra>(Reader::Widen(piece, scale, q));
+    reinterpret_cast<uint32_t*>(&quads[threadIdx.x / 4][2 * q])[own] = pairs.x;
+    reinterpret_cast<uint32_t*>(&quads[threadIdx.x / 4][2 * q + 1])[own] = pairs.y;
   }
   __syncthreads();
   for (int i = threadIdx.x; i < 32 * 16 && first_quad + i / 16 < count; i += 128) {
@@ -377,7 +388,7 @@ void Launch(const Product& product, const Dense& a, const Dense& b, int k, cudaS
   Arguments args = {.a_map = MapOf(a, out.batches, out.m, k, TileM),
                     .a_batch_step = a.batch_stride != 0,
                     .b_batch_step = b.batch_stride != 0,
-                    .stages = CeilDiv(k, kDepth),
+                    .stages = CeilDiv(k, kDepth * Side::kPhases) * Side::kPhases,
                     .tiling = Tiling(out, TileM, kMathWarps * FragmentWidth(out)),
                     .product = product};
   if constexpr (Side::kBytes != 0) {
@@ -415,7 +426,7 @@ void LaunchFp4(const Product& product, int tile_m, Scratch& scratch) {
   const int quads_per_row = CeilDiv(product.k, 4 * A::kWidth);
   const int64_t quads = int64_t{product.out.batches} * product.out.m * quads_per_row;
   uint4* wide = scratch.Take<uint4>(16 * quads);
-  WidenKernel<A>
+  WidenKernel<A, B::kShortfall>
       <<<Blocks(CeilDiv(quads, 32)), 128, 0, scratch.stream()>>>(product, wide, quads_per_row);
   Check(cudaGetLastError(), "widening A");
   const int k = quads_per_row * 4 * A::kWidth;

@@ -96,8 +96,7 @@ TEST_CASE("the kernel quantizes every bf16 as each of its recipes does") {
   // B picks single elements, so that each is an output.
   std::vector<uint8_t> b(32 * 16);
   for (int i = 0; i < 32; ++i) b[i * 16 + i / 2] = 2 << (i % 2 * 4);
-  for (const char* recipe :
-       {"mx_aiter_even", "mx_torchao_floor", "mx_torchao_even", "mx_torchao_ceil", "mx_ct"}) {
+  for (const char* recipe : {"mx_aiter_even", "mx_torchao_even", "mx_torchao_ceil", "mx_ct"}) {
     const Case input = {{{"a", CopyTensor(DType::kBf16, {1 << 16, 32}, a)},
                          {"b", CopyTensor(DType::kU8, {32, 16}, b)},
                          {"sfb", CopyTensor(DType::kE8M0, {32, 1}, std::vector<uint8_t>(32, 127))}},

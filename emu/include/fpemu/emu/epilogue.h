@@ -55,10 +55,8 @@ constexpr double InverseFactorial(int n) {
 }
 
 // e^x, rounded to nearest from a double that is good to about 2^-52. It takes only double additions
-// and multiplications, so it has the same bits on every device.
-constexpr float Exp(float x) {
-  if (!(x < 89.0F)) return x * std::numeric_limits<float>::infinity();
-  if (x < -104.0F) return 0;
+// and multiplications, so it has the same bits on every device. x lies in [-104, 89).
+constexpr float ExpInRange(float x) {
   const int n = static_cast<int>(x * kLog2E + 200.5) - 200;  // NOLINT(bugprone-incorrect-roundings)
   const double r = (x - n * kLn2High) - n * kLn2Low;
   // The Taylor series up to r^13, split into even and odd powers.
@@ -72,6 +70,11 @@ constexpr float Exp(float x) {
   return static_cast<float>((1 + (r + s * (even + r * odd))) * PowerOfTwo(n));
 }
 
+constexpr float Exp(float x) {
+  if (!(x < 89.0F)) return x * std::numeric_limits<float>::infinity();
+  return x < -104.0F ? 0 : ExpInRange(x);
+}
+
 // g / (1 + e^(-slope * g)) * (u + shift), with g = min(gate, limit) and u = up clamped to ±limit.
 struct Activation {
   float slope = 1;
@@ -81,12 +84,19 @@ struct Activation {
   constexpr bool operator==(const Activation&) const = default;
 };
 
-constexpr float Gate(const Activation& activation, float gate, float up) {
-  if (gate > activation.limit) gate = activation.limit;
+constexpr float ClampedGate(const Activation& activation, float gate) {
+  return gate > activation.limit ? activation.limit : gate;
+}
+
+constexpr float ClampedUp(const Activation& activation, float up) {
   if (up > activation.limit) up = activation.limit;
   if (up < -activation.limit) up = -activation.limit;
-  if (activation.shift != 0) up += activation.shift;
-  return gate / (1 + Exp(-(activation.slope * gate))) * up;
+  return activation.shift != 0 ? up + activation.shift : up;
+}
+
+constexpr float Gate(const Activation& activation, float gate, float up) {
+  gate = ClampedGate(activation, gate);
+  return gate / (1 + Exp(-(activation.slope * gate))) * ClampedUp(activation, up);
 }
 
 struct Epilogue {
