@@ -16,9 +16,6 @@ using Reader = Nvfp4Reader;
 constexpr int kRows = 4;
 constexpr int kLanes = 8;
 static_assert(kGemvRows == kRows * 32 / kLanes);
-#ifndef VARIANT
-#define VARIANT 0
-#endif
 
 // e2m1's magnitudes, doubled.
 constexpr uint32_t kSmallMagnitudes = 0x03020100;
@@ -96,42 +93,29 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 4)
   const int task = block * blockDim.z + threadIdx.z;
   const int first_row = task / 8 * 128 + task % 8 * 4 + group;
 
-  const Reader::Place vector_place = Reader::At(p.b[0], batch, 0, lane);
+  const Reader::Place vector_place = Reader::At(p.b, batch, 0, lane);
   Reader::Place places[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     places[r] = Reader::At(p.a, batch, min(first_row + 32 * r, p.out.m - 1), lane);
   }
-  const int pieces = CeilDiv(p.k, Reader::kWidth) - lane;
+  const int pieces = CeilDiv(p.k, Reader::kWidth);
   const int stride = kLanes * blockDim.y;
   const auto load = [&](int first) {
     __builtin_assume(first % kLanes == 0);
+    const bool inside = first + lane < pieces;
     Turn turn;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) turn.rows[r] = Reader::Load(p.a, places[r], first, true);
-    turn.vector = Reader::Load(p.b[0], vector_place, first, true);
-#if VARIANT & 2
-    if (first + 2 * stride < pieces)
-      for (int r = 0; r < kRows; ++r) Reader::Prefetch(p.a, places[r], first + 2 * stride);
-#endif
+    for (int r = 0; r < kRows; ++r) turn.rows[r] = Reader::Load(p.a, places[r], first, inside);
+    turn.vector = Reader::Load(p.b, vector_place, first, inside);
     return turn;
   };
 
   // In a register of its own, which a constant would have to be moved into for every use.
   const uint32_t table = kSmallMagnitudes + threadIdx.x / 32;
   Sums sums;
-  int first = kLanes * threadIdx.y;
-  Turn even;
-  Turn odd;
-  if (first < pieces) even = load(first);
-#pragma unroll 1
-  for (; first < pieces; first += 2 * stride) {
-    if (first + stride < pieces) odd = load(first + stride);
-    sums.Add(even, table);
-    if (first + stride >= pieces) break;
-    if (first + 2 * stride < pieces) even = load(first + 2 * stride);
-    sums.Add(odd, table);
-  }
+  ForEachTurn<true>(kLanes * threadIdx.y, stride, pieces, load,
+                    [&](const Turn& turn) { sums.Add(turn, table); });
 
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
@@ -163,7 +147,7 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 4)
 void Gemv(Product product, int ways, cudaStream_t stream) {
   Output& out = product.out;
   if (out.n != 1) {
-    std::swap(product.a, product.b[0]);
+    std::swap(product.a, product.b);
     std::swap(out.m, out.n);
     out.codes.row_stride = out.codes.column_stride;
     out.alpha.row_stride = out.alpha.column_stride;

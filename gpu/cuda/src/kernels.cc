@@ -116,12 +116,14 @@ KernelInfo LaunchScheduled(const Problem& problem, void* out, Stream stream,
   const Product product = {operands,
                            static_cast<int>(problem.k),
                            RowsOf({&a, 1}, problem.a.format, scratch).front(),
-                           {b_rows.front(), b_rows.back()},
+                           b_rows.front(),
+                           b_rows.back().codes.data - b_rows.front().codes.data,
+                           b_rows.back().scales.data - b_rows.front().scales.data,
                            a_recipe != nullptr ? RuleOf(*a_recipe).value() : ScaleRule{},
                            output};
   if (schedule.family == kGemv) Gemv(product, schedule.ways, stream);
   if (schedule.family == kMma) MmaGemm(product, schedule.tile, schedule.ways, stream);
-  if (schedule.family == kWgmma) WgmmaFp4(product, schedule.tile.m, scratch);
+  if (schedule.family == kWgmma) WgmmaFp4(product, schedule.tile.m, schedule.ways, scratch);
   return info;
 }
 

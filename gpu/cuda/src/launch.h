@@ -29,7 +29,10 @@ struct Product {
   Operands operands = Operands::kNvfp4;
   int k = 0;
   Rows a;
-  Rows b[2];  // gate and up, or B twice; they have the same piece axes
+  Rows b;
+  // From B's codes and scales to those of `up`, which lie alike. Zero unless the GEMM is dual.
+  int64_t up_codes = 0;
+  int64_t up_scales = 0;
   ScaleRule rule;
   Output out;
 };
@@ -49,7 +52,7 @@ struct WarpTile {
   int n = 0;
 
   // Their partial sums must fit in shared memory, and their operands in registers.
-  constexpr int MaxWarps() const { return m * n <= 512 ? 16 : 8192 / (m * n); }
+  constexpr int MaxWarps() const { return m * n <= 1024 ? 8 : 4; }
   constexpr bool operator==(const WarpTile&) const = default;
 };
 inline constexpr WarpTile kSmallTile = {16, 16};
@@ -71,7 +74,8 @@ struct Dense {
 inline constexpr int kWgmmaTileN = 128;
 inline constexpr int kWgmmaFp4Tiles[] = {64, 128, 256};
 inline constexpr int kWgmmaF16Tiles[] = {64, 128, 192, 256};
-void WgmmaFp4(const Product& product, int tile_m, Scratch& scratch);
+// With 2 `ways`, the two warpgroups take turns along K on half as many columns.
+void WgmmaFp4(const Product& product, int tile_m, int ways, Scratch& scratch);
 // With `b_transposed`, B is K x N.
 void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Output& out,
               int tile_m, cudaStream_t stream);

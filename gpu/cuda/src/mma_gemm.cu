@@ -17,6 +17,13 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
   constexpr int kM = TileM / 8;  // fragments
   constexpr int kN = TileN / 16;
   extern __shared__ float4 partials[];
+#if VARIANT & 1
+  uint32_t touched = 0;
+#pragma unroll
+  for (int i = sizeof(Product) / 64; i >= 0; --i)
+    touched |= reinterpret_cast<const uint32_t*>(
+        &p)[min(16 * i, int(sizeof(Product) / 4) - 1) + threadIdx.x / 32];
+#endif
   const Output& out = p.out;
   const int lane = threadIdx.x % 32;
   const int ways = blockDim.y;
@@ -33,25 +40,27 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
   }
 #pragma unroll
   for (int i = 0; i < 2 * kN; ++i) {
-    const int row = RowOfB(out, tile.n + i / 2 * width + lane / 4, i % 2);
-    b_places[i] = B::At(p.b[i % 2], tile.batch, row, lane % 4);
+    b_places[i] = PlaceInB<B>(p, tile.batch, tile.n + i / 2 * width + lane / 4, i % 2, lane);
   }
 
   float4 sums[kN][kM] = {};
   const int pieces = CeilDiv(p.k, B::kWidth);
-#pragma unroll(B::kWidth == 8 ? 2 : 1)
-  for (int first = 4 * threadIdx.y; first < pieces; first += 4 * ways) {
-    const bool inside = first + lane % 4 < pieces;
-    typename B::Piece b[2 * kN];
+  struct Turn {
     typename A::Piece a[kM];
+    typename B::Piece b[2 * kN];
+  };
+  const auto load = [&](int first) {
+    const bool inside = first + lane % 4 < pieces;
+    Turn turn;
 #pragma unroll
-    for (int i = 0; i < 2 * kN; ++i) b[i] = B::Load(p.b[0], b_places[i], first, inside);
+    for (int i = 0; i < kM; ++i) turn.a[i] = A::Load(p.a, a_places[i], first, inside);
 #pragma unroll
-    for (int i = 0; i < kM; ++i) a[i] = A::Load(p.a, a_places[i], first, inside);
-    if (const int next = first + 4 * ways; next + lane % 4 < pieces) {
-#pragma unroll
-      for (int i = 0; i < 2 * kN; ++i) B::Prefetch(p.b[0], b_places[i], next);
-    }
+    for (int i = 0; i < 2 * kN; ++i) turn.b[i] = B::Load(p.b, b_places[i], first, inside);
+    return turn;
+  };
+  constexpr bool kRoomForTwo = sizeof(Turn) <= 224;
+  ForEachTurn<kRoomForTwo>(4 * threadIdx.y, 4 * ways, pieces, load, [&](const Turn& turn) {
+    const auto& [a, b] = turn;
     Scale a_scales[kM];
     Scale b_scales[2 * kN];
 #pragma unroll
@@ -71,17 +80,21 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
         for (int m = 0; m < kM; ++m) Mma<B::kBf16>(sums[n][m], upper, lower, narrow[m]);
       }
     }
-  }
+  });
 
   auto* shared = reinterpret_cast<float4(*)[kN * kM][32]>(partials) + threadIdx.z * ways;
 #pragma unroll
   for (int f = 0; f < kN * kM; ++f) shared[threadIdx.y][f][lane] = sums[f / kM][f % kM];
   __syncthreads();
+#if VARIANT & 1
+  if (touched == 0x12345 && p.k < 0) return;
+#endif
 #pragma unroll 1
   for (unsigned f = threadIdx.y; f < kN * kM; f += ways) {
     float total[4] = {};
-#pragma unroll 1
-    for (int way = 0; way < ways; ++way) {
+#pragma unroll
+    for (int way = 0; way < WarpTile{TileM, TileN}.MaxWarps(); ++way) {
+      if (way >= ways) continue;
       const float4 partial = shared[way][f][lane];
       total[0] += partial.x, total[1] += partial.y, total[2] += partial.z, total[3] += partial.w;
     }

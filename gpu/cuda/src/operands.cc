@@ -35,7 +35,8 @@ bool FitsStride(int64_t bytes) { return bytes <= std::numeric_limits<uint32_t>::
 // None unless all rows are aligned to `run_bytes`.
 std::optional<BitAxis> RowAxisOf(const Region& region, int64_t run_bytes) {
   const std::vector<Mode> modes = Simplified(region.placement.row);
-  if (modes.size() > BitAxis::kDigits) return std::nullopt;
+  // HalfReader reads only the first digit.
+  if (std::ssize(modes) > (region.item_bytes == 1 ? BitAxis::kDigits : 1)) return std::nullopt;
   BitAxis result;
   int shift = 0;
   for (size_t i = 0; i < modes.size(); ++i) {
@@ -86,10 +87,11 @@ std::optional<View> ViewOf(const Region& region, int64_t run_bytes) {
   return View{region.data, batch_stride, region.first_row, *row, *pieces};
 }
 
-Region RowMajorCopy(Region region, Scratch& scratch) {
+bool IsBroadcast(const Region& region) { return region.placement.batch_stride == 0; }
+
+Region RowMajorCopy(Region region, bool broadcast, Scratch& scratch) {
   const int64_t pitch =
       CeilDiv(int64_t{region.columns} * region.item_bytes, kPieceBytes) * kPieceBytes;
-  const bool broadcast = region.placement.batch_stride == 0;
   if (broadcast) region.batches = 1;
   auto* copy = scratch.Take<uint8_t>(pitch * region.rows * region.batches);
   Repack(region, copy, pitch, scratch.stream());
@@ -181,10 +183,12 @@ std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat
     for (size_t i = 0; i < rows.size(); ++i) {
       const std::optional<View> view = ViewOf(operands[i].*from, run_bytes);
       rows[i].*to = view.value_or(View{});
-      usable = usable && view && view->pieces == (rows[0].*to).pieces;
+      usable = usable && view && (operands[i].*from).placement == (operands[0].*from).placement;
     }
+    const bool broadcast = std::ranges::all_of(
+        operands, [&](const RawOperand& operand) { return IsBroadcast(operand.*from); });
     for (size_t i = 0; i < rows.size() && !usable; ++i) {
-      rows[i].*to = ViewOf(RowMajorCopy(operands[i].*from, scratch), run_bytes).value();
+      rows[i].*to = ViewOf(RowMajorCopy(operands[i].*from, broadcast, scratch), run_bytes).value();
     }
   };
   place(&RawOperand::codes, &Rows::codes, kPieceBytes);
@@ -207,7 +211,7 @@ std::optional<Dense> AsDense(const Region& region) {
 }
 
 Dense DenseCopy(const Region& region, Scratch& scratch) {
-  return AsDense(RowMajorCopy(region, scratch)).value();
+  return AsDense(RowMajorCopy(region, IsBroadcast(region), scratch)).value();
 }
 
 Region Transposed(Region region) {
@@ -241,6 +245,7 @@ Output OutputOf(const Problem& problem, const Epilogue& epilogue, const Window& 
           static_cast<int>(window.columns.count),
           codes,
           to.item_bytes,
+          to.item_bytes == 2 && !problem.dual() && !problem.alpha && !problem.bias,
           epilogue,
           FloatsOf(problem.branches.front().alpha, window),
           FloatsOf(problem.branches.back().alpha, window),

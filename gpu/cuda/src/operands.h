@@ -16,8 +16,8 @@ void RequireIndexable(const Problem& problem);
 // Some rows of an operand.
 RawOperand RawOf(const Operand& operand, Range batches, Range rows, int64_t k);
 
-// Each operand where it lies if lanes can read it there, or else a row-major copy. All of them get
-// the same piece axes.
+// Each operand where it lies if lanes can read it there, or else a row-major copy. They differ
+// only in their `data`.
 std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat& format,
                          Scratch& scratch);
 

@@ -4,7 +4,6 @@
 //   At(rows, batch, row, piece)       the lane's place: its piece of the first turn
 //   Load(rows, place, first, inside)  its piece of the turn that begins at `first`; zeros unless
 //                                     `inside`
-//   Prefetch(rows, place, first)      brings that into L2
 //   ScaleOf(piece, rule)              what Widen needs to know of the whole piece
 //   Widen(piece, scale, q)            its elements 4q to 4q + 3 as two pairs of 16-bit numbers,
 //                                     divided by 2^kShortfall
@@ -56,16 +55,27 @@ __device__ inline uint32_t WidenE8m0(uint32_t byte) {
 
 // ---- Readers
 
+// Loads are volatile, or the compiler would move those that are issued early down to their use.
 __device__ inline uint4 LoadWords(const uint8_t* from, bool inside) {
-  return inside ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
+  uint4 words = {};
+  if (inside) {
+    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+  }
+  return words;
+}
+
+template <int Bytes>
+__device__ uint32_t LoadBytes(const uint8_t* from, bool inside) {
+  uint32_t bytes = 0;
+  if (inside && Bytes == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(bytes) : "l"(from));
+  if (inside && Bytes == 2) asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(bytes) : "l"(from));
+  return bytes;
 }
 
 __device__ inline uint32_t Word(const uint4& words, int j) {
   return j == 0 ? words.x : j == 1 ? words.y : j == 2 ? words.z : words.w;
-}
-
-__device__ inline void PrefetchLine(const uint8_t* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 // Two pairs, each in both halves of its word.
@@ -92,20 +102,13 @@ struct Fp4Reader {
     return {rows.codes.At(batch, row, piece), rows.scales.At(batch, row, piece)};
   }
 
-  __device__ static Piece Load(const Rows& rows, const Place& place, int first, bool inside) {
-    const Place at = Advance(rows, place, first);
-    Piece piece = {LoadWords(at.codes, inside), 0};
-    if (inside) {
-      piece.scales =
-          kScales == 1 ? __ldg(at.scales) : __ldg(reinterpret_cast<const uint16_t*>(at.scales));
-    }
-    return piece;
+  __device__ static Place ToUp(const Product& p, const Place& place) {
+    return {place.codes + p.up_codes, place.scales + p.up_scales};
   }
 
-  __device__ static void Prefetch(const Rows& rows, const Place& place, int first) {
+  __device__ static Piece Load(const Rows& rows, const Place& place, int first, bool inside) {
     const Place at = Advance(rows, place, first);
-    PrefetchLine(at.codes);
-    PrefetchLine(at.scales);
+    return {LoadWords(at.codes, inside), LoadBytes<kScales>(at.scales, inside)};
   }
 
   // Of the first or the second 16 elements.
@@ -136,7 +139,6 @@ struct Fp4Reader {
     return {pair(q % 2 * 2), pair(q % 2 * 2 + 1)};
   }
 
- private:
   __device__ static Place Advance(const Rows& rows, const Place& place, uint32_t first) {
     __builtin_assume(first % 4 == 0);
     return {place.codes + rows.codes.pieces.Offset(first),
@@ -161,8 +163,13 @@ struct HalfReader {
   };
 
   __device__ static Place At(const Rows& rows, int batch, int row, uint32_t piece) {
-    return rows.codes.At(batch, row, 0) + 2 * Width * piece;
+    const View& view = rows.codes;
+    return view.data + batch * view.batch_stride +
+           uint64_t{view.row.digits[0].stride} * static_cast<uint32_t>(view.first_row + row) +
+           2 * Width * piece;
   }
+
+  __device__ static Place ToUp(const Product& p, Place place) { return place + p.up_codes; }
 
   __device__ static Piece Load(const Rows&, Place place, uint32_t first, bool inside) {
     Piece piece;
@@ -172,8 +179,6 @@ struct HalfReader {
     }
     return piece;
   }
-
-  __device__ static void Prefetch(const Rows&, Place, int) {}
 };
 
 struct F16Reader : HalfReader<8> {
@@ -215,6 +220,34 @@ struct QuantizingReader : HalfReader<32> {
     return {pair(piece[2 * q]), pair(piece[2 * q + 1])};
   }
 };
+
+// Calls use(load(first)) for `first` = begin, begin + stride, ... below `end`. With `Early`, each
+// load is under way while the one before it is used.
+template <bool Early, typename Load, typename Use>
+__device__ void ForEachTurn(int begin, int stride, int end, Load load, Use use) {
+  if constexpr (Early) {
+    if (begin >= end) return;
+    auto next = load(begin);
+#pragma unroll 1
+    for (int first = begin; first < end; first += stride) {
+      const auto now = next;
+      if (first + stride < end) next = load(first + stride);
+      use(now);
+    }
+  } else {
+#pragma unroll 1
+    for (int first = begin; first < end; first += stride) use(load(first));
+  }
+}
+
+// The place in B of half `h` of a fragment whose lane has the column `n`. Beyond the edge it
+// repeats the last row, and the result is dropped.
+template <typename Reader>
+__device__ auto PlaceInB(const Product& p, int batch, int n, int h, int lane) {
+  const int row = min(p.out.epilogue.dual ? n : n + 8 * h, p.out.n - 1);
+  const auto place = Reader::At(p.b, batch, row, lane % 4);
+  return h == 0 ? place : Reader::ToUp(p, place);
+}
 
 // The true values of a widened pair, times 2^Extra.
 template <typename Reader, int Extra = 0>

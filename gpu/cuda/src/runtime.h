@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace fpemu::cuda {
@@ -48,8 +49,8 @@ class Scratch {
 };
 
 template <typename T>
-constexpr T CeilDiv(T count, int64_t size) {
-  return static_cast<T>((count + size - 1) / size);
+constexpr T CeilDiv(T count, std::type_identity_t<T> size) {
+  return (count + size - 1) / size;
 }
 
 // As the size of a grid. Fails if it is too large for one.

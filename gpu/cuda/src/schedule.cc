@@ -25,10 +25,6 @@ bool SuitsWgmma(const Problem& problem, Operands operands, const Card& card) {
   return card.capability == 90 && !(operands == Operands::kF16 && problem.dual());
 }
 
-std::span<const int> WgmmaTiles(Operands operands) {
-  return operands == Operands::kF16 ? std::span<const int>(kWgmmaF16Tiles) : kWgmmaFp4Tiles;
-}
-
 // The power of two that brings `tasks` warps up to `wanted`, without leaving a warp idle.
 int Ways(int64_t tasks, int64_t wanted, int64_t turns, int most) {
   const int64_t ways = std::min({CeilDiv(wanted, tasks), turns, int64_t{most}});
@@ -58,13 +54,24 @@ Schedule MmaSchedule(const Problem& problem, Operands operands, const Card& card
                CeilDiv(problem.k, 4 * LaneWidth(operands)), tile.MaxWarps())};
 }
 
-// The tile with the least work for the busiest multiprocessor.
+std::vector<Schedule> WgmmaSchedules(Operands operands) {
+  std::vector<Schedule> all;
+  const bool f16 = operands == Operands::kF16;
+  for (const int m : f16 ? std::span<const int>(kWgmmaF16Tiles) : kWgmmaFp4Tiles) {
+    for (int ways = 1; ways <= (f16 ? 1 : 2); ++ways) {
+      all.push_back({kWgmma, {m, kWgmmaTileN / ways}, ways});
+    }
+  }
+  return all;
+}
+
+// The one with the least work for the busiest multiprocessor.
 Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& card) {
   constexpr int kRowsThatBCosts = 40;
-  const auto cost = [&](int m) {
-    return CeilDiv(Tiles(problem, m, kWgmmaTileN), card.multiprocessors) * (m + kRowsThatBCosts);
-  };
-  return {kWgmma, {std::ranges::min(WgmmaTiles(operands), {}, cost), kWgmmaTileN}};
+  return std::ranges::min(WgmmaSchedules(operands), {}, [&](const Schedule& schedule) {
+    const auto [m, n] = schedule.tile;
+    return CeilDiv(Tiles(problem, m, n), card.multiprocessors) * (m + kRowsThatBCosts) * n;
+  });
 }
 
 }  // namespace
@@ -90,15 +97,14 @@ std::vector<Schedule> AllSchedules(const Problem& problem, Operands operands, co
     for (int ways = 1; ways <= tile.MaxWarps(); ways *= 2) all.push_back({kMma, tile, ways});
   }
   if (!SuitsWgmma(problem, operands, card)) return all;
-  for (const int m : WgmmaTiles(operands)) all.push_back({kWgmma, {m, kWgmmaTileN}});
+  for (const Schedule& schedule : WgmmaSchedules(operands)) all.push_back(schedule);
   return all;
 }
 
 std::string NameOf(const Schedule& schedule) {
   const auto [family, tile, ways] = schedule;
   if (family == kGemv) return fmt::format("gemv by {}", ways);
-  if (family == kWgmma) return fmt::format("wgmma {}x{}", tile.m, tile.n);
-  return fmt::format("mma {}x{} by {}", tile.m, tile.n, ways);
+  return fmt::format("{} {}x{} by {}", family == kWgmma ? "wgmma" : "mma", tile.m, tile.n, ways);
 }
 
 std::string_view MmaUnit(int capability) {

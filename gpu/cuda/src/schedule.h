@@ -14,8 +14,8 @@ struct Schedule {
   enum class Family : uint8_t { kGemv, kMma, kWgmma };
 
   Family family = Family::kMma;
-  WarpTile tile;  // for wgmma, only `m` counts
-  int ways = 1;   // warps that share one output
+  WarpTile tile;
+  int ways = 1;  // warps that share one output
 };
 
 // Fails unless some kernel can run the problem.

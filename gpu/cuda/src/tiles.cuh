@@ -77,12 +77,6 @@ class Tiling {
 // the gate and its last 8 from `up`, so that one thread ends with both sums of an output.
 constexpr int FragmentWidth(const Output& out) { return out.epilogue.dual ? 8 : 16; }
 
-// The row of B for half `h` of a fragment whose lane has the column `n`. Beyond the edge it repeats
-// the last row, and the result is dropped.
-__device__ inline int RowOfB(const Output& out, int n, int h) {
-  return min(out.epilogue.dual ? n : n + 8 * h, out.n - 1);
-}
-
 template <bool Bf16>
 __device__ uint32_t CastPair(float low, float high) {
   uint32_t pair;
@@ -145,7 +139,10 @@ __device__ void ApplyGates(const Output& out, const Corner& corner, float (&valu
   }
 #pragma unroll
   for (int i = 0; i < N; i += i % 2 * 2 + 1) {
-    values[i] = values[i] / (1 + powers[i]) * ClampedUp(activation, alpha2[i] * values[i + 2]);
+    // The same quotient, but dividing by infinity would take the whole warp down a slow path.
+    const bool infinite = isinf(powers[i]);
+    const float quotient = values[i] / (infinite ? 1 : 1 + powers[i]) * (infinite ? 0.0F : 1.0F);
+    values[i] = quotient * ClampedUp(activation, alpha2[i] * values[i + 2]);
   }
 }
 
@@ -154,13 +151,20 @@ __device__ void ApplyGates(const Output& out, const Corner& corner, float (&valu
 template <int N>
 __device__ void StoreSums(const Output& out, int batch, int m, int n, float (&values)[N]) {
   Corner corner = {batch, m, n, out.m - m, out.n - n};
+  if (out.bare_halves) {
+    const bool bf16 = out.epilogue.output.mantissa_bits == 7;
+    corner.ForEach<N, uint16_t>(out.codes, [&](int i, uint16_t& item) {
+      item = bf16 ? CastPair<true>(values[i], 0) : CastPair<false>(values[i], 0);
+    });
+    return;
+  }
   if constexpr (N > 1) {
-    if (__builtin_expect(out.epilogue.dual, false)) {
+    if (out.epilogue.dual) {
       corner.columns = min(corner.columns, 1);
       ApplyGates(out, corner, values);
     }
   }
-  if (__builtin_expect(out.alpha.data != nullptr || out.bias.data != nullptr, false)) {
+  if (out.alpha.data != nullptr || out.bias.data != nullptr) {
     float alpha[N];
     float bias[N];
     corner.Read(out.alpha, 1, alpha);

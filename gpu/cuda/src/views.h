@@ -36,7 +36,6 @@ struct PieceAxis {
     return piece % 2 * strides[0] + piece / 2 % 2 * strides[1] + piece / 4 % 2 * strides[2] +
            piece / 8 * strides[3];
   }
-  constexpr bool operator==(const PieceAxis&) const = default;
 };
 
 struct View {
@@ -92,6 +91,7 @@ struct Output {
   int n = 0;
   Strided<void> codes;
   int item_bytes = 4;
+  bool bare_halves = false;  // 16-bit items, and no epilogue but the cast
   Epilogue epilogue;
   // Null where the problem has none.
   Strided<const float> alpha1, alpha2, alpha, bias;

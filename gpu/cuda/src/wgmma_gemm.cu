@@ -11,9 +11,6 @@
 #include "rows.cuh"
 #include "tiles.cuh"
 
-#ifndef VARIANT
-#define VARIANT 0
-#endif
 namespace fpemu::cuda {
 namespace {
 
@@ -29,6 +26,7 @@ struct Arguments {
   int a_batch_step;   // 0 to broadcast
   int b_batch_step;
   int stages;  // along K
+  int ways;
   Tiling tiling;
   Product product;
 };
@@ -36,7 +34,7 @@ struct Arguments {
 __device__ uint64_t Swizzled(uint32_t address) { return Describe(address, 8 * kRowBytes, true); }
 
 // ---- Sides. A stage is four instructions, each with its Prepare and its Multiply. The loop takes
-// kPhases stages at a time, from `stage` on, so `phase` is known at compile time.
+// kPhases stages at a time, so `phase` is known at compile time.
 
 // B in 16 bits, copied into the stage behind A.
 template <bool Transposed>
@@ -46,9 +44,11 @@ struct SharedSide {
   static constexpr bool kStepwise = false;
   static constexpr bool kTransposed = Transposed;
 
-  __device__ SharedSide(const Product&, const Tile&, int) {}
+  struct Queue {};
+
+  __device__ SharedSide(const Product&, const Tile&, int, int, Queue&) {}
   template <int I>
-  __device__ void Prepare(int, int) {}
+  __device__ void Prepare(int) {}
 
   template <int I, int N>
   __device__ void Multiply(float (&d)[N], int, uint32_t b, uint64_t a) const {
@@ -67,64 +67,117 @@ struct StepwiseSide : SharedSide<false> {
   }
 };
 
-// B in FP4: loaded two turns early, and widened in registers while the tensor cores work.
+// B in FP4, widened in registers while the tensor cores work. Each thread copies its own pieces
+// some turns early into a queue in shared memory, so they need neither registers nor barriers
+// meanwhile.
 template <typename Reader>
 class RegisterSide {
  public:
   static constexpr int kBytes = 0;
-  static constexpr int kPhases = 4;  // two turns of a quad's four pieces
+  static constexpr int kPhases = 2;  // one turn of a quad's four pieces
   static constexpr bool kStepwise = false;
+  static constexpr int kTurns = 4;
 
-  __device__ RegisterSide(const Product& p, const Tile& warp_tile, int lane)
-      : rows_(p.b[0]), pieces_(CeilDiv(p.k, Reader::kWidth) - lane % 4) {
+  struct Queue {
+    uint4 codes[kTurns][2][32 * kMathWarps];
+    uint32_t scales[kTurns][2][32 * kMathWarps];  // the aligned words that hold them
+  };
+
+  __device__ RegisterSide(const Product& p, const Tile& warp_tile, int way, int ways, Queue& queue)
+      : rows_(p.b),
+        queue_(queue),
+        pieces_(CeilDiv(p.k, Reader::kWidth) - threadIdx.x % 4),
+        first_(4 * way),
+        stride_(4 * ways) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int row = RowOfB(p.out, warp_tile.n + lane / 4, h);
-      places_[h] = Reader::At(p.b[h], warp_tile.batch, row, lane % 4);
+      places_[h] = PlaceInB<Reader>(p, warp_tile.batch, warp_tile.n + threadIdx.x % 32 / 4, h,
+                                    threadIdx.x % 32);
     }
-    Load(0, 0);
-    Load(1, 4);
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns - 1; ++turn) Enqueue(turn, first_ + turn * stride_);
+    Dequeue();
   }
 
+  __device__ ~RegisterSide() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
   template <int I>
-  __device__ void Prepare(int stage, int phase) {
-    const int turn = phase / 2;
-    const int q = phase % 2 * 4 + I;
-    uint32_t(&fragment)[4] = fragments_[phase % 2][I];
+  __device__ void Prepare(int phase) {
+    const int q = 4 * phase + I;
+    uint32_t(&fragment)[4] = fragments_[phase][I];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (q == 0) scales_[h] = Reader::ScaleOf(pieces_of_[turn][h]);
-      const uint2 pairs = Reader::Widen(pieces_of_[turn][h], scales_[h], q);
+      if (q == 0) scales_[h] = Reader::ScaleOf(now_[h]);
+      const uint2 pairs = Reader::Widen(now_[h], scales_[h], q);
       fragment[h] = pairs.x;
       fragment[h + 2] = pairs.y;
     }
 #pragma unroll
     for (uint32_t& pair : fragment) asm volatile("" : "+r"(pair));  // ready before the fence
-    if (q == 7) Load(turn, stage / kPhases * 8 + 8 + 4 * turn);
+    if (q == 7) Dequeue();
   }
 
   template <int I, int N>
   __device__ void Multiply(float (&d)[N], int phase, uint32_t, uint64_t a) const {
-    Wgmma<2 * N>::template Bf16<true>(d, fragments_[phase % 2][I], a);
+    Wgmma<2 * N>::template Bf16<true>(d, fragments_[phase][I], a);
   }
 
  private:
-  __device__ void Load(int turn, int first) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      pieces_of_[turn][h] = Reader::Load(rows_, places_[h], first, first < pieces_);
-#if VARIANT & 2
-      if (first + 8 < pieces_) Reader::Prefetch(rows_, places_[h], first + 8);
-#endif
+  // Copies `bytes` of Size bytes, and fills the rest with zeros.
+  template <int Size>
+  __device__ static void Copy(void* to, const uint8_t* from, int bytes) {
+    if constexpr (Size == 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                   "l"(from), "r"(bytes)
+                   : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(to)),
+                   "l"(from), "r"(bytes)
+                   : "memory");
     }
   }
 
+  __device__ static int Misalignment(const uint8_t* address) {
+    return reinterpret_cast<uintptr_t>(address) % 4;
+  }
+
+  __device__ void Enqueue(unsigned slot, int first) {
+    const bool inside = first < pieces_;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto [codes, scales] = Reader::Advance(rows_, places_[h], first);
+      const int skipped = Misalignment(scales);
+      Copy<16>(&queue_.codes[slot][h][threadIdx.x], codes, inside ? 16 : 0);
+      Copy<4>(&queue_.scales[slot][h][threadIdx.x], scales - skipped,
+              inside ? skipped + Reader::kScales : 0);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  // Takes the pieces of the turn `first_`, and refills the slot of the turn before it.
+  __device__ void Dequeue() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kTurns - 2) : "memory");
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int skipped = Misalignment(Reader::Advance(rows_, places_[h], first_).scales);
+      now_[h] = {queue_.codes[slot_][h][threadIdx.x],
+                 queue_.scales[slot_][h][threadIdx.x] >> (8 * skipped)};
+    }
+    Enqueue((slot_ + kTurns - 1) % kTurns, first_ + (kTurns - 1) * stride_);
+    slot_ = (slot_ + 1) % kTurns;
+    first_ += stride_;
+  }
+
   const Rows& rows_;
+  Queue& queue_;
   int pieces_;
-  typename Reader::Place places_[2];
-  typename Reader::Piece pieces_of_[2][2];  // a turn, and a half of the fragment
+  int first_;
+  int stride_;
+  unsigned slot_ = 0;
+  typename Reader::Place places_[2];  // of the halves of a fragment
+  typename Reader::Piece now_[2];
   Scale scales_[2];
-  uint32_t fragments_[2][4][4];  // a stage's stay untouched while the next are made
+  uint32_t fragments_[kPhases][4][4];  // a stage's stay untouched while the next are made
 };
 
 // ---- The kernel
@@ -132,10 +185,12 @@ class RegisterSide {
 template <typename Side, int TileM>
 struct Shared {
   static constexpr int kStageBytes = TileM * kRowBytes + Side::kBytes;
-  static constexpr int kStages = std::min(8, 208 * 1024 / kStageBytes);
+  // With two ways, a multiple of 4: then each slot always serves the same warpgroup.
+  static constexpr int kStages = std::min(8, (Side::kBytes == 0 ? 128 : 208) * 1024 / kStageBytes);
 
   uint8_t stages[kStages][kStageBytes];
   float4 exits[kMathWarps][4][32];
+  typename Side::Queue queue;
   uint64_t full[kStages];
   uint64_t empty[kStages];
 };
@@ -145,9 +200,10 @@ struct Ring {
   int slot = 0;
   uint32_t parity = 0;
 
-  __device__ void Advance() {
-    if (++slot < Stages) return;
-    slot = 0;
+  __device__ void Advance(int count = 1) {
+    slot += count;
+    if (slot < Stages) return;
+    slot -= Stages;
     parity ^= 1;
   }
 };
@@ -182,8 +238,7 @@ __device__ void Produce(const Arguments& args, Shared<Side, TileM>& shared) {
 // Whether a warp's 16 columns are bare sums that can be stored 16 bytes at a time.
 __device__ bool StoresWhole(const Output& out, const Tile& tile) {
   const Strided<void>& to = out.codes;
-  return out.item_bytes == 2 && !out.epilogue.dual && !out.alpha.data && !out.bias.data &&
-         tile.n + 16 <= out.n && to.column_stride == 1 &&
+  return out.bare_halves && tile.n + 16 <= out.n && to.column_stride == 1 &&
          (reinterpret_cast<uintptr_t>(to.data) / 2 | to.row_stride | to.batch_stride) % 8 == 0;
 }
 
@@ -238,42 +293,57 @@ __device__ void StoreAny(const Output& out, const Tile& tile, int lane, const fl
   __syncwarp();
 }
 
+// Adds the sums of each warp of the second warpgroup to those of its partner in the first.
+template <int N>
+__device__ void AddWays(float (&sums)[N], int warp, int lane, float4 (&exit)[4][32]) {
+  const auto meet = [&] { asm volatile("bar.sync %0, 64;" ::"r"(1 + warp % 4) : "memory"); };
+#pragma unroll
+  for (int first = 0; first < N; first += 16) {
+    float* some = sums + first;
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      if (warp >= 4) exit[i / 4][lane] = {some[i], some[i + 1], some[i + 2], some[i + 3]};
+    }
+    meet();
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      const float4 other = exit[i / 4][lane];
+      some[i] += other.x, some[i + 1] += other.y, some[i + 2] += other.z, some[i + 3] += other.w;
+    }
+    meet();
+  }
+}
+
 template <typename Side, int TileM>
 __device__ void Consume(const Arguments& args, Shared<Side, TileM>& shared, int warp, int lane) {
   const Output& out = args.product.out;
   const auto release = [&](int slot) {
     if (lane == 0) Arrive(SharedAddress(&shared.empty[slot]));
   };
-  Ring<Shared<Side, TileM>::kStages> ring;
+  const int ways = Side::kBytes == 0 ? args.ways : 1;
+  const int way = ways == 1 ? 0 : warp / 4;
+  Ring<Shared<Side, TileM>::kStages> ring = {way * Side::kPhases};
   for (unsigned index = blockIdx.x; index < args.tiling.count; index += gridDim.x) {
     Tile tile = args.tiling[index];
-    tile.n += warp * FragmentWidth(out);
-    Side side(args.product, tile, lane);
+    tile.n += (warp - 4 * way) * FragmentWidth(out);
+    Side side(args.product, tile, way, ways, shared.queue);
     float sums[TileM / 2] = {};
     float step[TileM / 2];
     auto& d = Side::kStepwise ? step : sums;
     int running = -1;  // the slot that the tensor cores may still be reading
 #pragma unroll 1
-    for (int stage = 0; stage < args.stages; stage += Side::kPhases) {
+    for (int stage = 0; stage < args.stages; stage += ways * Side::kPhases) {
 #pragma unroll
       for (int phase = 0; phase < Side::kPhases; ++phase, ring.Advance()) {
         const uint32_t a = SharedAddress(shared.stages[ring.slot]);
         const uint32_t b = a + (TileM + warp / 4 * kGroupRows) * kRowBytes;
-#if VARIANT & 1
-        side.template Prepare<0>(stage, phase);
-        side.template Prepare<1>(stage, phase);
-        side.template Prepare<2>(stage, phase);
-        side.template Prepare<3>(stage, phase);
-#endif
         const auto instruction = [&]<int I>(std::integral_constant<int, I>) {
-#if !(VARIANT & 1)
-          side.template Prepare<I>(stage, phase);
-#endif
+          side.template Prepare<I>(phase);
           if (I == 0) {
             Wait(SharedAddress(&shared.full[ring.slot]), ring.parity);
             Pin(d);
           }
-          if (I == 0 || (Side::kBytes == 0 && !(VARIANT & 1))) WgmmaFence();
+          if (I == 0 || Side::kBytes == 0) WgmmaFence();
           side.template Multiply<I>(d, phase, b, Swizzled(a) + 2 * I);
         };
         instruction(std::integral_constant<int, 0>());
@@ -292,12 +362,15 @@ __device__ void Consume(const Arguments& args, Shared<Side, TileM>& shared, int 
           running = ring.slot;
         }
       }
+      if (ways == 2) ring.Advance(Side::kPhases);
     }
     if constexpr (!Side::kStepwise) {
       WgmmaWait<0>();
       Pin(d);
       release(running);
     }
+    if (ways == 2) AddWays(sums, warp, lane, shared.exits[warp | 4]);
+    if (way == 1) continue;
     if (StoresWhole(out, tile)) {
       StoreWhole(out, tile, lane, sums, reinterpret_cast<uint4*>(shared.exits[warp]));
     } else {
@@ -312,7 +385,8 @@ __global__ void __launch_bounds__(kThreads, 1) WgmmaKernel(const __grid_constant
   auto& shared = *reinterpret_cast<Shared<Side, TileM>*>(memory);
   if (threadIdx.x < shared.kStages) {
     InitBarrier(SharedAddress(&shared.full[threadIdx.x]), 1);
-    InitBarrier(SharedAddress(&shared.empty[threadIdx.x]), kMathWarps);
+    InitBarrier(SharedAddress(&shared.empty[threadIdx.x]),
+                args.ways == 1 ? kMathWarps : kMathWarps / 2);
     FenceAsyncProxy();
   }
   __syncthreads();
@@ -329,17 +403,15 @@ __global__ void __launch_bounds__(kThreads, 1) WgmmaKernel(const __grid_constant
 // Writes A in bf16, in the order in which RegisterSide gives B to the tensor cores. A quad takes
 // four pieces of a row, and transposes their pairs. 2^Extra makes up for B's shortfall.
 template <typename Reader, int Extra>
-__global__ void __launch_bounds__(128)
-    WidenKernel(const __grid_constant__ Product p, uint4* to, int quads_per_row) {
+__global__ void __launch_bounds__(128) WidenKernel(const __grid_constant__ Product p, uint4* to,
+                                                   int quads_per_row, const Tiling tiling) {
   __shared__ uint4 quads[32][17];
   asm volatile("griddepcontrol.launch_dependents;");
-  const int64_t count = int64_t{p.out.batches} * p.out.m * quads_per_row;
-  const int64_t first_quad = blockIdx.x * int64_t{32};
-  const int64_t quad = min(first_quad + threadIdx.x / 4, count - 1);
-  const int64_t line = quad / quads_per_row;
-  const int first = 4 * static_cast<int>(quad % quads_per_row);
+  const Tile tile = tiling[blockIdx.x];  // 8 rows of 4 quads
+  const int first = 4 * (tile.n + threadIdx.x / 4 % 4);
   const int own = threadIdx.x % 4;
-  const auto piece = Reader::Load(p.a, Reader::At(p.a, line / p.out.m, line % p.out.m, own), first,
+  const int row = min(tile.m + static_cast<int>(threadIdx.x / 16), p.out.m - 1);
+  const auto piece = Reader::Load(p.a, Reader::At(p.a, tile.batch, row, own), first,
                                   first + own < CeilDiv(p.k, Reader::kWidth));
   const Scale scale = Reader::ScaleOf(piece, p.rule);
 #pragma unroll
@@ -349,8 +421,14 @@ __global__ void __launch_bounds__(128)
     reinterpret_cast<uint32_t*>(&quads[threadIdx.x / 4][2 * q + 1])[own] = pairs.y;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < 32 * 16 && first_quad + i / 16 < count; i += 128) {
-    to[first_quad * 16 + i] = quads[i / 16][i % 16];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int local = 8 * i + threadIdx.x / 16;
+    const int m = tile.m + local / 4;
+    const int quad = tile.n + local % 4;
+    if (m >= p.out.m || quad >= quads_per_row) continue;
+    const int64_t line = int64_t{tile.batch} * p.out.m + m;
+    to[(line * quads_per_row + quad) * 16 + threadIdx.x % 16] = quads[local][threadIdx.x % 16];
   }
 }
 
@@ -383,13 +461,15 @@ CUtensorMap MapOf(const Dense& matrix, int batches, int rows, int columns, int b
 
 // `k` is that of `a`, which for FP4 is padded.
 template <typename Side, int TileM>
-void Launch(const Product& product, const Dense& a, const Dense& b, int k, cudaStream_t stream) {
+void Launch(const Product& product, const Dense& a, const Dense& b, int k, int ways,
+            cudaStream_t stream) {
   const Output& out = product.out;
   Arguments args = {.a_map = MapOf(a, out.batches, out.m, k, TileM),
                     .a_batch_step = a.batch_stride != 0,
                     .b_batch_step = b.batch_stride != 0,
-                    .stages = CeilDiv(k, kDepth * Side::kPhases) * Side::kPhases,
-                    .tiling = Tiling(out, TileM, kMathWarps * FragmentWidth(out)),
+                    .stages = CeilDiv(k, kDepth * Side::kPhases * ways) * Side::kPhases * ways,
+                    .ways = ways,
+                    .tiling = Tiling(out, TileM, kMathWarps / ways * FragmentWidth(out)),
                     .product = product};
   if constexpr (Side::kBytes != 0) {
     args.b_map = MapOf(b, out.batches, Side::kTransposed ? k : out.n, Side::kTransposed ? out.n : k,
@@ -413,45 +493,46 @@ void Launch(const Product& product, const Dense& a, const Dense& b, int k, cudaS
 }
 
 template <typename Side, const auto& Tiles>
-void LaunchTile(int tile_m, const Product& product, const Dense& a, const Dense& b, int k,
+void LaunchTile(int tile_m, int ways, const Product& product, const Dense& a, const Dense& b, int k,
                 cudaStream_t stream) {
   [&]<size_t... I>(std::index_sequence<I...>) {
-    ((tile_m == Tiles[I] ? Launch<Side, Tiles[I]>(product, a, b, k, stream) : void()), ...);
+    ((tile_m == Tiles[I] ? Launch<Side, Tiles[I]>(product, a, b, k, ways, stream) : void()), ...);
   }
   (std::make_index_sequence<std::size(Tiles)>());
 }
 
 template <typename A, typename B>
-void LaunchFp4(const Product& product, int tile_m, Scratch& scratch) {
+void LaunchFp4(const Product& product, int tile_m, int ways, Scratch& scratch) {
   const int quads_per_row = CeilDiv(product.k, 4 * A::kWidth);
   const int64_t quads = int64_t{product.out.batches} * product.out.m * quads_per_row;
   uint4* wide = scratch.Take<uint4>(16 * quads);
+  const Tiling tiling({product.out.batches, product.out.m, quads_per_row}, 8, 4);
   WidenKernel<A, B::kShortfall>
-      <<<Blocks(CeilDiv(quads, 32)), 128, 0, scratch.stream()>>>(product, wide, quads_per_row);
+      <<<tiling.count, 128, 0, scratch.stream()>>>(product, wide, quads_per_row, tiling);
   Check(cudaGetLastError(), "widening A");
   const int k = quads_per_row * 4 * A::kWidth;
   const Dense a = {wide, int64_t{2} * k, int64_t{2} * k * product.out.m};
-  LaunchTile<RegisterSide<B>, kWgmmaFp4Tiles>(tile_m, product, a, {}, k, scratch.stream());
+  LaunchTile<RegisterSide<B>, kWgmmaFp4Tiles>(tile_m, ways, product, a, {}, k, scratch.stream());
 }
 
 }  // namespace
 
-void WgmmaFp4(const Product& product, int tile_m, Scratch& scratch) {
+void WgmmaFp4(const Product& product, int tile_m, int ways, Scratch& scratch) {
   (product.operands == Operands::kNvfp4 ? LaunchFp4<Nvfp4Reader, Nvfp4Reader>
    : product.operands == Operands::kMxfp4
        ? LaunchFp4<Mxfp4Reader, Mxfp4Reader>
-       : LaunchFp4<QuantizingReader, Mxfp4Reader>)(product, tile_m, scratch);
+       : LaunchFp4<QuantizingReader, Mxfp4Reader>)(product, tile_m, ways, scratch);
 }
 
 void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Output& out,
               int tile_m, cudaStream_t stream) {
   (b_transposed
        ? LaunchTile<SharedSide<true>, kWgmmaF16Tiles>
-       : LaunchTile<SharedSide<false>, kWgmmaF16Tiles>)(tile_m, {.out = out}, a, b, k, stream);
+       : LaunchTile<SharedSide<false>, kWgmmaF16Tiles>)(tile_m, 1, {.out = out}, a, b, k, stream);
 }
 
 void WgmmaStepwise(const Dense& a, const Dense& b, int k, const Output& out, cudaStream_t stream) {
-  Launch<StepwiseSide, 128>({.out = out}, a, b, k, stream);
+  Launch<StepwiseSide, 128>({.out = out}, a, b, k, 1, stream);
 }
 
 }  // namespace fpemu::cuda
