@@ -116,8 +116,9 @@ double CudaKernelMicroseconds(const Case& input) {
 
 // On Gaussian f32 operands of the problem's size.
 double BlasMicroseconds(const Problem& problem) {
-  const auto [m, n, k] = std::array<int, 3>{
-      static_cast<int>(problem.m), static_cast<int>(problem.n), static_cast<int>(problem.k)};
+  const auto m = static_cast<int>(problem.m);
+  const auto n = static_cast<int>(problem.n);
+  const auto k = static_cast<int>(problem.k);
   const Problem wide = cuda::Upload(
       Resolve(Generate({.m = m, .n = n, .k = k, .settings = Settings().Set("a_format", "f32")})));
   const auto floats = [](const Operand& operand) {
