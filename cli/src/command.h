@@ -50,6 +50,7 @@ struct Command {
 
 Command DriftCommand();
 Command ListCommand();
+Command RunCommand();
 std::vector<Command> CaseCommands();
 std::vector<Command> DeviceCommands();
 std::vector<Command> FormatCommands();

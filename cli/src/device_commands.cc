@@ -40,6 +40,7 @@ int RunSelfTest(const Arguments& arguments) {
 
 std::vector<Command> DeviceCommands() {
   return {
+      RunCommand(),
       {"selftest",
        "Check the card's own matrix instructions against the model",
        {{"--device", "DEVICE", "cuda (default), or cuda:N"},
