@@ -91,13 +91,7 @@ void ReadLine(const Matrix& matrix, const FloatFormat& format, const Task& task,
 class Job {
  public:
   Job(const Problem& problem, const Arithmetic& arithmetic)
-      : problem_(problem),
-        plan_(MakePlan(problem, arithmetic)),
-        kernel_(MakeKernel(plan_)),
-        a_reader_(problem.a, plan_.datapath.a, problem.k) {
-    for (const Branch& branch : problem.branches)
-      b_readers_.emplace_back(branch.b, plan_.datapath.b, problem.k);
-  }
+      : problem_(problem), plan_(MakePlan(problem, arithmetic)), kernel_(MakeKernel(plan_)) {}
 
   void Run(const Task& task, const Window& window, uint32_t* codes, Scratch& own,
            Scratch& for_kernel) const {
@@ -109,7 +103,7 @@ class Job {
       } else {
         std::fill_n(totals, task.size(), std::numeric_limits<float>::quiet_NaN());
       }
-      ReplaceNans(task, b_readers_[branch], totals);
+      ReplaceNans(task, problem_.branches[branch].b, totals);
       sums[branch] = sums[1] = totals;
     }
     Finish(task, sums, window, codes, own);
@@ -148,7 +142,7 @@ class Job {
   }
 
   // Has the reference compute each sum that is NaN, unless a NaN among its factors explains it.
-  void ReplaceNans(const Task& task, const RowReader& b_reader, float* totals) const {
+  void ReplaceNans(const Task& task, const Operand& b, float* totals) const {
     const int64_t stride = task.stride();
     std::vector<int64_t> rows;
     for (int64_t r = 0; r < task.down.count; ++r) {
@@ -157,6 +151,10 @@ class Job {
         nans += std::isnan(totals[r * stride + c]) ? 1 : 0;
       if (nans > 0) rows.push_back(r);
     }
+    if (rows.empty()) return;
+    // Made only here, since their tables cost more than a small product does.
+    const RowReader a_reader(problem_.a, plan_.datapath.a, problem_.k);
+    const RowReader b_reader(b, plan_.datapath.b, problem_.k);
     const auto read = [&](const RowReader& reader, int64_t row) {
       std::vector<Unpacked> factors = reader.Read(task.batch, row);
       if (std::ranges::count(factors, Kind::kNan, &Unpacked::kind) > 0) factors.clear();
@@ -169,7 +167,7 @@ class Job {
       std::vector<std::pair<int64_t, std::vector<Unpacked>>> held;
       for (size_t i = first; i < std::min(first + group, rows.size()); ++i) {
         held.emplace_back(rows[i],
-                          read(task.swapped ? b_reader : a_reader_, task.down.first + rows[i]));
+                          read(task.swapped ? b_reader : a_reader, task.down.first + rows[i]));
       }
       for (int64_t c = 0; c < task.across.count; ++c) {
         std::vector<Unpacked> column;
@@ -177,7 +175,7 @@ class Job {
           float& total = totals[r * stride + c];
           if (!std::isnan(total) || row.empty() || nan_column[c]) continue;
           if (column.empty())
-            column = read(task.swapped ? a_reader_ : b_reader, task.across.first + c);
+            column = read(task.swapped ? a_reader : b_reader, task.across.first + c);
           nan_column[c] = column.empty();
           if (column.empty()) continue;
           total = ReferenceSum(plan_.datapath, plan_.path, task.swapped ? column : row,
@@ -226,8 +224,6 @@ class Job {
   const Problem& problem_;
   Plan plan_;
   std::unique_ptr<Kernel> kernel_;
-  RowReader a_reader_;
-  std::vector<RowReader> b_readers_;
 };
 
 class CpuEngine : public Engine {
