@@ -65,7 +65,7 @@ Markup Frame(const PlotStyle& style, const Scale& y, double least_tick, const Ma
   for (const double tick : y.Ticks()) {
     if (tick < least_tick) continue;
     grid += Format(R"(<path d="M{0} {1:.1f}H{2}" stroke="#e2e8f0"/>)"
-                   R"(<text x="{3}" y="{1:.1f}" dy="4" text-anchor="end">{4:.4g}</text>)",
+                   R"(<text x="{3}" y="{1:.1f}" dy="4" text-anchor="end">{4:.5g}</text>)",
                    kLeft, y(tick), kWidth - 16, kLeft - 6, tick);
   }
   return Format(R"svg(<svg class="chart" viewBox="0 0 {0} {1}" role="img" aria-label="{4} by {3}">

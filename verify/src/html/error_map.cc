@@ -26,6 +26,26 @@ size_t ShadeOf(const ErrorMap::Cell& cell) {
   return 0;
 }
 
+// With cells joined along the shorter side until they are square, or few enough to be wide.
+ErrorMap Squared(const ErrorMap& map) {
+  constexpr int64_t kFew = 64;
+  int64_t down = 1;
+  int64_t across = 1;
+  while (map.cell_rows * down < map.cell_columns && map.rows > kFew * down) down *= 2;
+  while (map.cell_columns * across < map.cell_rows && map.columns > kFew * across) across *= 2;
+  ErrorMap joined = {map.cell_rows * down, map.cell_columns * across, (map.rows + down - 1) / down,
+                     (map.columns + across - 1) / across};
+  joined.cells.resize(joined.rows * joined.columns);
+  for (int64_t i = 0; i < std::ssize(map.cells); ++i) {
+    ErrorMap::Cell& cell =
+        joined.cells[i / map.columns / down * joined.columns + i % map.columns / across];
+    cell.outputs += map.cells[i].outputs;
+    cell.inexact += map.cells[i].inexact;
+    cell.out_of_bound += map.cells[i].out_of_bound;
+  }
+  return joined;
+}
+
 // One direction of the picture.
 struct Side {
   Side(int64_t size, int64_t cells, int64_t per_cell, int64_t pixels_per_cell)
@@ -96,12 +116,13 @@ Markup Grid(const Report& report, const Side& x, const Side& y) {
   Markup labels;
   std::string tiles;
   std::string batches;
-  for (int64_t column = 0, free = 0; column < report.n; column += x.tile) {
+  int64_t labelled = x.tile;
+  while (x.Pixel(labelled) < 48) labelled *= 2;
+  for (int64_t column = 0; column < report.n; column += x.tile) {
     const int64_t at = x.Pixel(column);
     if (column > 0) tiles += fmt::format("M{}.5 0v{}", at, y.pixels);
-    if (at < free) continue;
+    if (column % labelled != 0) continue;
     labels += Format(R"(<text x="{}" y="-7" text-anchor="middle">{}</text>)", at, column);
-    free = at + 56;
   }
   // Tiles start afresh in each batch. Where batches are too thin for lines, only some get one.
   int64_t batch_step = 1;
@@ -124,7 +145,7 @@ Markup Grid(const Report& report, const Side& x, const Side& y) {
 }  // namespace
 
 Markup ErrorMapSection(const Report& report) {
-  const ErrorMap& map = report.map;
+  const ErrorMap map = Squared(report.map);
   if (map.cells.empty()) return {};
   // Cells keep their proportions, unless that makes a side too thin to see or too long to fit.
   const double scale =
@@ -154,11 +175,12 @@ Markup ErrorMapSection(const Report& report) {
           ? "Each cell is one output."
           : fmt::format("Each cell holds {} × {} outputs and takes the colour of the worst.",
                         Grouped(map.cell_rows), Grouped(map.cell_columns));
-  return Section("Error map",
-                 fmt::format("Rows run down{} and columns across. {} Lines mark tiles of {} × {}.",
-                             report.batch > 1 ? ", batch after batch," : "", cell, Grouped(y.tile),
-                             Grouped(x.tile)),
-                 picture);
+  return Section(
+      "Error map",
+      fmt::format("Rows run down{} and columns across. {} Lines mark tiles of {} × {}.",
+                  report.batch > 1 ? ", batch after batch," : "", cell,
+                  Grouped(std::min(y.tile, report.m)), Grouped(std::min(x.tile, report.n))),
+      picture);
 }
 
 }  // namespace fpemu::html

@@ -74,7 +74,7 @@ Markup Figures(const Report& report) {
   const Drift& drift = report.drift;
   Markup figures = Figure(Percent(static_cast<double>(drift.equal) / report.outputs),
                           "have the exact result's bits");
-  figures += Figure(fmt::format("{:.3g}", drift.max_error), "largest error");
+  figures += Figure(fmt::format("{:.3g}", drift.max_error), "largest finite error");
   figures += Figure(fmt::format("{:.3g}", drift.rms_error), "RMS error");
   figures += Figure(fmt::format("{:+.3g}", drift.bias), "mean error");
   figures += Figure(fmt::format("{:.4g}", drift.rms_exact), "RMS of the exact result");

@@ -121,6 +121,17 @@ def test_each_lone_bad_output_among_16_million_is_drawn(fpemu):
     assert {tuple(cell) for cell in cells if cell[0] < 256} == {(0, 0), (64, 128), (255, 255)}
 
 
+@pytest.mark.parametrize("shape", [(250, 3001), (3001, 250)])
+def test_the_last_output_of_a_long_map_is_drawn(fpemu, shape):
+    case = small_integers(*shape)
+    case["out"][-1, -1] = np.nan
+    save_file(case, "case.st")
+    fpemu("verify", "case.st", "--html", "r.html", status=1)
+    # The legend's swatch is the last 11 rows of that colour.
+    rows = pixels_of("r.html", SOME_BAD)[:, 0]
+    assert rows.max() - rows.min() > 11
+
+
 def test_a_right_kernel_shows_no_red(fpemu):
     save_file(small_integers(300, 1), "case.st")
     fpemu("verify", "case.st", "--html", "r.html")
