@@ -1,6 +1,6 @@
 """Times fpemu beside other programs: its quantizers beside torchao, and `convert` beside `cp`.
 
-Needs the packages of formats/tests/python/requirements.txt, and 13 GB of free disk for `convert`.
+Needs the packages of formats/tests/python/requirements.txt, and 9 GB of free disk for `convert`.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def compare_convert(build: Path) -> None:
             "compressed-tensors": (*convert, "compressed-tensors"),
         }
         best = dict.fromkeys(commands, float("inf"))
-        for name, command in list(commands.items()) * 3:
+        for name, command in list(commands.items()) * 2:
             shutil.rmtree(out, ignore_errors=True)
             out.mkdir()
             os.sync()

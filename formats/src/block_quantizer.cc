@@ -112,32 +112,29 @@ uint8_t BlockQuantizer::Code(float y) const {
   return static_cast<uint8_t>(magnitude | (negative ? SignBit(format) : 0));
 }
 
-// Returns the error by which four over six judges the result.
-float BlockQuantizer::CodeBlock(std::span<const float> x, const BlockScale& scale,
-                                uint8_t* codes) const {
-  for (size_t i = 0; i < x.size(); ++i) codes[i] = Code(Scaled(x[i], scale));
+float BlockQuantizer::Error(std::span<const float> x, uint8_t scale, const uint8_t* codes) const {
+  static constexpr std::array<float, 16> kValues = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                                    -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
   const NvRules& rules = recipe_->nv;
-  if (rules.four_over_six == FourOverSix::kNo) return 0;
-  const float s = ValueIn(kUE4M3, scale.byte);
-  const auto term = [&](size_t i) {
-    const float d = ValueIn(kE2M1, codes[i]) * s * terms_.amax / rules.range - x[i];
-    return rules.four_over_six == FourOverSix::kAbsolute ? std::abs(d) : d * d;
-  };
+  const float s = ValueIn(kUE4M3, scale);
+  std::array<float, 16> terms{};
+  for (int i = 0; i < 16; ++i) terms[i] = kValues[codes[i]] * s * terms_.amax / rules.range - x[i];
+  for (float& d : terms) d = rules.four_over_six == FourOverSix::kAbsolute ? std::abs(d) : d * d;
   const bool in_pairs = rules.four_over_six == FourOverSix::kSquaredInPairs;
   float error = 0;
-  for (size_t i = 0; i < (in_pairs ? 8 : 16); ++i) {
-    error += in_pairs ? term(i) + term(i + 8) : term(i);
-  }
+  for (int i = 0; i < (in_pairs ? 8 : 16); ++i)
+    error += in_pairs ? terms[i] + terms[i + 8] : terms[i];
   return error;
 }
 
 uint8_t BlockQuantizer::Quantize(std::span<const float> x, float a, uint8_t* codes) const {
   const BlockScale six = Scale(a);
-  const float error = CodeBlock(x, six, codes);
+  for (size_t i = 0; i < x.size(); ++i) codes[i] = Code(Scaled(x[i], six));
   if (recipe_->nv.four_over_six == FourOverSix::kNo || std::isnan(a)) return six.byte;
-  const BlockScale four = RoundScale(Target(a) * 1.5F);
+  const BlockScale four = ScaleForFour(a);
   std::array<uint8_t, kLargestBlock> other{};
-  if (!(CodeBlock(x, four, other.data()) < error)) return six.byte;
+  for (size_t i = 0; i < x.size(); ++i) other[i] = Code(Scaled(x[i], four));
+  if (!(Error(x, four.byte, other.data()) < Error(x, six.byte, codes))) return six.byte;
   std::copy_n(other.begin(), x.size(), codes);
   return four.byte;
 }
@@ -162,8 +159,7 @@ BlockQuantizer::Defined BlockQuantizer::DefinedPart(std::span<const float> x) co
     const auto is_open = [&](float y) {
       return is_nan(y) || (name == "nv_46_mit" && std::abs(y) >= 7);
     };
-    if (any_y(scale, is_open) || any_y(RoundScale(Target(a) * 1.5F), is_open))
-      return Defined::kNothing;
+    if (any_y(scale, is_open) || any_y(ScaleForFour(a), is_open)) return Defined::kNothing;
   }
   return any_y(scale, is_nan) || (name == "nv_ggml" && a >= 0x1p30F) ? Defined::kScale
                                                                      : Defined::kAll;
@@ -181,8 +177,10 @@ void WidenToFloat(DType dtype, const uint8_t* items, int64_t count, float* value
     return;
   }
   for (int64_t i = 0; i < count; ++i) {
-    const uint32_t code = LoadItem(items + 2 * i, 2);
-    values[i] = dtype == DType::kBf16 ? std::bit_cast<float>(code << 16) : ValueIn(kF16, code);
+    uint16_t code = 0;
+    std::memcpy(&code, items + 2 * i, 2);
+    values[i] =
+        dtype == DType::kBf16 ? std::bit_cast<float>(uint32_t{code} << 16) : ValueIn(kF16, code);
   }
 }
 

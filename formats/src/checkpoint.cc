@@ -214,8 +214,9 @@ Checkpoint OpenCheckpoint(const std::string& argument) {
   fs::path folder;
   if (source.name.empty()) {
     container = ReadContainer(source.path);
-    if (source.path.extension() == ".json" || source.path.filename() == "model.safetensors") {
-      folder = fs::absolute(source.path).parent_path();
+    const fs::path beside = fs::absolute(source.path).parent_path();
+    if ((source.path.extension() == ".json" || source.path.filename() == "model.safetensors") && fs::exists(beside / "config.json")) {
+      folder = beside;
     }
     if (fs::is_directory(source.path)) folder = source.path;
   } else {

@@ -23,10 +23,10 @@ void Reorder(bool to_ggml, int block, int64_t bytes, const uint8_t* from, uint8_
   }
 }
 
-// One of ggml's blocks has kScales scale bytes, then kCodes bytes of codes.
+// One of ggml's blocks has kScales scale bytes, then kCodes bytes of codes. One thread is several
+// times faster than a file takes them.
 template <int kScales, int kCodes>
 void Join(int64_t blocks, const uint8_t* codes, const uint8_t* scales, uint8_t* stream) {
-#pragma omp parallel for schedule(static) if (blocks > 64 * kBlocksAtOnce)
   for (int64_t first = 0; first < blocks; first += kBlocksAtOnce) {
     const int64_t count = std::min(kBlocksAtOnce, blocks - first);
     std::array<uint8_t, kBlocksAtOnce * kCodes> reordered;
@@ -41,7 +41,6 @@ void Join(int64_t blocks, const uint8_t* codes, const uint8_t* scales, uint8_t* 
 
 template <int kScales, int kCodes>
 void Split(int64_t blocks, const uint8_t* stream, uint8_t* codes, uint8_t* scales) {
-#pragma omp parallel for schedule(static) if (blocks > 64 * kBlocksAtOnce)
   for (int64_t first = 0; first < blocks; first += kBlocksAtOnce) {
     const int64_t count = std::min(kBlocksAtOnce, blocks - first);
     std::array<uint8_t, kBlocksAtOnce * kCodes> gathered;

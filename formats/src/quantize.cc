@@ -3,6 +3,7 @@
 #include <array>
 #include <cfloat>
 #include <cmath>
+#include <set>
 
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/formats/error.h"
@@ -13,8 +14,9 @@
 namespace fpemu {
 namespace {
 
-// The elements that a thread takes at a time. They stay in its first cache between the passes.
-constexpr int64_t kChunk = 8 * simd::kElementsAtOnce;
+using simd::kChunk;  // stays in a thread's first cache between the passes
+
+constexpr int kMagnitudes = 1 << 15;  // of a 16-bit format
 constexpr int64_t kParallelElements = 1 << 16;
 
 void CheckDType(const Tensor& x) {
@@ -75,6 +77,12 @@ std::vector<uint32_t> TileMaxima(const Tensor& x, int block, int tile_rows) {
   return maxima;
 }
 
+// Saves a pass over the tensor where its maxima are known already.
+float AmaxFrom(const std::vector<uint32_t>& maxima, const Tensor& x) {
+  const float amax = maxima.empty() ? NAN : ValueOfBits(x.dtype, std::ranges::max(maxima));
+  return std::isfinite(amax) ? amax : FiniteAmax(x);
+}
+
 // One thread's share of a tensor.
 class ChunkQuantizer {
  public:
@@ -89,9 +97,10 @@ class ChunkQuantizer {
         encoding_{recipe_.format.element, recipe_.format.block, recipe_.nv.divides,
                   recipe_.element.tie, SignBias(recipe_, quantizer.input())},
         // Only an f32 element can be the one number that `adds_half` treats differently.
-        uses_simd_(simd::HasSimd() && recipe_.nv.four_over_six == FourOverSix::kNo &&
-                   !(recipe_.element.adds_half && x.dtype == DType::kF32)) {
-    if (uses_simd_ && x.item_bytes() == 2 && x.items() >= kParallelElements) known_.resize(1 << 15);
+        uses_simd_(simd::HasSimd() && !(recipe_.element.adds_half && x.dtype == DType::kF32)) {
+    if (uses_simd_ && x.item_bytes() == 2 && x.items() >= kParallelElements) {
+      known_.resize(kMagnitudes * (recipe_.nv.four_over_six == FourOverSix::kNo ? 1 : 2));
+    }
   }
 
   void Quantize(int64_t first, int64_t count) {
@@ -111,37 +120,63 @@ class ChunkQuantizer {
     State state = State::kUnknown;
   };
 
-  Scale ScaleFor(uint32_t maximum) const {
+  Scale ScaleFor(uint32_t maximum, bool for_four) const {
     const float a = ValueOfBits(x_.dtype, maximum);
-    const auto [byte, factor] = quantizer_.Scale(a);
+    const auto [byte, factor] = for_four ? quantizer_.ScaleForFour(a) : quantizer_.Scale(a);
     const bool ordinary = std::isfinite(a) && (encoding_.divides ? factor > 0 : factor <= FLT_MAX);
     return {factor, byte, ordinary ? State::kOrdinary : State::kMayGiveNan};
   }
 
-  void QuantizeWithSimd(int64_t first, int64_t count) {
-    const int64_t first_block = first / encoding_.block;
-    const int64_t blocks = count / encoding_.block;
-    const uint8_t* items = x_.data + first * x_.item_bytes();
-    if (tile_maxima_.empty()) {
-      simd::BlockMaxima(x_.dtype, items, count, encoding_.block, maxima_.data());
-    } else {
-      std::copy_n(&tile_maxima_[first_block], blocks, maxima_.begin());
-    }
-    Scale* const known = known_.empty() ? nullptr : known_.data();
-    uint8_t* const scales = scales_ + first_block;
-    for (int64_t i = 0; i < blocks; ++i) {
+  // Notes in `redo_` the blocks for which the result is not valid.
+  void EncodeBlocks(const uint8_t* items, int64_t count, bool for_four, uint8_t* codes,
+                    uint8_t* scales) {
+    Scale* const known = known_.empty() ? nullptr : &known_[for_four ? kMagnitudes : 0];
+    for (int64_t i = 0, blocks = count / encoding_.block; i < blocks; ++i) {
       Scale scale = known != nullptr ? known[maxima_[i]] : Scale();
       if (scale.state != State::kOrdinary) {
-        scale = ScaleFor(maxima_[i]);
+        scale = ScaleFor(maxima_[i], for_four);
         if (known != nullptr) known[maxima_[i]] = scale;
-        if (scale.state != State::kOrdinary) redo_.push_back(first_block + i);
+        if (scale.state != State::kOrdinary) redo_.insert(i);
       }
       factors_[i] = scale.factor;
       scales[i] = scale.byte;
     }
-    simd::EncodeElements(encoding_, x_.dtype, items, count, factors_.data(),
-                         codes_ + first / recipe_.format.elements_per_item());
-    for (const int64_t block : redo_) QuantizeBlock(block);
+    simd::EncodeElements(encoding_, x_.dtype, items, count, factors_.data(), codes);
+  }
+
+  void TakeFoursWhereBetter(const uint8_t* items, int64_t count, uint8_t* codes, uint8_t* scales) {
+    std::array<uint8_t, kChunk / 2> four_codes;
+    std::array<uint8_t, kChunk / 16> four_scales;
+    std::array<float, kChunk> x;
+    EncodeBlocks(items, count, true, four_codes.data(), four_scales.data());
+    WidenToFloat(x_.dtype, items, count, x.data());
+    for (int64_t i = 0; i < count / 16; ++i) {
+      const auto error = [&](const uint8_t* packed, uint8_t scale) {
+        std::array<uint8_t, 16> plain;
+        for (int j = 0; j < 16; ++j) plain[j] = packed[8 * i + j / 2] >> j % 2 * 4 & 15;
+        return quantizer_.Error({&x[16 * i], 16}, scale, plain.data());
+      };
+      if (error(four_codes.data(), four_scales[i]) < error(codes, scales[i])) {
+        std::copy_n(&four_codes[8 * i], 8, codes + 8 * i);
+        scales[i] = four_scales[i];
+      }
+    }
+  }
+
+  void QuantizeWithSimd(int64_t first, int64_t count) {
+    const int64_t first_block = first / encoding_.block;
+    const uint8_t* items = x_.data + first * x_.item_bytes();
+    uint8_t* codes = codes_ + first / recipe_.format.elements_per_item();
+    if (tile_maxima_.empty()) {
+      simd::BlockMaxima(x_.dtype, items, count, encoding_.block, maxima_.data());
+    } else {
+      std::copy_n(&tile_maxima_[first_block], count / encoding_.block, maxima_.begin());
+    }
+    EncodeBlocks(items, count, false, codes, scales_ + first_block);
+    if (recipe_.nv.four_over_six != FourOverSix::kNo) {
+      TakeFoursWhereBetter(items, count, codes, scales_ + first_block);
+    }
+    for (const int64_t block : redo_) QuantizeBlock(first_block + block);
     redo_.clear();
   }
 
@@ -174,7 +209,7 @@ class ChunkQuantizer {
   std::vector<Scale> known_;  // by the bits of a 16-bit maximum, of which a tensor has few
   std::array<uint32_t, kChunk / 16> maxima_{};
   std::array<float, kChunk / 16 + simd::kFactorSlack> factors_{};
-  std::vector<int64_t> redo_;
+  std::set<int64_t> redo_;
   int64_t nonfinite_blocks_ = 0;
 };
 
@@ -223,13 +258,13 @@ Quantized Quantize(const Tensor& source, const Recipe& recipe, const QuantizeOpt
   }
   const FloatEnvironment environment;
   const bool needs_amax = recipe.nv.form != GlobalForm::kNone && !options.amax && !options.global;
+  std::vector<uint32_t> tile_maxima;
+  if (recipe.nv.tile_rows > 1) tile_maxima = TileMaxima(x, format.block, recipe.nv.tile_rows);
   const BlockQuantizer quantizer(recipe, *Info(x.dtype).format,
-                                 needs_amax ? FiniteAmax(x) : options.amax.value_or(0),
+                                 needs_amax ? AmaxFrom(tile_maxima, x) : options.amax.value_or(0),
                                  options.global);
   const NewTensor codes(CodesDType(format), CodesShape(format, x.shape));
   const NewTensor scales(DTypeOf(format.scale), ScalesShape(format, x.shape));
-  std::vector<uint32_t> tile_maxima;
-  if (recipe.nv.tile_rows > 1) tile_maxima = TileMaxima(x, format.block, recipe.nv.tile_rows);
 
   const int64_t count = x.items();
   int64_t nonfinite = 0;
@@ -272,11 +307,12 @@ Tensor HadamardTransform(const Tensor& source) {
   const FloatFormat& format = *Info(x.dtype).format;
   const int bytes = x.item_bytes();
   const NewTensor result(x.dtype, x.shape);
+  const int64_t count = x.items();
 #pragma omp parallel if (x.items() >= kParallelElements)
   {
     const FloatEnvironment environment;
 #pragma omp for
-    for (int64_t first = 0; first < x.items(); first += kSize) {
+    for (int64_t first = 0; first < count; first += kSize) {
       std::array<float, kSize> v{};
       WidenToFloat(x.dtype, x.data + first * bytes, kSize, v.data());
       std::array<double, kSize> w{};
@@ -291,8 +327,9 @@ Tensor HadamardTransform(const Tensor& source) {
       }
       // A matrix product starts from +0, so its sums are never -0.
       for (int i = 0; i < kSize; ++i) {
+        const auto sum = static_cast<float>(w[i] + 0.0);
         StoreItem(result.data + (first + i) * bytes, bytes,
-                  Encode(format, static_cast<float>(w[i] + 0.0)));
+                  x.dtype == DType::kBf16 ? Encode(kBf16, sum) : Encode(format, sum));
       }
     }
   }

@@ -10,7 +10,8 @@ namespace fpemu {
 namespace {
 
 // Below this, waking other threads takes longer than the copy.
-constexpr int64_t kParallelBytes = 4 << 20;
+constexpr int64_t kParallelBytes = 256 << 10;
+constexpr int64_t kBytesAhead = 128 << 10;
 
 // Sorts by the stride of the target, and joins loops of which one continues the other.
 void Simplify(std::vector<Loop>& loops) {
@@ -70,10 +71,22 @@ std::optional<simd::Shuffle> PlanShuffle(std::vector<Loop>& loops) {
   return shuffle;
 }
 
+// The processor does not foresee short runs in many rows. But over a few tiles both sides advance
+// steadily, so their memory can be fetched in order.
+struct Ahead {
+  const uint8_t* from;
+  const uint8_t* to;
+};
+
 // kRun is `run` where a constant makes the copy a single move, else 0.
 template <int kRun>
-void CopyRuns(int64_t run, Loop outer, Loop inner, const uint8_t* from, uint8_t* to) {
+void CopyRuns(int64_t run, Loop outer, Loop inner, const uint8_t* from, uint8_t* to, Ahead ahead) {
+  const int64_t line = inner.size * kRun;
   for (int64_t i = 0; i < outer.size; ++i) {
+    for (int64_t j = i * line; kRun == 16 && j < (i + 1) * line; j += 64) {
+      __builtin_prefetch(ahead.from + j);
+      __builtin_prefetch(ahead.to + j, 1);
+    }
     for (int64_t j = 0; j < inner.size; ++j) {
       std::memcpy(to + i * outer.to + j * inner.to, from + i * outer.from + j * inner.from,
                   kRun != 0 ? kRun : run);
@@ -98,6 +111,11 @@ void Rearrange(std::vector<Loop> loops, const uint8_t* from, uint8_t* to) {
                                 : CopyRuns<0>;
 
   if (loops.size() < 2) loops.resize(2, {1, 0, 0});
+  // A long inner loop that jumps through the source would leave the cache before the next one.
+  if (const Loop inner = loops[0]; !shuffle && inner.size % 16 == 0 && loops[1].from < inner.from) {
+    loops[0].size = 16;
+    loops.insert(loops.begin() + 2, {inner.size / 16, 16 * inner.from, 16 * inner.to});
+  }
   int64_t tiles = 1;
   for (size_t i = 2; i < loops.size(); ++i) tiles *= loops[i].size;
 #pragma omp parallel for schedule(static) if (bytes >= kParallelBytes)
@@ -112,7 +130,9 @@ void Rearrange(std::vector<Loop> loops, const uint8_t* from, uint8_t* to) {
     if (shuffle) {
       simd::ShuffleBytes(*shuffle, loops[1], loops[0], source, target);
     } else {
-      copy(run, loops[1], loops[0], source, target);
+      const int64_t tile_bytes = run * loops[0].size * loops[1].size;
+      const int64_t ahead = std::min(tile * tile_bytes + kBytesAhead, bytes - tile_bytes);
+      copy(run, loops[1], loops[0], source, target, {from + ahead, to + ahead});
     }
   }
 }

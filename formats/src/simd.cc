@@ -6,6 +6,7 @@
 #define HWY_TARGET_INCLUDE "simd.cc"
 #include <hwy/foreach_target.h>  // before highway.h
 // Compiled once for each target:
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "simd_bytes-inl.h"

@@ -13,6 +13,8 @@ bool HasSimd();
 
 // The kernels of the quantizer take a multiple of this many elements.
 inline constexpr int64_t kElementsAtOnce = 512;
+// They are called for runs of this many, and fetch the next run while they work.
+inline constexpr int64_t kChunk = 8 * kElementsAtOnce;
 // EncodeElements may read this many floats past the last factor.
 inline constexpr int kFactorSlack = 16;
 

@@ -164,6 +164,7 @@ void EncodeFrom(const Encoding& encoding, const uint8_t* x, int64_t count, const
     FloatVector even;
     FloatVector odd;
     LoadPairs<kType>(x, pair, even, odd);
+    hwy::Prefetch(x + (2 * pair + kChunk) * (kType == DType::kF32 ? 4 : 2));
     const FloatVector factor =
         TableLookupLanes(LoadU(Floats(), factors + (pair >> pairs_shift)), block_of_lane);
     const auto low =

@@ -30,6 +30,9 @@ class BlockQuantizer {
   float Target(float a) const;
   BlockScale RoundScale(float t) const;
   BlockScale Scale(float a) const;
+  // Four over six: its second candidate, and the error by which it chooses.
+  BlockScale ScaleForFour(float a) const { return RoundScale(Target(a) * 1.5F); }
+  float Error(std::span<const float> x, uint8_t scale, const uint8_t* codes) const;
 
   float Scaled(float x, const BlockScale& scale) const {
     return recipe_->nv.divides ? x / scale.factor : x * scale.factor;
@@ -45,8 +48,6 @@ class BlockQuantizer {
   Defined DefinedPart(std::span<const float> x) const;
 
  private:
-  float CodeBlock(std::span<const float> x, const BlockScale& scale, uint8_t* codes) const;
-
   const Recipe* recipe_;
   Terms terms_;
 };
