@@ -8,6 +8,7 @@
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/verify/quantizer_check.h"
 #include "fpemu/verify/verify.h"
 #include "progress_bar.h"
 #include "report_files.h"
@@ -19,18 +20,27 @@ std::unique_ptr<Engine> EngineOf(const Arguments& arguments) {
   return MakeEngine(arguments.Get("device").value_or("cpu"));
 }
 
-int RunVerify(const Arguments& arguments) {
-  const Verdict required = ParseVerdict(arguments.Get("require").value_or("rounding"));
-  const ReportFiles files(arguments, arguments.All("case"));
-  const Case input = CaseOf(arguments);
-  const Report report = Verify(
-      input, *EngineOf(arguments),
-      {.study_drift = files.any() || arguments.Has("drift"), .progress = ProgressBar().progress()});
+template <typename AnyReport>
+int Conclude(const AnyReport& report, Verdict required, const ReportFiles& files) {
   files.Write(report);
   if (report.Passes(required)) return kPassed;
   if (report.Passes())
     fmt::print(stderr, "fpemu: the check failed because {} was required\n", Name(required));
   return kFailed;
+}
+
+int RunVerify(const Arguments& arguments) {
+  const Verdict required = ParseVerdict(arguments.Get("require").value_or("rounding"));
+  const ReportFiles files(arguments, arguments.All("case"));
+  const Case input = CaseOf(arguments);
+  if (IsQuantizerCase(input)) {
+    const QuantizerReport report = CheckQuantizer(input, ProgressBar().progress());
+    return Conclude(report, required, files);
+  }
+  const Report report = Verify(
+      input, *EngineOf(arguments),
+      {.study_drift = files.any() || arguments.Has("drift"), .progress = ProgressBar().progress()});
+  return Conclude(report, required, files);
 }
 
 int RunEmulate(const Arguments& arguments) {

@@ -5,16 +5,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
+PROGRAM = Path(os.environ.get("FPEMU_PROGRAM", ROOT / "build/release/fpemu")).resolve()
+
+
+@pytest.fixture
+def program():
+    return PROGRAM
 
 
 @pytest.fixture
 def fpemu(tmp_path, monkeypatch):
     """Runs the program in a scratch folder, checks its exit status and returns what it printed."""
-    program = Path(os.environ.get("FPEMU_PROGRAM", ROOT / "build/release/fpemu")).resolve()
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):
-        result = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
+        result = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True)
         assert result.returncode == status, result.stdout + result.stderr
         return result.stderr if status == 2 else result.stdout
 

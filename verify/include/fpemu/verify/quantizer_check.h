@@ -1,0 +1,55 @@
+// Checks a quantizer: which recipe and layout turn `x` into a kernel's `x_codes` and `x_scale`?
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "fpemu/emu/problem.h"
+#include "fpemu/formats/progress.h"
+#include "fpemu/verify/report.h"
+
+namespace fpemu {
+
+// A block beside what the closest recipe makes of it. Codes are one to an element.
+struct UnexplainedBlock {
+  int64_t row = 0;  // counted over all batches
+  int64_t block = 0;
+  std::vector<float> x;
+  int scale = 0;
+  int expected_scale = 0;
+  std::vector<int> codes;
+  std::vector<int> expected_codes;
+};
+
+struct QuantizerReport {
+  // `rounding` means a kernel with approximate reciprocals, whose near-ties may go either way.
+  Verdict verdict = Verdict::kWrong;
+  std::string format;
+  // All that reproduce the bytes. Under `wrong` there are none, and the rest describes `closest`.
+  std::vector<std::string> recipes;
+  std::string closest;
+  std::vector<std::string> data_layouts;  // all that read the same
+  std::vector<std::string> scale_layouts;
+  int64_t blocks = 0;
+  int64_t open_blocks = 0;         // differ where the library leaves the bytes undefined
+  int64_t near_tie_blocks = 0;     // differ only in near-ties
+  int64_t differing_blocks = 0;    // differ otherwise
+  int64_t unexplained_blocks = 0;  // those of them that no other recipe explains either
+  std::vector<UnexplainedBlock> examples;
+  std::vector<std::string> notes;
+
+  bool Passes(Verdict required = Verdict::kRounding) const { return verdict <= required; }
+};
+
+// Whether the case has `x_codes` or `x_scale`, and no operand of a product.
+bool IsQuantizerCase(const Case& input);
+
+// The kernel's global scale may be given as `x_scale_2`, `x_global_scale` or `x_amax`. The setting
+// `a_recipe` admits that recipe only, and `a_layout` and `sfa_layout` those layouts only.
+QuantizerReport CheckQuantizer(const Case& input, const Progress& progress = {});
+
+std::string ToText(const QuantizerReport& report);
+std::string ToJson(const QuantizerReport& report);
+std::string ToHtml(const QuantizerReport& report, std::string_view command = {});
+
+}  // namespace fpemu

@@ -1,0 +1,382 @@
+#include "fpemu/verify/quantizer_check.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "fpemu/formats/block_quantizer.h"
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/float_environment.h"
+#include "layout_guess.h"
+
+namespace fpemu {
+namespace {
+
+constexpr size_t kExamples = 4;
+// Each of an approximate kernel's reciprocals is off by up to one unit in the last place, and
+// at most two of them and two roundings lie between it and the exact y or t.
+constexpr float kNearTie = 4 * 0x1p-23F;
+
+enum class BlockState : uint8_t { kEqual, kOpen, kNearTie, kDiffers };
+
+// The global scale that came with the case.
+struct GivenScale {
+  GlobalForm form = GlobalForm::kNone;
+  float value = 0;
+
+  bool Suits(const Recipe& recipe) const {
+    if (form == GlobalForm::kNone || form == GlobalForm::kAmax) return true;
+    return recipe.nv.form == form || (recipe.nv.form == GlobalForm::kNone && value == 1);
+  }
+};
+
+// One recipe's bytes, beside the kernel's in the layouts that suit it best.
+class Attempt {
+ public:
+  Attempt(const GpuVariant& candidate, const Tensor& x, const GivenScale& given)
+      : candidate_(candidate), x_(candidate.recipe.nv.hadamard ? HadamardTransform(x) : x) {
+    Recipe recipe = candidate.recipe;
+    recipe.nv.hadamard = false;
+    QuantizeOptions options;
+    if (given.form != GlobalForm::kNone)
+      (given.form == GlobalForm::kAmax ? options.amax : options.global) = given.value;
+    expected_ = Quantize(x_, recipe, options);
+    quantizer_.emplace(candidate.recipe, *Info(x.dtype).format, 0,
+                       expected_.global.value_or(GlobalScale()).stored);
+  }
+
+  void ReadKernel(LayoutGuess& data, LayoutGuess& scales) {
+    data_reading = data.Closest(expected_.codes);
+    scale_reading = scales.Closest(expected_.scales);
+    codes_ = data.Bytes(data_reading).data;
+    scales_ = scales.Bytes(scale_reading).data;
+  }
+
+  int64_t blocks() const { return expected_.scales.items(); }
+
+  bool IsEqual(int64_t block) const {
+    const int bytes = format().block / format().elements_per_item();
+    return scales_[block] == expected_.scales.data[block] &&
+           std::memcmp(codes_ + block * bytes, expected_.codes.data + block * bytes, bytes) == 0;
+  }
+
+  BlockState StateOf(int64_t block) const {
+    if (IsEqual(block)) return BlockState::kEqual;
+    std::array<float, kLargestBlock> buffer{};
+    const std::span<const float> x = Source(block, buffer);
+    using Defined = BlockQuantizer::Defined;
+    // Where rows share a scale, a NaN in another row shows only in that scale.
+    const bool nan_scale = expected_.scales.data[block] == NanCode(kUE4M3) && format() == kNvfp4;
+    const Defined defined = nan_scale ? Defined::kNothing : quantizer_->DefinedPart(x);
+    if (defined == Defined::kNothing ||
+        (defined == Defined::kScale && scales_[block] == expected_.scales.data[block])) {
+      return BlockState::kOpen;
+    }
+    return candidate_.approximate && IsNearTie(block, x) ? BlockState::kNearTie
+                                                         : BlockState::kDiffers;
+  }
+
+  // Whether a block of FP4 has the expected values, whatever the signs of its zeros.
+  bool HasSameValues(int64_t block, bool nibbles_swapped) const {
+    if (format().element != kE2M1 || scales_[block] != expected_.scales.data[block]) return false;
+    for (int i = 0; i < format().block; ++i) {
+      const int got = CodeIn(codes_, block, nibbles_swapped ? i ^ 1 : i);
+      const int expected = CodeIn(expected_.codes.data, block, i);
+      if (got != expected && ((got | expected) & 7) != 0) return false;
+    }
+    return true;
+  }
+
+  UnexplainedBlock Example(int64_t block) const {
+    const int64_t in_row = expected_.scales.shape.back();
+    std::array<float, kLargestBlock> buffer{};
+    const std::span<const float> x = Source(block, buffer);
+    UnexplainedBlock example{block / in_row,
+                             block % in_row,
+                             {x.begin(), x.end()},
+                             scales_[block],
+                             expected_.scales.data[block]};
+    for (int i = 0; i < format().block; ++i) {
+      example.codes.push_back(CodeIn(codes_, block, i));
+      example.expected_codes.push_back(CodeIn(expected_.codes.data, block, i));
+    }
+    return example;
+  }
+
+  size_t data_reading = 0;
+  size_t scale_reading = 0;
+
+ private:
+  const BlockFormat& format() const { return candidate_.recipe.format; }
+
+  std::span<const float> Source(int64_t block, std::array<float, kLargestBlock>& buffer) const {
+    WidenToFloat(x_.dtype, x_.data + block * format().block * x_.item_bytes(), format().block,
+                 buffer.data());
+    return std::span(buffer).first(format().block);
+  }
+
+  int CodeIn(const uint8_t* codes, int64_t block, int i) const {
+    const int64_t index = block * format().block + i;
+    return format().elements_per_item() == 1 ? codes[index]
+                                             : codes[index / 2] >> index % 2 * 4 & 15;
+  }
+
+  bool IsNearTie(int64_t block, std::span<const float> x) const {
+    const float t = quantizer_->Target(LargestMagnitude(x));
+    // A power of two needs no reciprocal, so only its choice is in doubt.
+    const float slack = format().scale == kE8M0 ? 0 : kNearTie;
+    for (const float moved : {t * (1 - kNearTie), t * (1 + kNearTie)}) {
+      const BlockScale scale = quantizer_->RoundScale(moved);
+      bool fits = scale.byte == scales_[block];
+      for (int i = 0; fits && i < format().block; ++i) {
+        const float y = quantizer_->Scaled(x[i], scale);
+        const int code = CodeIn(codes_, block, i);
+        fits =
+            code == quantizer_->Code(y * (1 - slack)) || code == quantizer_->Code(y * (1 + slack));
+      }
+      if (fits) return true;
+    }
+    return false;
+  }
+
+  const GpuVariant& candidate_;
+  Tensor x_;
+  Quantized expected_;
+  std::optional<BlockQuantizer> quantizer_;
+  const uint8_t* codes_ = nullptr;
+  const uint8_t* scales_ = nullptr;
+};
+
+const Tensor& Needed(const Case& input, const std::string& name) {
+  if (!input.tensors.contains(name)) {
+    Fail(
+        "checking a quantizer needs the source \"x\" and the kernel's \"x_codes\" and \"x_scale\", "
+        "but there is no \"{0}\". Supply it with {0}=FILE or {0}=FILE:TENSOR.",
+        name);
+  }
+  return input.tensors.at(name);
+}
+
+GivenScale GivenIn(const Case& input) {
+  for (const GlobalForm form : {GlobalForm::kMultiplier, GlobalForm::kDivisor, GlobalForm::kAmax}) {
+    const auto found = input.tensors.find(std::string("x") + GlobalSuffix(form));
+    if (found == input.tensors.end()) continue;
+    if (found->second.items() != 1)
+      Fail("\"{}\" must be one number, not {}.", found->first, Describe(found->second));
+    return {form, static_cast<float>(Values(found->second)[0])};
+  }
+  const std::optional<float> amax = input.settings.GetFloat("a_amax");
+  return amax ? GivenScale{GlobalForm::kAmax, *amax} : GivenScale();
+}
+
+class Checker {
+ public:
+  Checker(const Case& input, const Progress& progress)
+      : input_(input),
+        progress_(progress),
+        x_(Contiguous(Needed(input, "x"))),
+        codes_(Needed(input, "x_codes")),
+        scales_(Needed(input, "x_scale")),
+        given_(GivenIn(input)) {
+    if ((x_.dtype != DType::kF32 && x_.dtype != DType::kBf16 && x_.dtype != DType::kF16) ||
+        x_.rank() == 0) {
+      Fail("\"x\" is {}, but the source of a quantizer is an array of F32, BF16 or F16.",
+           Describe(x_));
+    }
+    if (FiniteAmax(x_) == 0)
+      Fail("\"x\" has no finite element but zero, which tells nothing about a quantizer.");
+    for (const Recipe& recipe : Recipes()) Consider({recipe, recipe.name});
+    for (const GpuVariant& variant : GpuVariants()) Consider(variant);
+    if (candidates_.empty()) FailNothingFits();
+  }
+
+  QuantizerReport Run() {
+    std::vector<Result> results;
+    for (const GpuVariant& candidate : candidates_) {
+      if (progress_)
+        progress_("trying recipes",
+                  static_cast<double>(results.size()) / static_cast<double>(candidates_.size()));
+      results.push_back(Judge(candidate));
+    }
+    const Result& best = *std::ranges::min_element(results, {}, &Result::rank);
+    const Recipe& recipe = best.candidate->recipe;
+    const Attempt attempt = Try(*best.candidate);
+    QuantizerReport report{.format = std::string(recipe.format.name),
+                           .closest = std::string(recipe.name),
+                           .data_layouts = Guesses(recipe).data.Names(attempt.data_reading),
+                           .scale_layouts = Guesses(recipe).scales.Names(attempt.scale_reading),
+                           .blocks = attempt.blocks()};
+    std::vector<int64_t> differing;
+    for (int64_t block = 0; block < report.blocks; ++block) {
+      const BlockState state = attempt.StateOf(block);
+      report.open_blocks += state == BlockState::kOpen ? 1 : 0;
+      report.near_tie_blocks += state == BlockState::kNearTie ? 1 : 0;
+      if (state == BlockState::kDiffers) differing.push_back(block);
+    }
+    if (!best.matches) {
+      Explain(attempt, recipe, differing, report);
+      return report;
+    }
+    report.verdict = report.near_tie_blocks == 0 ? Verdict::kBitExact : Verdict::kRounding;
+    for (const Result& result : results) {
+      // A variant adds nothing where a library's own code matches.
+      if (result.matches && result.near_ties == best.near_ties &&
+          result.is_variant() == best.is_variant()) {
+        report.recipes.emplace_back(result.candidate->recipe.name);
+      }
+    }
+    if (best.is_variant()) {
+      report.notes.push_back(fmt::format(
+          "{} is {}: a variant of {} that fpemu knows from its source, not from running it.",
+          recipe.name, recipe.summary, best.candidate->of));
+    }
+    return report;
+  }
+
+ private:
+  struct Result {
+    const GpuVariant* candidate;
+    bool matches = true;
+    bool near_ties = false;
+    int64_t unequal = 0;
+    int64_t unlike = 0;  // also when zeros have no sign and nibbles no order
+
+    bool is_variant() const { return candidate->of != candidate->recipe.name; }
+    std::tuple<bool, bool, bool, int64_t, int64_t> rank() const {
+      return {!matches, matches && near_ties, matches && is_variant(), unlike, unequal};
+    }
+  };
+
+  struct BothGuesses {
+    LayoutGuess data;
+    LayoutGuess scales;
+  };
+
+  BothGuesses& Guesses(const Recipe& recipe) {
+    const Shape shape = recipe.nv.hadamard ? Transposed(x_).shape : x_.shape;
+    const std::pair key(CodesShape(recipe.format, shape), ScalesShape(recipe.format, shape));
+    if (!guesses_.contains(key)) {
+      guesses_.emplace(
+          key, BothGuesses{
+                   {codes_, key.first, LayoutUse::kData, input_.settings.Get("a_layout")},
+                   {scales_, key.second, LayoutUse::kScales, input_.settings.Get("sfa_layout")}});
+    }
+    return guesses_.at(key);
+  }
+
+  void Consider(const GpuVariant& candidate) {
+    const Recipe& recipe = candidate.recipe;
+    const auto holds = [](const Tensor& tensor, const FloatFormat& format) {
+      return Info(tensor.dtype).is_integer || tensor.dtype == DTypeOf(format);
+    };
+    const int along = recipe.nv.hadamard ? x_.rank() - 2 : x_.rank() - 1;
+    const Settings& settings = input_.settings;
+    if (along < 0 || x_.shape[along] % recipe.format.block != 0 || !given_.Suits(recipe) ||
+        !holds(codes_, recipe.format.element) || !holds(scales_, recipe.format.scale) ||
+        settings.Get("a_recipe").value_or(std::string(candidate.of)) != candidate.of) {
+      return;
+    }
+    if (Guesses(recipe).data.possible() && Guesses(recipe).scales.possible())
+      candidates_.push_back(candidate);
+  }
+
+  [[noreturn]] void FailNothingFits() const {
+    Fail(
+        "no recipe and layout{} turns \"x\", {}, into \"x_codes\", {}, and \"x_scale\", {}. For "
+        "rows "
+        "of K elements, FP4 codes take K / 2 bytes; NVFP4 has K / 16 e4m3 scales and MX formats K "
+        "/ 32 "
+        "e8m0 scales, plus any padding of their layout.",
+        given_.form != GlobalForm::kNone || !input_.settings.values().empty()
+            ? " that suits the settings and the global scale"
+            : "",
+        Describe(x_), Describe(codes_), Describe(scales_));
+  }
+
+  Attempt Try(const GpuVariant& candidate) {
+    Attempt attempt(candidate, x_, given_);
+    BothGuesses& guesses = Guesses(candidate.recipe);
+    attempt.ReadKernel(guesses.data, guesses.scales);
+    return attempt;
+  }
+
+  Result Judge(const GpuVariant& candidate) {
+    const Attempt attempt = Try(candidate);
+    Result result{&candidate};
+    int64_t open = 0;
+    for (int64_t block = 0, blocks = attempt.blocks(); block < blocks; ++block) {
+      if (attempt.IsEqual(block)) continue;
+      ++result.unequal;
+      result.unlike +=
+          attempt.HasSameValues(block, false) || attempt.HasSameValues(block, true) ? 0 : 1;
+      if (!result.matches) continue;
+      const BlockState state = attempt.StateOf(block);
+      open += state == BlockState::kOpen ? 1 : 0;
+      result.near_ties |= state == BlockState::kNearTie;
+      result.matches = state != BlockState::kDiffers;
+    }
+    // A recipe that leaves every block open explains nothing.
+    result.matches &= open < attempt.blocks();
+    return result;
+  }
+
+  void Explain(const Attempt& closest, const Recipe& recipe, const std::vector<int64_t>& differing,
+               QuantizerReport& report) {
+    if (differing.empty())
+      Fail("{} leaves the bytes of every block of \"x\" undefined. Use ordinary numbers.",
+           recipe.name);
+    std::vector<int64_t> unexplained = differing;
+    for (const GpuVariant& candidate : candidates_) {
+      if (&Guesses(candidate.recipe) != &Guesses(recipe) || unexplained.empty()) continue;
+      const Attempt other = Try(candidate);
+      if (other.data_reading != closest.data_reading ||
+          other.scale_reading != closest.scale_reading)
+        continue;
+      std::erase_if(unexplained, [&](int64_t block) { return other.IsEqual(block); });
+    }
+    report.differing_blocks = std::ssize(differing);
+    report.unexplained_blocks = std::ssize(unexplained);
+    const std::vector<int64_t>& shown = unexplained.empty() ? differing : unexplained;
+    for (size_t i = 0; i < std::min(shown.size(), kExamples); ++i)
+      report.examples.push_back(closest.Example(shown[i]));
+    const auto all_same = [&](bool swapped) {
+      return std::ranges::all_of(
+          differing, [&](int64_t block) { return closest.HasSameValues(block, swapped); });
+    };
+    if (all_same(false)) {
+      report.notes.emplace_back(
+          "Only the signs of zeros differ (codes 0 and 8), so the values are the same.");
+    } else if (all_same(true)) {
+      report.notes.emplace_back(
+          "The nibbles are swapped: element 2i belongs in the low nibble of byte i.");
+    } else if (given_.form == GlobalForm::kNone && recipe.format == kNvfp4 &&
+               2 * report.differing_blocks > report.blocks) {
+      report.notes.emplace_back(
+          "The global scale was taken from x. If the kernel was given one, supply it as "
+          "x_scale_2 (a multiplier), x_global_scale (a divisor) or x_amax.");
+    }
+  }
+
+  const Case& input_;
+  const Progress& progress_;
+  Tensor x_;
+  Tensor codes_;
+  Tensor scales_;
+  GivenScale given_;
+  std::vector<GpuVariant> candidates_;
+  std::map<std::pair<Shape, Shape>, BothGuesses> guesses_;
+};
+
+}  // namespace
+
+bool IsQuantizerCase(const Case& input) {
+  const auto has = [&](const char* name) { return input.tensors.contains(name); };
+  return (has("x_codes") || has("x_scale")) && !has("a") && !has("b");
+}
+
+QuantizerReport CheckQuantizer(const Case& input, const Progress& progress) {
+  const FloatEnvironment environment;
+  return Checker(input, progress).Run();
+}
+
+}  // namespace fpemu

@@ -1,0 +1,114 @@
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "fpemu/formats/names.h"
+#include "fpemu/verify/quantizer_check.h"
+#include "html/markup.h"
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+std::string LayoutNames(const std::vector<std::string>& names) {
+  if (names.size() == 1) return names[0];
+  return fmt::format("{} (here the same as {})", names[0],
+                     ListNames({names.begin() + 1, names.end()}, "and"));
+}
+
+std::string ExampleText(const UnexplainedBlock& example, const QuantizerReport& report) {
+  const int digits = report.format.find("fp4") != std::string::npos ? 1 : 2;
+  const auto line = [&](std::string_view who, int scale, const std::vector<int>& codes) {
+    std::string text = fmt::format("    {:8}  scale {:02X}  codes", who, scale);
+    for (const int code : codes) text += fmt::format(" {:0{}X}", code, digits);
+    return text + "\n";
+  };
+  std::string text = fmt::format("  row {}, block {}\n", example.row, example.block) +
+                     line("kernel", example.scale, example.codes) +
+                     line("expected", example.expected_scale, example.expected_codes);
+  if (example.scale != example.expected_scale) {
+    float largest = 0;
+    for (const float x : example.x) largest = std::max(largest, std::abs(x));
+    return text + fmt::format("    the largest magnitude is {}\n", largest);
+  }
+  const auto first =
+      std::ranges::mismatch(example.codes, example.expected_codes).in1 - example.codes.begin();
+  return text + fmt::format("    the first difference is element {}, which is {}\n", first,
+                            example.x[first]);
+}
+
+}  // namespace
+
+std::string ToText(const QuantizerReport& report) {
+  std::string text = fmt::format("{}: ", Name(report.verdict));
+  const std::string blocks = fmt::format("{} blocks of {}", Grouped(report.blocks), report.format);
+  if (report.verdict == Verdict::kWrong) {
+    text += fmt::format(
+        "no recipe reproduces the kernel's bytes\n  closest  {}, which differs in {} of {}\n",
+        report.closest, Grouped(report.differing_blocks), blocks);
+  } else {
+    text += fmt::format("{} {} reproduced by {}\n",
+                        report.open_blocks + report.near_tie_blocks == 0 ? "all" : "the",
+                        blocks + " are", ListNames(report.recipes, "and"));
+  }
+  text += fmt::format("  codes    {}\n  scales   {}\n", LayoutNames(report.data_layouts),
+                      LayoutNames(report.scale_layouts));
+  if (report.near_tie_blocks > 0) {
+    text += fmt::format(
+        "That kernel uses approximate reciprocals, so either neighbour was allowed at near-ties: "
+        "{} blocks needed that.\n",
+        Grouped(report.near_tie_blocks));
+  }
+  if (report.open_blocks > 0) {
+    text += fmt::format(
+        "{} blocks were passed over: the library leaves their bytes undefined (NaN, infinity or "
+        "the ends of the range).\n",
+        Grouped(report.open_blocks));
+  }
+  for (const std::string& note : report.notes) text += note + "\n";
+  if (report.examples.empty()) return text;
+  text += report.unexplained_blocks > 0
+              ? fmt::format("Blocks that no recipe explains: {}. The first:\n",
+                            Grouped(report.unexplained_blocks))
+              : "Some recipe explains each block, but none explains all. The first that differ:\n";
+  for (const UnexplainedBlock& example : report.examples) text += ExampleText(example, report);
+  return text;
+}
+
+std::string ToHtml(const QuantizerReport& report, std::string_view command) {
+  const std::string title = fmt::format("fpemu verify: {}", Name(report.verdict));
+  return html::Page(title, html::Format("<h1>{}</h1>\n<pre>{}</pre>\n{}", title, ToText(report),
+                                        html::CommandSection(command)));
+}
+
+std::string ToJson(const QuantizerReport& report) {
+  using Json = nlohmann::ordered_json;
+  Json examples = Json::array();
+  for (const UnexplainedBlock& example : report.examples) {
+    examples.push_back({{"row", example.row},
+                        {"block", example.block},
+                        {"x", example.x},
+                        {"scale", example.scale},
+                        {"expected_scale", example.expected_scale},
+                        {"codes", example.codes},
+                        {"expected_codes", example.expected_codes}});
+  }
+  const Json json = {{"schema", 1},
+                     {"verdict", Name(report.verdict)},
+                     {"device", "cpu"},
+                     {"format", report.format},
+                     {"recipes", report.recipes},
+                     {"closest", report.closest},
+                     {"data_layouts", report.data_layouts},
+                     {"scale_layouts", report.scale_layouts},
+                     {"blocks", report.blocks},
+                     {"open_blocks", report.open_blocks},
+                     {"near_tie_blocks", report.near_tie_blocks},
+                     {"differing_blocks", report.differing_blocks},
+                     {"unexplained_blocks", report.unexplained_blocks},
+                     {"examples", examples},
+                     {"notes", report.notes}};
+  return json.dump(2) + "\n";
+}
+
+}  // namespace fpemu

@@ -1,0 +1,176 @@
+#include "fpemu/verify/quantizer_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "fpemu/formats/files.h"
+#include "fpemu/formats/layout.h"
+#include "fpemu/formats/recipe.h"
+#include "testing.h"
+
+namespace fpemu {
+namespace {
+
+using testing::ErrorOf;
+
+Tensor Source(const Shape& shape) {
+  std::mt19937 random(3);
+  std::normal_distribution<double> normal;
+  std::vector<uint16_t> codes(ItemCount(shape));
+  for (uint16_t& code : codes) code = Encode(kBf16, normal(random));
+  return CopyTensor(DType::kBf16, shape, codes);
+}
+
+Case CaseFor(const Tensor& x, const Quantized& quantized) {
+  Case input{{{"x", x}, {"x_codes", quantized.codes}, {"x_scale", quantized.scales}}};
+  if (const auto& global = quantized.global) {
+    input.tensors[std::string("x") + GlobalSuffix(global->form)] =
+        CopyTensor(DType::kF32, {}, std::vector{global->stored});
+  }
+  return input;
+}
+
+bool Has(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+template <typename Change>
+void ChangeBytes(Tensor& tensor, const Change& change) {
+  std::vector<uint8_t> bytes(tensor.bytes().begin(), tensor.bytes().end());
+  change(bytes);
+  tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
+}
+
+TEST_CASE("every recipe and layout of a quantizer is named, and one changed code is found") {
+  const Tensor x = Source({128, 256});
+  size_t turn = 0;
+  for (const Recipe& recipe : Recipes()) {
+    const Layout& layout = Layouts()[turn++ % Layouts().size()];
+    INFO(recipe.name, " ", layout.name);
+    const bool of_data = layout.use == LayoutUse::kData;
+    const auto check = [&](Quantized quantized) {
+      Tensor& moved = of_data ? quantized.codes : quantized.scales;
+      moved = ToLayout(moved, layout);
+      return CheckQuantizer(CaseFor(x, quantized));
+    };
+    Quantized quantized = Quantize(x, recipe);
+    const QuantizerReport right = check(quantized);
+    CHECK(right.verdict == Verdict::kBitExact);
+    CHECK(Has(right.recipes, recipe.name));
+    CHECK(right.recipes.size() <= 4);
+    CHECK(Has(of_data ? right.data_layouts : right.scale_layouts, layout.name));
+
+    ChangeBytes(quantized.codes,
+                [&](auto& bytes) { bytes[37 * quantized.codes.shape[1] + 1] ^= 4; });
+    const QuantizerReport wrong = check(quantized);
+    CHECK((wrong.verdict == Verdict::kWrong && wrong.recipes.empty()));
+    REQUIRE(wrong.examples.size() == 1);
+    CHECK((wrong.examples[0].row == 37 && wrong.examples[0].block == 0));
+    CHECK_CONTAINS(ToText(wrong), "row 37, block 0");
+  }
+}
+
+TEST_CASE("the libraries' own bytes pass the quantizer check, open cases included") {
+  const auto folder = testing::Vectors("recipes");
+  if (!folder) return;
+  for (const auto& entry : std::filesystem::directory_iterator(*folder)) {
+    if (entry.path().extension() != ".safetensors" || entry.path().stem() == "allzero_bf16")
+      continue;
+    const TensorMap file = ReadTensors(entry.path()).tensors;
+    for (const Recipe& recipe : Recipes()) {
+      const std::string name(recipe.name);
+      if (!file.contains(name + ".codes")) continue;
+      INFO(entry.path().stem().string(), " ", name);
+      Case input{{{"x", file.at("x")},
+                  {"x_codes", file.at(name + ".codes")},
+                  {"x_scale", file.at(name + ".scales")}},
+                 Settings({{"a_recipe", name}})};
+      if (!recipe.nv.hadamard) input.tensors["x_amax"] = file.at("tensor_amax");
+      const int64_t blocks = input.tensors["x_scale"].items();
+      const auto masks = file.find(name + ".check");
+      const int64_t defined =
+          masks == file.end() ? blocks : std::ranges::count(masks->second.bytes(), 2);
+      if (defined == 0) continue;
+      const QuantizerReport report = CheckQuantizer(input);
+      CHECK(report.recipes == std::vector{name});
+      CHECK(report.open_blocks <= blocks - defined);
+    }
+  }
+}
+
+TEST_CASE("near-ties pass only for a kernel with approximate reciprocals") {
+  const Tensor x = Source({64, 512});
+  // Under this global scale, many bf16 elements land exactly on a tie.
+  Recipe kernel = FindRecipe("nv_vllm");
+  kernel.element.sign = SignRule::kKeep;
+  kernel.nv.factor.evaluate = [](const Terms& terms) {
+    return std::nextafter(terms.g / terms.s, INFINITY) * (1 + 0x1p-23F);
+  };
+  Case input = CaseFor(x, Quantize(x, kernel, {.global = 384}));
+  const QuantizerReport report = CheckQuantizer(input);
+  CHECK((report.verdict == Verdict::kRounding && report.near_tie_blocks > 0));
+  CHECK(Has(report.recipes, "nv_vllm_kernel"));
+  CHECK_FALSE(report.Passes(Verdict::kBitExact));
+  CHECK_CONTAINS(ToText(report), "approximate reciprocals");
+  input.settings.Set("a_recipe", "nv_ct");
+  CHECK(CheckQuantizer(input).verdict == Verdict::kWrong);
+
+  kernel.nv.factor.evaluate = [](const Terms& terms) { return terms.g / terms.s * 1.004F; };
+  CHECK(CheckQuantizer(CaseFor(x, Quantize(x, kernel, {.global = 384}))).verdict ==
+        Verdict::kWrong);
+  // MXFP4's elements are scaled exactly, so no kernel has an excuse for another tie rule.
+  Recipe ties = FindRecipe("mx_torchao_rceil");
+  ties.element.tie = Rounding::kNearestAway;
+  CHECK(CheckQuantizer(CaseFor(x, Quantize(x, ties))).verdict == Verdict::kWrong);
+}
+
+TEST_CASE("scales as kernels hold them: padded with anything, as int32, or as the 6-D view") {
+  const Tensor x = Source({2, 70, 96});
+  const Quantized quantized = Quantize(x, FindRecipe("nv_torchao_single"));
+  const Layout& blocked = FindLayout("blocked_128x4");
+  Tensor tall = ToLayout(Reinterpret(quantized.scales, DType::kU8, {140, 6}), blocked);
+  ChangeBytes(tall, [](auto& bytes) { std::ranges::replace(bytes, 0, 0xFF); });
+  const NewTensor padded(DType::kU8, {256, 8});
+  for (int i = 0; i < 140 * 6; ++i) padded.data[i / 6 * 8 + i % 6] = quantized.scales.data[i];
+  for (const auto& [scales, name] :
+       {std::pair{Reinterpret(tall, DType::kI32, {256, 2}), "blocked_128x4"},
+        {Contiguous(ToSixDimensionalView(quantized.scales)), "blocked_128x4"},
+        {padded.tensor, "linear, padded"}}) {
+    const QuantizerReport report =
+        CheckQuantizer({{{"x", x}, {"x_codes", quantized.codes}, {"x_scale", scales}}});
+    CHECK((report.Passes() && Has(report.scale_layouts, name)));
+  }
+}
+
+TEST_CASE("the quantizer check names common slips, and refuses what it cannot judge") {
+  const Tensor x = Source({8, 128});
+  Quantized swapped = Quantize(x, FindRecipe("mx_aiter_even"));
+  ChangeBytes(swapped.codes, [](auto& bytes) {
+    for (uint8_t& byte : bytes) byte = byte << 4 | byte >> 4;
+  });
+  CHECK_CONTAINS(ToText(CheckQuantizer(CaseFor(x, swapped))), "nibbles are swapped");
+  Recipe zeros = FindRecipe("mx_aiter_even");
+  zeros.element.sign = SignRule::kNoNegativeZero;
+  CHECK_CONTAINS(ToJson(CheckQuantizer(CaseFor(x, Quantize(x, zeros)))), "signs of zeros");
+  Case input = CaseFor(x, Quantize(x, FindRecipe("nv_te"), {.amax = 11}));
+  input.tensors.erase("x_amax");
+  CHECK_CONTAINS(ToText(CheckQuantizer(input)), "global scale was taken from x");
+
+  const Tensor large = Source({128, 256});
+  Case shifted = CaseFor(large, Quantize(large, FindRecipe("nv_te"), {.amax = 7}));
+  shifted.tensors.erase("x_amax");
+  CHECK(CheckQuantizer(shifted).scale_layouts == std::vector<std::string>{"linear"});
+
+  const auto error = [&] { return ErrorOf([&] { CheckQuantizer(input); }); };
+  input.tensors["x"] = Source({8, 64});
+  CHECK_CONTAINS(error(), "no recipe and layout turns");
+  input.tensors["x"] = NewTensor(DType::kF32, {8, 128}).tensor;
+  CHECK_CONTAINS(error(), "tells nothing");
+  input.tensors.erase("x");
+  CHECK(IsQuantizerCase(input));
+  CHECK_CONTAINS(error(), "x=FILE");
+}
+
+}  // namespace
+}  // namespace fpemu
