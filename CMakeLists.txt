@@ -18,7 +18,7 @@ if(FPEMU_TESTS)
   add_subdirectory(testing)
 endif()
 
-foreach(folder formats emu gpu verify cli)
+foreach(folder formats emu gpu verify cli python)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

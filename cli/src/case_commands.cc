@@ -4,10 +4,12 @@
 #include "case_options.h"
 #include "command.h"
 #include "fpemu/emu/generate.h"
+#include "fpemu/emu/groups.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/verify/groups.h"
 #include "fpemu/verify/quantizer_check.h"
 #include "fpemu/verify/verify.h"
 #include "progress_bar.h"
@@ -37,30 +39,34 @@ int RunVerify(const Arguments& arguments) {
     const QuantizerReport report = CheckQuantizer(input, ProgressBar().progress());
     return Conclude(report, required, files);
   }
-  const Report report = Verify(
-      input, *EngineOf(arguments),
-      {.study_drift = files.any() || arguments.Has("drift"), .progress = ProgressBar().progress()});
-  return Conclude(report, required, files);
+  const auto judge = [&](const auto& verify) {
+    return verify(input, *EngineOf(arguments),
+                  {.study_drift = files.any() || arguments.Has("drift"),
+                   .progress = ProgressBar().progress()});
+  };
+  return IsGrouped(input) ? Conclude(judge(VerifyGroups), required, files)
+                          : Conclude(judge(Verify), required, files);
 }
 
 int RunEmulate(const Arguments& arguments) {
   const std::string output = arguments.Get("output").value();
   RefuseToOverwrite(output, arguments.All("case"));
-  Case input = CaseOf(arguments);
-  // A kernel's output lends only its shape and dtype, and need not fit the dtype asked for.
-  if (const auto out = input.tensors.find("out");
-      out != input.tensors.end() && input.settings.Has("out_dtype")) {
-    out->second =
-        NewTensor(DTypeOf(input.settings.GetFormat("out_dtype").value()), out->second.shape).tensor;
+  const std::unique_ptr<Engine> engine = EngineOf(arguments);
+  Arithmetic arithmetic;
+  Evidence evidence = {};
+  const TensorMap outputs = ComputeOutputs(CaseOf(arguments), [&](const Case& input) {
+    const Problem problem = Resolve(input);
+    arithmetic = ArithmeticOf(input);
+    const Plan plan = MakePlan(problem, arithmetic);
+    arithmetic.widen_to = plan.widened_to;
+    evidence = plan.evidence;
+    return Emulate(problem, arithmetic, *engine, ProgressBar().progress());
+  });
+  WriteTensors(output, {outputs, {{"origin", "fpemu emulate: " + Describe(arithmetic)}}});
+  for (const auto& [name, out] : outputs) {
+    fmt::print("{}: \"{}\" is {}, by {} ({})\n", output, name, Describe(out), Describe(arithmetic),
+               Explain(evidence));
   }
-  const Problem problem = Resolve(input);
-  Arithmetic arithmetic = ArithmeticOf(input);
-  const Plan plan = MakePlan(problem, arithmetic);
-  arithmetic.widen_to = plan.widened_to;
-  const Tensor out = Emulate(problem, arithmetic, *EngineOf(arguments), ProgressBar().progress());
-  WriteTensors(output, {{{"out", out}}, {{"origin", "fpemu emulate: " + Describe(arithmetic)}}});
-  fmt::print("{}: \"out\" is {}, by {} ({})\n", output, Describe(out), Describe(arithmetic),
-             Explain(plan.evidence));
   return kPassed;
 }
 

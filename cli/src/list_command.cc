@@ -4,6 +4,7 @@
 
 #include "command.h"
 #include "fpemu/emu/generate.h"
+#include "fpemu/emu/like.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
@@ -78,6 +79,13 @@ Table ProfileTable() {
   return table;
 }
 
+Table PresetTable() {
+  Table table;
+  for (const Preset& preset : Presets())
+    table.push_back({std::string(preset.name), std::string(preset.summary)});
+  return table;
+}
+
 struct Subject {
   std::string_view name;
   Table (*make)();
@@ -85,7 +93,8 @@ struct Subject {
 
 constexpr Subject kSubjects[] = {{"formats", FormatTable}, {"recipes", RecipeTable},
                                  {"layouts", LayoutTable}, {"units", UnitTable},
-                                 {"devices", DeviceTable}, {"profiles", ProfileTable}};
+                                 {"devices", DeviceTable}, {"profiles", ProfileTable},
+                                 {"presets", PresetTable}};
 
 int RunList(const Arguments& arguments) {
   const Table table = FindByName(kSubjects, "subject", arguments.Get("subject").value()).make();

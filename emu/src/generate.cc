@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fpemu/emu/like.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/formats/error.h"
@@ -190,6 +191,13 @@ void AddOperand(const GenerateOptions& options, const std::string& name, const B
 std::span<const Profile> Profiles() { return kProfiles; }
 
 Case Generate(const GenerateOptions& options) {
+  if (const std::optional<std::string> like = options.settings.Get("like")) {
+    GenerateOptions plain = options;
+    plain.dual |= FindPreset(*like).Takes("b1");
+    plain.settings = SpelledOut(options.settings);
+    if (!options.settings.Has("out_dtype")) plain.settings.Erase("out_dtype");
+    return Generate(plain);
+  }
   if (std::min({options.batch, options.m, options.n, options.k}) < 1)
     Fail("every size must be at least 1");
   const Settings& settings = options.settings;

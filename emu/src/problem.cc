@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "fpemu/emu/like.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 
@@ -14,7 +15,7 @@ Case ReadCase(const std::vector<std::string>& arguments, const Settings& overrid
   // A flag also replaces a value that could not be used.
   std::erase_if(file.metadata,
                 [&](const auto& entry) { return overrides.Has(CanonicalName(entry.first)); });
-  return {std::move(file.tensors), Settings(file.metadata).Update(overrides)};
+  return ApplyLike({std::move(file.tensors), Settings(file.metadata).Update(overrides)});
 }
 
 Problem SumsOnly(const Problem& problem, size_t branch) {

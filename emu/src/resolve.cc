@@ -4,6 +4,8 @@
 
 #include "fit.h"
 #include "fpemu/emu/arithmetic.h"
+#include "fpemu/emu/groups.h"
+#include "fpemu/emu/like.h"
 #include "fpemu/emu/problem.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
@@ -233,6 +235,11 @@ std::vector<std::string> UnusedTensors(const Case& input) {
 }
 
 Problem Resolve(const Case& given) {
+  if (given.settings.Has("like")) return Resolve(ApplyLike(given));
+  if (IsGrouped(given))
+    Fail(
+        "this takes one product, but the case is grouped. Choose a group with a=FILE:0.a and so "
+        "on.");
   const FloatEnvironment environment;
   RequireOperands(given);
   Case input = given;

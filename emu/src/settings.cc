@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "fpemu/emu/like.h"
 #include "fpemu/emu/unit.h"
 #include "fpemu/formats/block_format.h"
 #include "fpemu/formats/error.h"
@@ -84,6 +85,8 @@ std::vector<Setting> MakeTable() {
   const Check format = OneOf(NamesOf(kBlockFormats));
   const Check dtype = OneOf({"f32", "f16", "bf16"});
   return {
+      {"like", "PRESET", "A library's conventions in one word (see `fpemu list presets`)",
+       [](std::string_view value) { return std::string(FindPreset(value).name); }},
       {"a_format", "FORMAT", "Format of A (default: from dtypes and shapes)", format},
       {"b_format", "FORMAT", "Format of B (default: from dtypes and shapes)", format},
       {"a_layout", "LAYOUT", "Layout of A (default: linear)", LayoutFor(LayoutUse::kData)},

@@ -4,6 +4,7 @@
 #include "bound.h"
 #include "comparison.h"
 #include "drift/study.h"
+#include "fpemu/emu/like.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
@@ -41,14 +42,14 @@ void WeighInputs(const Comparison& comparison, Report& report) {
   const std::optional<Cause> bad =
       silent || comparison.matching_nans() > 0 ? FindBadInput(comparison.problem()) : std::nullopt;
   if (silent) {
-    Fail(
+    throw Inconclusive(fmt::format(
         "this case cannot tell a right kernel from a wrong one: each of its {} outputs is zero, "
         "NaN or "
         "infinite by its inputs alone. {}",
         report.outputs,
         bad ? bad->text
             : "Check that the inputs were filled and that the output's dtype can hold the result, "
-              "or make inputs with `fpemu generate`.");
+              "or make inputs with `fpemu generate`."));
   }
   if (comparison.matching_nans() == 0) return;
   report.warnings.push_back(
@@ -60,6 +61,7 @@ void WeighInputs(const Comparison& comparison, Report& report) {
 }  // namespace
 
 Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
+  if (input.settings.Has("like")) return Verify(ApplyLike(input), engine, options);
   const FloatEnvironment environment;
   const Problem problem = Resolve(input);
   if (!problem.out) FailMissingTensor(input, "out");

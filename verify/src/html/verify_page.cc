@@ -6,6 +6,7 @@
 
 #include "drift/wording.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/verify/groups.h"
 #include "fpemu/verify/html.h"
 #include "html/charts.h"
 #include "text.h"
@@ -201,8 +202,33 @@ Markup Body(const Report& report, std::string_view command) {
   return body;
 }
 
+Markup Body(const GroupedReport& report, std::string_view command) {
+  std::vector<Row> rows;
+  Markup pages;
+  for (const auto& [number, group] : report.groups) {
+    rows.push_back({Format("{}", number), Format("{} x {} x {}", group.m, group.n, group.k),
+                    Markup(Name(group.verdict))});
+    if (group.verdict != report.worst().verdict) continue;
+    pages += Section(fmt::format("Group {}", number), "", Body(group, ""));
+  }
+  Markup body = Section("Grouped GEMM", "The groups with the worst verdict follow in full.",
+                        Table({{"Group", true}, {"M x N x K"}, {"Verdict"}}, rows));
+  body += pages;
+  body += CommandSection(command);
+  return body;
+}
+
 }  // namespace
 }  // namespace html
+
+std::string ToHtml(const GroupedReport& report, std::string_view command) {
+  return html::Page(fmt::format("fpemu verify: {}", Name(report.worst().verdict)),
+                    html::Body(report, command));
+}
+
+std::string ToHtmlFragment(const GroupedReport& report, std::string_view command) {
+  return html::Fragment(html::Body(report, command)).str();
+}
 
 std::string ToHtml(const Report& report, std::string_view command) {
   return html::Page(fmt::format("fpemu verify: {}", Name(report.verdict)),

@@ -1,9 +1,16 @@
 #pragma once
 
 #include "fpemu/emu/engine.h"
+#include "fpemu/formats/error.h"
 #include "fpemu/verify/report.h"
 
 namespace fpemu {
+
+// No output of the case tells anything.
+class Inconclusive : public Error {
+ public:
+  using Error::Error;
+};
 
 struct VerifyOptions {
   bool diagnose = true;      // look for the cause of a `wrong` verdict

@@ -1,0 +1,72 @@
+// The setting `like`: a library's conventions in one word.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fpemu/emu/problem.h"
+
+namespace fpemu {
+
+// How a library holds a tensor, beyond what the settings say.
+enum class Holding : uint8_t {
+  kAsSet,
+  kColumnMajor,     // K x N by shape, N x K in memory
+  kMatrix,          // tiled scales in their padded shape
+  kMatrixFlipped,   // the transposed view of that
+  kStripes,         // tiled data, with 16 rows to a row
+  kSixDimensional,  // GPU MODE's view
+  kSpare,           // a linear copy of a tensor that also comes in its tiled form
+};
+
+// One positional argument of the library's function, or one entry of its input tuple.
+struct PresetArgument {
+  std::string_view role;
+  Holding holding = Holding::kAsSet;
+  // Its path in nested lists, with `#` for the group. Empty: its index among the arguments.
+  std::string_view path = {};
+};
+
+struct Preset {
+  std::string_view name;
+  std::string_view summary;
+  std::vector<std::string_view> aliases;
+  std::vector<PresetArgument> arguments;
+  Metadata settings;
+  // Further settings, of which the first set that fits the tensors applies. If none does, dtypes
+  // and shapes decide as usual.
+  std::vector<Metadata> variants;
+  std::string_view out_dtype;  // where the case has no `out`; empty: that of A
+  // The library takes only multiples of these as M, N and K.
+  std::array<int64_t, 3> multiples = {1, 1, 1};
+  bool one_tuple = false;     // the arguments come as one tuple
+  bool typed_fp4 = false;     // FP4 is F4, not U8
+  bool raw_scales = false;    // scales are U8
+  bool float_scales = false;  // F32 scales are per tensor or per row, and make up alpha
+
+  bool grouped() const { return !arguments.front().path.empty(); }
+  bool Takes(std::string_view role) const;
+  std::string PathOf(size_t argument, int group) const;
+};
+
+std::span<const Preset> Presets();
+// By name or alias. Dots, dashes and underscores are alike.
+const Preset& FindPreset(std::string_view name);
+
+// What each name means under the preset. Positions in its tuple, as `torch.save` records them,
+// become roles. Entries that are not needed are left out, and other names stay.
+std::map<std::string, std::string> RolesOf(const Preset& preset,
+                                           const std::vector<std::string>& names);
+
+// For making inputs: the preset's settings and usual formats in place of `like`.
+Settings SpelledOut(const Settings& given);
+
+// The same case with no `like`: its conventions are spelled out. Given settings win over them.
+Case ApplyLike(const Case& input);
+
+}  // namespace fpemu

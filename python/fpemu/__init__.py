@@ -1,0 +1,56 @@
+"""The exact bits of FP4, FP8 and FP16 matrix kernels, and why a kernel misses them.
+
+    fpemu.assert_gemm(out, a=a, b=b, sfa=sfa, sfb=sfb)
+
+Every function takes NumPy, PyTorch and JAX arrays. docs/python.md is the manual.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import _core
+from ._compute import Run, emulate, gemm, generate, run
+from ._errors import Error
+from ._formats import Quantized, dequantize, load, quantize, relayout, save
+from ._fuzz import FuzzResult, fuzz
+from ._probe import Layout, probe
+from ._report import Cause, Finding, Report
+from ._verify import Mismatch, assert_gemm, verify
+
+if TYPE_CHECKING:
+    from . import torch as torch
+
+__version__ = _core.version
+
+__all__ = [
+    "Cause",
+    "Error",
+    "Finding",
+    "FuzzResult",
+    "Layout",
+    "Mismatch",
+    "Quantized",
+    "Report",
+    "Run",
+    "assert_gemm",
+    "dequantize",
+    "emulate",
+    "fuzz",
+    "gemm",
+    "generate",
+    "load",
+    "probe",
+    "quantize",
+    "relayout",
+    "run",
+    "save",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # PyTorch is optional and slow to import, so `fpemu.torch` waits until it is asked for.
+    if name == "torch":
+        return importlib.import_module(".torch", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

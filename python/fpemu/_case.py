@@ -1,0 +1,134 @@
+"""From a function's arguments to the named arrays and the settings of a case."""
+
+import numbers
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core
+from ._arrays import FP6, Array, Kind, dtype_name, is_array, to_tensor
+from ._errors import SETTINGS, Error
+
+POSITIONAL = ("a", "b", "sfa", "sfb", "alpha")
+_NUMBERS = ("alpha", "bias", "sf")
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, str | numbers.Number):
+        return str(value)
+    if is_array(value):
+        return str(value.item())
+    try:
+        return dtype_name(value)
+    except TypeError:
+        return repr(value)
+
+
+def checked_settings(given: Mapping[str, Any]) -> dict[str, str]:
+    return _core.checked({name: setting_text(v) for name, v in given.items() if v is not None})
+
+
+def _is_numbers(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, numbers.Real) for item in items)
+
+
+def _entries(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Lists are flattened as in a saved file: entry 2 of entry 0 is `0.2`."""
+    if isinstance(value, list | tuple) and not _is_numbers(value):
+        for index, item in enumerate(value):
+            yield from _entries(f"{path}.{index}", item)
+    elif value is not None:
+        yield path, value
+
+
+def _groups(role: str, value: Any) -> dict[str, Any]:
+    """`a=[x, y]` gives `0.a` and `1.a`."""
+    if isinstance(value, list | tuple) and not _is_numbers(value):
+        return {f"{i}.{role}": item for i, item in enumerate(value) if item is not None}
+    return {} if value is None else {role: value}
+
+
+def role_of(name: str) -> str:
+    """Without its group's number."""
+    return next((part for part in name.split(".") if not part.isdigit()), name)
+
+
+@dataclass(frozen=True)
+class Case:
+    arrays: dict[str, Array]
+    settings: dict[str, str]
+
+    @staticmethod
+    def of(positional: Sequence[Any], named: Mapping[str, Any]) -> "Case":
+        if "rtol" in named or "atol" in named:
+            raise Error("there is no tolerance to choose: leave out rtol and atol")
+        if not positional and isinstance(named.get("data"), list | tuple):
+            positional, named = named["data"], {**named, "data": None}
+        settings = checked_settings(
+            {name: v for name, v in named.items() if name in SETTINGS or isinstance(v, str)}
+        )
+        arrays: dict[str, Array] = {}
+        for name, value in named.items():
+            if name not in SETTINGS and not isinstance(value, str):
+                arrays.update(_groups(name, value))
+        arrays = _with_positional(arrays, positional, settings.get("like"))
+        for name, value in arrays.items():
+            role = role_of(name)
+            if is_array(value):
+                if role in ("a", "b", "b1", "b2") and dtype_name(value.dtype) in FP6:
+                    settings.setdefault(f"{role[0]}_format", FP6[dtype_name(value.dtype)])
+            elif not (_is_numbers(value) and role.startswith(_NUMBERS)):
+                if _core.unused([role]) and role not in ("b1", "b2"):
+                    _core.checked({name: str(value)})  # offers the nearest setting
+                raise Error(
+                    f'"{name}" must be an array of NumPy, PyTorch or JAX, not {type(value).__name__}'
+                )
+        return Case(arrays, settings)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.of(self.arrays.values())
+
+    def tensors(self) -> dict[str, _core.Tensor]:
+        """In host memory."""
+        return {name: to_tensor(v, name, self._k_axis(name, v)) for name, v in self.arrays.items()}
+
+    def _k_axis(self, name: str, value: Array) -> int:
+        if "float4" not in str(getattr(value, "dtype", "")):
+            return -1
+        settings = _core.spelled_out(self.settings)
+        transposed = settings.get(f"{role_of(name)[0]}_layout") == "transposed"
+        return -1 - transposed - (value.ndim == 3 and settings.get("batch_axis") == "last")
+
+    def warn_of_unused(self) -> None:
+        if unused := _core.unused([role_of(name) for name in self.arrays]):
+            warnings.warn(f"fpemu has no use for {', '.join(unused)}", stacklevel=4)
+
+
+def _with_positional(
+    arrays: dict[str, Array], positional: Sequence[Any], like: str | None
+) -> dict[str, Array]:
+    preset = _core.preset(like) if like else None
+    if preset and preset.one_tuple:
+        if len(positional) == 1 and isinstance(positional[0], list | tuple):
+            positional = positional[0]
+        if preset.grouped:
+            positional = positional[:3]  # the sizes that follow are in the shapes too
+        for index, value in enumerate(positional):
+            arrays.update(_entries(str(index), value))
+    else:
+        roles = preset.roles if preset else POSITIONAL
+        if len(positional) > len(roles):
+            raise Error(
+                f"{like or 'fpemu'} takes {', '.join(roles)} by position, but there are "
+                f"{len(positional)} arguments. Give the others by name."
+            )
+        for role, value in zip(roles, positional, strict=False):
+            if value is not None and any(role_of(name) == role for name in arrays):
+                raise Error(f'"{role}" is given both by position and by name')
+            arrays.update(_groups(role, value))
+    if not preset:
+        return arrays
+    return {role: arrays[name] for name, role in preset.roles_of(list(arrays)).items()}

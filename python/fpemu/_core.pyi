@@ -1,0 +1,120 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+_Tensors: TypeAlias = Mapping[str, Tensor]
+_Settings: TypeAlias = Mapping[str, str]
+_Ran: TypeAlias = tuple[dict[str, Tensor], list[tuple[str, dict[str, str]]]]
+_Kernel: TypeAlias = Callable[[Call], tuple[list[Tensor], str]]
+_Failure: TypeAlias = tuple[str, dict[str, Tensor], dict[str, str], bool]
+
+version: str
+
+class Error(ValueError): ...
+
+class Tensor:
+    dtype: str
+    item_bytes: int
+    shape: list[int]
+    strides: list[int]
+    pointer: int
+    def __init__(
+        self, dtype: str, shape: Sequence[int], strides: Sequence[int], at: int, owner: object, /
+    ) -> None: ...
+
+class Preset:
+    name: str
+    one_tuple: bool
+    grouped: bool
+    roles: list[str]
+    def roles_of(self, names: Sequence[str], /) -> dict[str, str]: ...
+
+class Report:
+    json: str
+    text: str
+    groups: list[Report]
+    def html(self) -> str: ...
+
+class Argument:
+    role: str
+    path: str
+    spare: bool
+    tensor: Tensor
+
+class Call:
+    arguments: list[Argument]
+    sizes: list[list[int]]
+    poisoned: bool
+
+class FuzzOptions:
+    trials: int
+    repeats: int
+    seed: int
+    largest: Sequence[int]
+    multiples: Sequence[int] | None
+    shapes: Sequence[Sequence[int]]
+    poison: bool
+
+class ProbedLayout:
+    role: str
+    columns: int
+    offsets: list[int]
+    names: list[str]
+    modes: tuple[list[tuple[int, int]], list[tuple[int, int]]]
+    text: str
+
+def setting_names() -> list[str]: ...
+def checked(settings: _Settings, /) -> dict[str, str]: ...
+def spelled_out(settings: _Settings, /) -> dict[str, str]: ...
+def verdict_to_require(name: str, /) -> str: ...
+def devices() -> list[str]: ...
+def unused(roles: Sequence[str], /) -> list[str]: ...
+def preset(name: str, /) -> Preset: ...
+def preset_names() -> list[str]: ...
+def verify(tensors: _Tensors, settings: _Settings, device: str, drift: bool, /) -> Report: ...
+def emulate(tensors: _Tensors, settings: _Settings, device: str, /) -> dict[str, Tensor]: ...
+def generate(
+    sizes: Sequence[int], profile: str, seed: int, dual: bool, settings: _Settings, /
+) -> tuple[dict[str, Tensor], dict[str, str]]: ...
+def run(tensors: _Tensors, settings: _Settings, device: str, /) -> _Ran: ...
+def launch(
+    tensors: _Tensors,
+    settings: _Settings,
+    production: bool,
+    index: int,
+    stream: int,
+    allocate: Callable[[str, list[int]], int],
+    /,
+) -> _Ran | None: ...
+def quantize(
+    x: Tensor, recipe: str, amax: float | None, stored: float | None, /
+) -> tuple[Tensor, Tensor, str, tuple[float, str, float] | None, int]: ...
+def dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    format: str,
+    recipe: str | None,
+    stored: float | None,
+    dtype: str,
+    /,
+) -> Tensor: ...
+def relayout(tensor: Tensor, source: str, to: str, shape: Sequence[int] | None, /) -> Tensor: ...
+def read(path: str, /) -> tuple[dict[str, Tensor], dict[str, str]]: ...
+def write(path: str, tensors: _Tensors, settings: _Settings, /) -> None: ...
+def fuzz(
+    kernel: _Kernel,
+    settings: _Settings,
+    dual: bool,
+    takes_alpha: bool,
+    device: str,
+    options: FuzzOptions,
+    required: str,
+    /,
+) -> tuple[dict[str, int], int, int, _Failure | None]: ...
+def probe(
+    kernel: _Kernel,
+    settings: _Settings,
+    dual: bool,
+    takes_alpha: bool,
+    sizes: Sequence[int] | None,
+    /,
+) -> list[ProbedLayout]: ...

@@ -1,0 +1,164 @@
+"""Quantizing, layouts and files."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core
+from ._arrays import Array, Kind, integers, to_tensor
+from ._case import Case, setting_text
+from ._errors import Error, plain_errors
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Codes and block scales, as the kind of array that was quantized."""
+
+    codes: Array
+    """uint8 with two elements to a byte for FP4, and one for FP6; float8 for MXFP8."""
+    scales: Array
+    format: str
+    recipe: str
+    shape: tuple[int, ...]
+    """Of the values."""
+    scale_shape: tuple[int, ...]
+    """Of the scales, before any layout."""
+    global_scale: float | None = None
+    """NVFP4's second level, as the recipe's library stores it."""
+    global_form: str | None = None
+    """What `global_scale` is: "multiplier", "divisor" or "amax"."""
+    multiplier: float = 1.0
+    """What the values of codes and scales are multiplied by: this operand's share of `alpha`."""
+    scale_layout: str = "linear"
+    data_layout: str = "linear"
+
+
+def _moved(
+    tensor: _core.Tensor, source: str, to: str, shape: Sequence[int] | None = None
+) -> _core.Tensor:
+    return tensor if source == to == "linear" else _core.relayout(tensor, source, to, shape)
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value.item() if hasattr(value, "item") else value)
+
+
+def quantize(
+    x: Array,
+    recipe: str,
+    *,
+    amax: Any = None,
+    global_scale: Any = None,
+    scale_layout: str = "linear",
+    data_layout: str = "linear",
+) -> Quantized:
+    """Quantizes along the last dimension, to the bytes that the recipe's library gives.
+
+    Args:
+        x: float32, bfloat16 or float16.
+        recipe: A name from `fpemu list recipes`.
+        amax: For two-level NVFP4, a calibrated maximum in place of the tensor's own.
+        global_scale: Or the global scale itself, in the recipe's own form.
+    """
+    kind = Kind.of([x])
+    with plain_errors():
+        _core.checked({"sfa_layout": scale_layout, "a_layout": data_layout})
+        codes, scales, name, second, nonfinite = _core.quantize(
+            to_tensor(x, "x"), recipe, _number(amax), _number(global_scale)
+        )
+        if nonfinite:
+            warnings.warn(f"{nonfinite} blocks hold a NaN or an infinity", stacklevel=2)
+        return Quantized(
+            kind.array(_moved(codes, "linear", data_layout)),
+            kind.array(_moved(scales, "linear", scale_layout)),
+            name,
+            recipe,
+            (*codes.shape[:-1], codes.shape[-1] * (2 if "fp4" in name else 1)),
+            tuple(scales.shape),
+            *(second or (None, None, 1.0)),
+            scale_layout,
+            data_layout,
+        )
+
+
+def dequantize(
+    codes: Quantized | Array,
+    scales: Array = None,
+    format: str | None = None,
+    *,
+    multiplier: Any = None,
+    dtype: Any = "f32",
+) -> Array:
+    """The values of a `Quantized`, or of linear codes and scales of a `format`.
+
+    Args:
+        multiplier: With bare codes, NVFP4's per-tensor scale.
+        dtype: float32, bfloat16 or float16, by name or as a dtype.
+    """
+    with plain_errors():
+        if isinstance(codes, Quantized):
+            if any(given is not None for given in (scales, format, multiplier)):
+                raise Error("a Quantized brings its own scales, format and multiplier")
+            q = codes
+            stored = (*q.shape[:-1], q.shape[-1] // (2 if "fp4" in q.format else 1))
+            values = _core.dequantize(
+                _moved(to_tensor(q.codes, "codes"), q.data_layout, "linear", stored),
+                _moved(to_tensor(q.scales, "scales"), q.scale_layout, "linear", q.scale_shape),
+                q.format,
+                q.recipe,
+                q.global_scale,
+                setting_text(dtype),
+            )
+            return Kind.of([q.codes]).array(values)
+        if scales is None or format is None:
+            raise Error('codes need their scales and a format: dequantize(codes, scales, "nvfp4")')
+        tensors = to_tensor(codes, "codes"), to_tensor(scales, "scales")
+        values = _core.dequantize(*tensors, format, None, _number(multiplier), setting_text(dtype))
+        return Kind.of([codes]).array(values)
+
+
+def relayout(
+    x: Array, to: str = "linear", *, source: str = "linear", shape: Sequence[int] | None = None
+) -> Array:
+    """A copy of scales or packed data in another layout, in the shape that its library gives it.
+
+    Args:
+        to: A name from `fpemu list layouts`.
+        source: The layout that `x` is in. GPU MODE's 6-D view is recognised by its shape.
+        shape: The matrix's `(rows, columns)` or `(batch, rows, columns)`, where `source` does not
+            keep it. Columns count bytes: K / 2 for FP4, and K / 16 or K / 32 for scales.
+    """
+    with plain_errors():
+        return Kind.of([x]).array(_core.relayout(to_tensor(x, "x"), source, to, shape))
+
+
+def load(
+    path: str | os.PathLike[str], *, arrays: str = "numpy", device: Any = None
+) -> dict[str, Any]:
+    """A file's tensors and settings by name, so that `verify(**load(path))` judges a saved case.
+
+    It reads safetensors, .npy, .npz, .pt and GGUF, and runs no code from the file.
+
+    Args:
+        arrays: "numpy", "torch" or "jax".
+    """
+    kind = Kind.named(arrays, device)
+    with plain_errors():
+        tensors, settings = _core.read(os.fspath(path))
+    # Copies, since the tensors are read-only views of the file.
+    loaded = {name: kind.typed(integers(t).copy(), t.dtype) for name, t in tensors.items()}
+    return settings | loaded
+
+
+def save(path: str | os.PathLike[str], /, *inputs: Any, **case: Any) -> None:
+    """Writes tensors and settings, in the kind of file that the extension names.
+
+    They are given as to `verify`, or as one dictionary. The file appears whole or not at all.
+    """
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        inputs, case = (), {**inputs[0], **case}
+    with plain_errors():
+        given = Case.of(inputs, case)
+        _core.write(os.fspath(path), given.tensors(), given.settings)

@@ -1,0 +1,158 @@
+"""Calling a user's kernel with the arguments that `fuzz` and `probe` make."""
+
+import functools
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _core
+from ._arrays import Array, Kind, integers, is_array, to_tensor
+from ._case import POSITIONAL, checked_settings
+from ._errors import Error
+
+_GUARD_BYTES = 1 << 16
+_POISON = -1  # all ones: a NaN
+_DUAL = ("a", "b1", "b2", "sfa", "sfb1", "sfb2", "alpha")
+_DTYPE_KEYWORDS = ("out_dtype", "dtype")
+
+
+def _kind(arrays: str | None, device: Any, like: bool) -> Kind:
+    """The presets' libraries take PyTorch's tensors, on a GPU if there is one."""
+    wants_torch = (like or device not in (None, "cpu")) and importlib.util.find_spec("torch")
+    kind = Kind.named(arrays or ("torch" if wants_torch else "numpy"), device)
+    if kind.library == "torch" and device is None and sys.modules["torch"].cuda.is_available():
+        return Kind.named("torch", "cuda")
+    return kind
+
+
+class _Guarded:
+    """A copy of a tensor between two guards, which show reads and writes that miss it."""
+
+    def __init__(self, tensor: _core.Tensor, kind: Kind, poisoned: bool) -> None:
+        size, guard = tensor.item_bytes, _GUARD_BYTES // tensor.item_bytes
+        self._guard, self._fill = guard, _POISON if poisoned else 0
+        memory = np.full(math.prod(tensor.shape) + 2 * guard, self._fill, f"i{size}")
+        strides = [step * size for step in tensor.strides]
+        items = np.lib.stride_tricks.as_strided(memory[guard:], tensor.shape, strides)
+        items[...] = integers(tensor)
+        self._memory: Array = memory
+        if kind.library == "torch":
+            self._memory = sys.modules["torch"].from_numpy(memory).to(kind.device)
+            view = self._memory.as_strided(tensor.shape, tensor.strides, guard)
+            self.array: Array = view.view(kind.dtype(tensor.dtype))
+        else:
+            self.array = kind.typed(items, tensor.dtype)
+
+    def breached(self) -> bool:
+        ends = self._memory[: self._guard], self._memory[-self._guard :]
+        return any(bool((end != self._fill).any()) for end in ends)
+
+
+def _nested(entries: Mapping[str, Array]) -> Any:
+    """`0.1` and `0.2` back into the lists and tuples that they are paths in."""
+    parts: dict[int, dict[str, Array]] = {}
+    for path, value in entries.items():
+        head, _, rest = path.partition(".")
+        parts.setdefault(int(head), {})[rest] = value
+    items = [part[""] if "" in part else _nested(part) for _, part in sorted(parts.items())]
+    return tuple(items) if all("" in part for part in parts.values()) else items
+
+
+class Kernel:
+    """Works out from its signature how a callable takes its arguments."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        settings: Mapping[str, Any],
+        arrays: str | None,
+        device: Any,
+    ) -> None:
+        if not callable(function):
+            raise Error(f"the kernel must be a callable, not {type(function).__name__}")
+        self._function = function
+        self.settings = checked_settings(settings)
+        self._preset = _core.preset(self.settings["like"]) if "like" in self.settings else None
+        self.kind = _kind(arrays, device, self._preset is not None)
+        self.raised: Exception | None = None
+        """The last exception that the kernel raised."""
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # written in C, as PyTorch's functions are
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._names = {p.name for p in plain if p.kind != p.POSITIONAL_ONLY}
+        required = {p.name for p in plain if p.default is p.empty}
+        self.dual = "b1" in self._names
+        roles = self._preset.roles if self._preset else _DUAL if self.dual else POSITIONAL
+        extras = {"out", *_DTYPE_KEYWORDS}
+        self._by_name = (
+            "a" in self._names
+            and required <= {*roles, "alpha", *extras}
+            and (not self._names.isdisjoint({"b", "b1"}))
+        )
+        slots = sum(p.kind != p.KEYWORD_ONLY and p.name not in extras for p in plain)
+        open_ended = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        if self._by_name or not self._preset:
+            self.takes_alpha = "alpha" in self._names
+        else:
+            self.takes_alpha = "alpha" in roles and (open_ended or slots >= len(roles))
+        # A kernel's own default dtype stands, unless the settings name one.
+        wanted = self._names if "out_dtype" in self.settings else required
+        self._dtype_keyword = next((name for name in _DTYPE_KEYWORDS if name in wanted), None)
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        if self.settings.get("like") == "torch._scaled_mm" and "out_dtype" not in {
+            *bound,
+            *self._names,
+        }:
+            takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+            self._dtype_keyword = "out_dtype" if takes_any else self._dtype_keyword
+
+    def _invoke(self, call: _core.Call, arrays: list[Array]) -> Any:
+        pairs = list(zip(call.arguments, arrays, strict=True))
+        named = {argument.role: array for argument, array in pairs if not argument.spare}
+        keywords = {self._dtype_keyword: named["out"].dtype} if self._dtype_keyword else {}
+        if self._by_name:
+            return self._function(
+                **{k: v for k, v in named.items() if k in self._names}, **keywords
+            )
+        positional = _nested({argument.path: array for argument, array in pairs if argument.path})
+        if self._preset and self._preset.grouped:
+            return self._function((*positional, [tuple(sizes) for sizes in call.sizes]))
+        if self._preset and self._preset.one_tuple:
+            return self._function(positional)
+        if "out" in self._names:
+            keywords["out"] = named["out"]
+        return self._function(*positional, **keywords)
+
+    def __call__(self, call: _core.Call) -> tuple[list[_core.Tensor], str]:
+        """The outputs, or what the kernel did wrong."""
+        placed = [
+            _Guarded(argument.tensor, self.kind, call.poisoned) for argument in call.arguments
+        ]
+        roles = [argument.role for argument in call.arguments]
+        buffers = [one.array for one, role in zip(placed, roles, strict=True) if role == "out"]
+        if call.poisoned and self.kind.library == "torch":
+            # A kernel that allocates its own output is likely to get this memory back.
+            for buffer in buffers:
+                sys.modules["torch"].full_like(buffer, math.nan)
+        try:
+            result = self._invoke(call, [one.array for one in placed])
+            outputs = buffers if result is None else [result] if is_array(result) else list(result)
+            tensors = [to_tensor(out, "out") for out in outputs]
+            breached = [role for one, role in zip(placed, roles, strict=True) if one.breached()]
+        except Exception as error:
+            self.raised = error
+            return [], f"raised {type(error).__name__}: {str(error).rstrip('.')}"
+        if breached:
+            return [], f'wrote outside "{breached[0]}"'
+        # Copies, since a kernel may use the same memory for its next result.
+        copies = [integers(tensor).copy() for tensor in tensors]
+        return [
+            to_tensor(Kind().typed(c, t.dtype), "out") for c, t in zip(copies, tensors, strict=True)
+        ], ""

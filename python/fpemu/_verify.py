@@ -1,0 +1,117 @@
+"""Judging a kernel's output."""
+
+import os
+import shlex
+import warnings
+from typing import Any
+
+from . import _core
+from ._arrays import Array
+from ._case import Case
+from ._errors import plain_errors
+from ._report import Report
+
+
+class Mismatch(AssertionError):
+    """A kernel failed the check. The message is the diagnosis."""
+
+    __module__ = "fpemu"
+
+    report: Report | None = None
+    """None only where `fuzz` got no output to judge."""
+    path: str | None = None
+    """The saved case, if there is one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Between processes the message has to do: the report lives in C++.
+        return Mismatch, self.args, {"path": self.path}
+
+
+def mismatch(
+    text: str,
+    report: Report | None,
+    require: str,
+    tensors: dict[str, _core.Tensor],
+    settings: dict[str, str],
+    path: str | os.PathLike[str] | None,
+) -> Mismatch:
+    """Saves the case if there is a path. A failure to do so must not hide the diagnosis."""
+    lines = [text] if text else []
+    require = _core.verdict_to_require(require)
+    if report is not None:
+        lines.append(repr(report))
+        if report.passes():
+            lines.append(f"The check failed because {require} was required.")
+    saved = None if path is None else os.fspath(path)
+    if saved is not None:
+        try:
+            _core.write(saved, tensors, settings)
+            flag = "" if require == "rounding" else f" --require {require}"
+            command = f"To look again: fpemu verify {shlex.quote(saved)}{flag}"
+            lines.append(f"The inputs are in {saved}" if report is None else command)
+        except _core.Error as error:
+            lines.append(f"The case was not saved: {error}")
+            saved = None
+    failure = Mismatch("\n".join(lines))
+    failure.report, failure.path = report, saved
+    return failure
+
+
+def _judge(
+    case: Case, tensors: dict[str, _core.Tensor], device: str | None, drift: bool = False
+) -> Report:
+    kind = case.kind
+    with kind.guard():
+        return Report(_core.verify(tensors, case.settings, str(device or kind.engine()), drift))
+
+
+def verify(
+    out: Array = None, *inputs: Array, device: str | None = None, drift: bool = False, **case: Any
+) -> Report:
+    """Says whether `out` is the product of the case's operands and, if not, why.
+
+    Args:
+        out: What the kernel wrote; a list for a grouped GEMM.
+        inputs: `a, b, sfa, sfb, alpha`, or with `like=` that library's own arguments or tuple.
+        device: Where the emulation runs, which changes no bit. By default, where the arrays are.
+        drift: Also study how the error grows along K and differs between units, as `--drift` does.
+        case: Tensors (`a`, `b`, `sfa`, `sfb`, `alpha`, `bias`, ...) and settings (`like`,
+            `sfa_layout`, `unit`, ...), as `fpemu verify` takes them.
+
+    Raises:
+        Error: The case cannot be used, or cannot tell anything.
+    """
+    with plain_errors():
+        given = Case.of(inputs, {"out": out, **case})
+        return _judge(given, given.tensors(), device, drift)
+
+
+def assert_gemm(
+    out: Array = None,
+    *inputs: Array,
+    require: str = "rounding",
+    save: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    **case: Any,
+) -> Report:
+    """`verify` as an assertion. It takes the place of `torch.testing.assert_close`.
+
+    Args:
+        require: The worst verdict that passes: "bit-exact", "rounding" or "lossy".
+        save: Where to write the case if the check fails, for `fpemu verify`.
+
+    Raises:
+        Mismatch: The check failed. This is an `AssertionError` that carries the report.
+        Error: The case cannot be used, or cannot tell anything.
+    """
+    __tracebackhide__ = True
+    with plain_errors():
+        _core.verdict_to_require(require)
+        given = Case.of(inputs, {"out": out, **case})
+        tensors = given.tensors()
+        report = _judge(given, tensors, device)
+    if not report.passes(require):
+        raise mismatch("", report, require, tensors, given.settings, save)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return report

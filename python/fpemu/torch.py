@@ -1,0 +1,99 @@
+"""PyTorch's block-scaled products on machines whose hardware has none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ._case import checked_settings
+from ._compute import emulate
+from ._errors import Error, plain_errors
+
+__all__ = ["emulating"]
+
+_SWIZZLES = {0: "linear", 1: "blocked_128x4"}  # by torch.nn.functional.SwizzleType
+
+
+def _block_scaled(scales: torch.Tensor) -> bool:
+    return str(scales.dtype) in ("torch.float8_e4m3fn", "torch.float8_e8m0fnu")
+
+
+def _layout(swizzles: Sequence[int] | None) -> str:
+    swizzle = swizzles[0] if swizzles else 0
+    if swizzle not in _SWIZZLES:
+        raise Error(
+            f"the swizzle number {swizzle} is not emulated; use SWIZZLE_32_4_4 or NO_SWIZZLE"
+        )
+    return _SWIZZLES[swizzle]
+
+
+def _first_form(given: dict[str, Any]) -> dict[str, Any] | None:
+    """The tensors of torch._scaled_mm. It ignores `scale_result` unless the output is FP8."""
+    if not _block_scaled(given["scale_a"]):
+        return None
+    return {"sfa": given["scale_a"], "sfb": given["scale_b"]}
+
+
+def _second_form(given: dict[str, Any]) -> dict[str, Any] | None:
+    """Those of torch.nn.functional.scaled_mm, where a second scale is the per-tensor one."""
+    (sfa, *global_a), (sfb, *global_b) = given["scale_a"], given["scale_b"]
+    if not _block_scaled(sfa):
+        return None
+    if len(global_a) != len(global_b) or len(global_a) > 1:
+        raise Error("give both operands a per-tensor scale after their block scales, or neither")
+    if list(given.get("contraction_dim") or (1, 0)) not in ([1, 0], [-1, -2], [-1, 0], [1, -2]):
+        raise Error(f"contraction_dim must be (1, 0), not {given['contraction_dim']}")
+    case = {"sfa": sfa, "sfb": sfb, "alpha": global_a[0] * global_b[0] if global_a else None}
+    for name, rows in (("a", given["self"].shape[0]), ("b", given["mat2"].shape[1])):
+        case[f"sf{name}_layout"] = layout = _layout(given[f"swizzle_{name}"])
+        if layout == "linear" and case[f"sf{name}"].dim() == 1:
+            case[f"sf{name}"] = case[f"sf{name}"].view(rows, -1)
+    return case
+
+
+_FORMS = {"aten::_scaled_mm": _first_form, "aten::_scaled_mm_v2": _second_form}
+
+
+class emulating(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
+    """Within it, fpemu computes `torch._scaled_mm` and `scaled_mm` on NVFP4 and MX tensors.
+
+        with fpemu.torch.emulating("b200"):
+            out = torch._scaled_mm(a, b.t(), sfa, sfb, out_dtype=torch.bfloat16)
+
+    The result has the bits of that unit or card, and lies on the tensors' device. Products with
+    float scales and all other operations are left to PyTorch. It holds for the calling thread.
+
+    Args:
+        unit: A name from `fpemu list units`.
+        settings: The rest of the arithmetic, such as `k_slice`.
+    """
+
+    def __init__(self, unit: str = "b200", **settings: Any) -> None:
+        super().__init__()
+        with plain_errors():
+            self._settings = checked_settings({"unit": unit, **settings})
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a subclass, such as torchao's, comes back with plain tensors
+        kwargs = kwargs or {}
+        form = _FORMS.get(func._schema.name)
+        names = (argument.name for argument in func._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs if form else {}
+        case = form(given) if form and not given["self"].is_meta else None
+        if case is None:
+            return func(*args, **kwargs)
+        out = given.get("out")
+        dtype = given.get("out_dtype") or (None if out is None else out.dtype)
+        if dtype is None:
+            raise Error("say which out_dtype: torch.bfloat16, torch.float16 or torch.float32")
+        a, b = given["self"], given["mat2"]
+        if a.dim() == b.dim() == 2 and 0 in (a.shape[0], b.shape[1]):
+            result = torch.empty(a.shape[0], b.shape[1], dtype=dtype, device=a.device)
+        else:
+            case |= {"bias": given.get("bias"), "out_dtype": dtype, **self._settings}
+            result = emulate(a=a, b=b, like="torch._scaled_mm", **case)
+        return result if out is None else out.resize_(result.shape).copy_(result)

@@ -1,0 +1,162 @@
+"""Judges real kernels on this machine's GPU: `python python/hardware/check.py PART`."""
+
+import argparse
+import math
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton_kernels
+
+import fpemu
+
+F16_SHAPES = [
+    (2048, 3072, 2048),
+    (4096, 5120, 4096),
+    *((s, s, s) for s in (128, 256, 512, 1024, 2048)),
+]
+FP8_SHAPES = [*F16_SHAPES[:2], (128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]
+MXFP4_SHAPES = [
+    (4, 2880, 512),
+    (16, 2112, 7168),
+    (32, 4096, 512),
+    (32, 2880, 512),
+    (64, 7168, 2048),
+    (256, 3072, 1536),
+]
+
+
+def judge(title: str, *arguments: Any, **case: Any) -> fpemu.Report:
+    start = time.perf_counter()
+    report = fpemu.verify(*arguments, **case)
+    seconds = time.perf_counter() - start
+    causes = [cause.id for cause in report.causes if cause.confirmed]
+    print(
+        f"{title}: {report.verdict} {report.arithmetic} {causes or ''} {seconds:.2f} s", flush=True
+    )
+    return report
+
+
+def dense(options: argparse.Namespace) -> bool:
+    reports = []
+    for m, n, k in F16_SHAPES:
+        a, b = torch.rand(m, k).half(), torch.rand(k, n).half()
+        for name, kernel in (("cuBLAS", torch.mm), ("Triton", triton_kernels.matmul)):
+            reports.append(judge(f"{name} f16 {m}x{n}x{k}", kernel(a, b), a, b, like="torch.mm"))
+    return all(report.passes("bit-exact") for report in reports)
+
+
+def fp8(options: argparse.Namespace) -> bool:
+    reports = []
+    for m, n, k in FP8_SHAPES:
+        a, b = (torch.randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
+        inputs = a, b.t(), torch.tensor(0.37), torch.tensor(1.3)
+        for fast in (False, True):
+            out = torch._scaled_mm(*inputs, out_dtype=torch.bfloat16, use_fast_accum=fast)
+            title = f"cuBLAS e4m3 {m}x{n}x{k}, use_fast_accum={fast}"
+            reports.append(judge(title, out, *inputs, like="torch._scaled_mm"))
+    return all(report.passes("bit-exact") for report in reports)
+
+
+def mxfp4_inputs(m: int, n: int, k: int, layout: str = "linear") -> tuple[torch.Tensor, ...]:
+    """With 1% outliers, since on Gaussian MXFP4 every unit gives the exact sum."""
+    x, y = (torch.randn(r, k) * torch.where(torch.rand(r, k) < 0.01, 100, 1) for r in (m, n))
+    a, b = (
+        fpemu.quantize(x, "mx_aiter_even"),
+        fpemu.quantize(y, "mx_aiter_even", scale_layout=layout),
+    )
+    return a.codes, a.scales, b.codes.t().contiguous(), b.scales
+
+
+def mxfp4(options: argparse.Namespace) -> bool:
+    reports = []
+    for m, n, k in MXFP4_SHAPES:
+        inputs = mxfp4_inputs(m, n, k)
+        for dtype in (torch.bfloat16, torch.float32):
+            out = triton_kernels.mxfp4_matmul(*inputs, dtype=dtype)
+            title = f"dot_scaled {m}x{n}x{k}, {dtype}"
+            reports.append(judge(title, out, *inputs, like="triton.dot_scaled"))
+    return all(report.passes("bit-exact") for report in reports)
+
+
+def bugs(options: argparse.Namespace) -> bool:
+    inputs = mxfp4_inputs(160, 256, 1088, "blocked_128x4")
+    case = {"like": "triton.dot_scaled", "sfb_layout": "blocked_128x4", "alpha": 0.37}
+    named = []
+    for bug, cause in {"": None, **triton_kernels.BUGS}.items():
+        out = triton_kernels.mxfp4_matmul(*inputs, alpha=0.37, bug=bug)
+        report = judge(bug or "no bug", out, *inputs, **case)
+        confirmed = [found.id for found in report.causes if found.confirmed]
+        named.append(cause in confirmed if cause else report.passes())
+        if options.keep:
+            fpemu.save(options.keep / f"{cause or 'none'}.safetensors", *inputs, out=out, **case)
+    return all(named)
+
+
+def shapes(options: argparse.Namespace) -> bool:
+    """torch.mm as it comes: f16 and bf16, each operand row-major or column-major."""
+    verdicts: Counter[str] = Counter()
+    for seed in range(options.first, options.first + options.count):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        step = draw.choice([1, 8, 8, 64])
+        m, n, k = (
+            math.ceil(math.exp(draw.uniform(math.log(least), math.log(most))) / step) * step
+            for least, most in ((1, 2048), (1, 4096), (16, 16384))
+        )
+        dtype = draw.choice([torch.float16, torch.bfloat16])
+        order = draw.choice(["NN", "NT", "TN", "TT"])
+        a = (torch.randn(m, k) if order[0] == "N" else torch.randn(k, m).t()).to(dtype)
+        b = (torch.randn(k, n) if order[1] == "N" else torch.randn(n, k).t()).to(dtype)
+        out = torch.mm(a, b)
+        report = judge(f"{seed} {m}x{n}x{k} {order} {dtype}", out, a, b, like="torch.mm")
+        verdicts[report.verdict] += 1
+        if options.keep and report.verdict != "bit-exact":
+            # A corner is enough to study the path along K.
+            rows = min(m, max(32, 64 - n))
+            columns = min(n, max(32, 64 - m))
+            corner = {"a": a[:rows], "b": b[:, :columns], "out": out[:rows, :columns]}
+            fpemu.save(options.keep / f"mm{seed}.safetensors", corner, like="torch.mm")
+    print(dict(verdicts))
+    return verdicts["wrong"] == 0
+
+
+def callables(options: argparse.Namespace) -> bool:
+    def kernel(a: Any, sfa: Any, b: Any, sfb: Any) -> Any:
+        return triton_kernels.mxfp4_matmul(a, sfa, b, sfb)
+
+    found = fpemu.probe(kernel, like="triton.dot_scaled", sfb_layout="blocked_128x4")
+    fp8 = {"like": "torch._scaled_mm", "a_format": "e4m3"}
+    for title, function, settings in (
+        ("torch.mm", torch.mm, {"like": "torch.mm"}),
+        ("torch._scaled_mm", torch._scaled_mm, fp8),
+        ("dot_scaled", kernel, {"like": "triton.dot_scaled", "multiples": (16, 16, 32)}),
+    ):
+        save = options.keep / f"fuzz-{title}.safetensors" if options.keep else None
+        try:
+            print(f"fuzz {title}:", fpemu.fuzz(function, save=save, **settings), flush=True)
+        except fpemu.Mismatch as failure:
+            print(f"fuzz {title}:", failure, flush=True)
+    return (found["sfa"].name, found["sfb"].name) == ("linear", "blocked_128x4")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (dense, fp8, mxfp4, bugs, shapes, callables)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--first", type=int, default=0, help="the first seed of `shapes`")
+    parser.add_argument("--count", type=int, default=240, help="how many shapes it tries")
+    parser.add_argument("--keep", type=Path, help="a folder for the cases worth a second look")
+    options = parser.parse_args()
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__, flush=True)
+    sys.exit(0 if parts[options.part](options) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+// What the parts of the module share. Python's side of them is in fpemu/_core.pyi.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "fpemu/emu/parallel.h"
+#include "fpemu/emu/problem.h"
+#include "fpemu/formats/progress.h"
+
+namespace fpemu::python {
+
+namespace nb = nanobind;
+
+// While it lives the GIL is released, and parallel loops stop for a signal such as Ctrl-C.
+class Working {
+ public:
+  Working();
+  Working(const Working&) = delete;
+  Working& operator=(const Working&) = delete;
+  ~Working() { SetPoll(before_); }
+
+ private:
+  nb::gil_scoped_release release_;
+  Poll before_;
+};
+
+using Work = nb::call_guard<Working>;
+
+// Stops a long job for a signal.
+Progress Interruptible();
+
+// Fails on a name that is no setting.
+Settings SettingsFrom(const Metadata& values);
+// With `like` applied.
+Case CaseFrom(const TensorMap& tensors, const Metadata& settings);
+
+void BindTensors(nb::module_& module);
+void BindCases(nb::module_& module);
+void BindCuda(nb::module_& module);
+void BindCallables(nb::module_& module);
+
+}  // namespace fpemu::python

@@ -1,0 +1,168 @@
+import numpy as np
+import plain
+import pytest
+import test_like
+
+import fpemu
+from fpemu._arrays import Kind, to_tensor
+
+torch = pytest.importorskip("torch")
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+FP4 = torch.float4_e2m1fn_x2
+
+
+def tensors(value, device="cpu"):
+    """With the same strides; bytes become FP4."""
+    if isinstance(value, dict):
+        return {name: tensors(item, device) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(tensors(item, device) for item in value)
+    if not isinstance(value, np.ndarray):
+        return value
+    dtype = FP4 if value.dtype == np.uint8 else getattr(torch, value.dtype.name)
+    return torch.from_numpy(value.view(f"i{value.itemsize}")).to(device).view(dtype)
+
+
+def array(tensor):
+    return Kind().array(to_tensor(tensor, "tensor"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_go_in_and_come_out(device):
+    case = plain.case()
+    bias = torch.nn.Parameter(torch.arange(96, dtype=torch.bfloat16, device=device))
+    given = {**tensors(case, device), "alpha": 0.5, "bias": bias}
+    out = fpemu.emulate(**given, out_dtype=torch.bfloat16)
+    assert out.device.type == device
+    assert plain.same_bits(
+        array(out), (plain.gemm(**case, alpha=0.5) + np.arange(96, dtype="f4")).astype(plain.BF16)
+    )
+    assert (
+        fpemu.assert_gemm(out.t().contiguous().t(), **given, require="bit-exact").device == device
+    )
+    q = fpemu.quantize(out, "nv_modelopt", amax=out.abs().max())
+    assert (q.scales.dtype, q.scales.device) == (torch.float8_e4m3fn, out.device)
+    assert fpemu.dequantize(q, dtype=torch.float16).dtype == torch.float16
+
+
+def test_views_are_not_copied():
+    view = torch.zeros(8, 64, dtype=torch.uint8).view(FP4)[1::2, 3::5].t()
+    tensor = to_tensor(view, "a")
+    assert (tensor.pointer, tensor.strides, tensor.dtype) == (view.data_ptr(), [5, 128], "F4")
+
+
+def test_tensors_without_plain_data():
+    for bad in (torch.ones(4, 4, device="meta"), torch.ones(4, 4).to_sparse()):
+        with pytest.raises(fpemu.Error, match="dense"):
+            fpemu.emulate(bad, torch.ones(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("like", "make"), [c for c in test_like.CALLS if "gpumode" in c[0].lower()]
+)
+def test_a_leaderboard_tuple_saved_by_torch(like, make, tmp_path, command):
+    out, (data,) = tensors(make())
+    torch.save(data, tmp_path / "data.pt")
+    torch.save(out, tmp_path / "out.pt")
+    source = tmp_path / "out.pt" if isinstance(out, list) else f"out={tmp_path / 'out.pt'}"
+    assert command("verify", tmp_path / "data.pt", source, "--like", like).returncode == 0
+    torch.save({"data": data, "out": out, "like": like}, tmp_path / "both.pt")
+    assert command("verify", tmp_path / "both.pt").returncode == 0
+    assert fpemu.verify(**fpemu.load(tmp_path / "both.pt", arrays="torch"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_emulating(name, device):
+    case = fpemu.generate(130, 48, 256, a_format=name, profile="adversarial")
+    expected = fpemu.emulate(**case, unit="b200")
+    assert not plain.same_bits(expected, fpemu.emulate(**case))
+    a, b, sfa, sfb = tensors(
+        [case["a"], case["b"], plain.blocked(case["sfa"]), plain.blocked(case["sfb"])], device
+    )
+    buffer = torch.empty(0, device=device)
+    with fpemu.torch.emulating("b200"):
+        out = torch._scaled_mm(a, b.t(), sfa.flatten(), sfb, out_dtype=torch.float32)
+        torch._scaled_mm(a, b.t(), scale_a=sfa, scale_b=sfb, out_dtype=torch.float32, out=buffer)
+    assert out.device.type == device
+    assert plain.same_bits(array(out), expected) and plain.same_bits(array(buffer), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_emulating_two_levels_of_scales(device):
+    functional = torch.nn.functional
+    if not hasattr(functional, "scaled_mm"):
+        pytest.skip("needs PyTorch 2.10")
+    case = plain.case()
+    a, b, sfa, sfb = tensors(
+        [case["a"], case["b"], plain.blocked(case["sfa"]), plain.blocked(case["sfb"])], device
+    )
+    recipe = [functional.ScalingType.BlockWise1x16, functional.ScalingType.TensorWise]
+    swizzle = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
+    half = torch.tensor([0.5], device=device)
+    with torch.inference_mode(), fpemu.torch.emulating("b200"):
+        out = functional.scaled_mm(
+            a, b.t(), [sfa, half], recipe, [sfb, half], recipe, swizzle, swizzle
+        )
+    assert plain.same_bits(array(out), plain.gemm(**case, alpha=0.25).astype(plain.BF16))
+
+
+def test_emulating_leaves_float_scales_to_pytorch():
+    a = torch.randn(16, 64).to(torch.float8_e4m3fn)
+    inputs = a, a.t(), torch.tensor(0.3), torch.tensor(1.1)
+    before = torch._scaled_mm(*inputs, out_dtype=torch.float32)
+    with fpemu.torch.emulating("h100"):
+        assert torch.equal(torch._scaled_mm(*inputs, out_dtype=torch.float32), before)
+
+
+def test_fuzz_calls_scaled_mm_as_it_is():
+    with fpemu.torch.emulating("b200"):
+        result = fpemu.fuzz(
+            torch._scaled_mm, like="torch._scaled_mm", trials=5, unit="b200", require="bit-exact"
+        )
+    assert result.verdicts == {"bit-exact": 5}
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize(("like", "make"), test_like.CALLS)
+def test_presets_on_the_gpu(like, make):
+    _, inputs = make()
+    on_gpu = tensors(inputs, "cuda")
+    if like in ("flashinfer", "triton.dot_scaled") or "a16" in like:  # these have scales in bytes
+        on_gpu = [x.view(torch.uint8) if getattr(x, "dtype", None) == FP4 else x for x in on_gpu]
+    run = fpemu.run(*on_gpu, like=like)
+    grouped = isinstance(run.out, list)
+    for i, out in enumerate(run.out if grouped else [run.out]):
+        arithmetic = run.arithmetic[i] if grouped else run.arithmetic
+        for given in (inputs, on_gpu):
+            emulated = fpemu.emulate(*given, like=like, **arithmetic)
+            assert out.is_cuda and plain.same_bits(
+                array(out), array(emulated[i] if grouped else emulated)
+            )
+
+
+@NEEDS_GPU
+def test_the_kernel_runs_on_the_current_stream_and_on_the_tensors_themselves():
+    case = tensors(plain.case(256, 256, 1024), "cuda")
+    expected = fpemu.gemm(**case, alpha=0.5)
+    late = torch.zeros_like(case["a"].view(torch.uint8))
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**9)
+        late.copy_(case["a"].view(torch.uint8))
+        out = fpemu.gemm(**{**case, "a": late}, alpha=0.5)
+        assert not stream.query()  # nothing waited for it
+    stream.synchronize()
+    assert torch.equal(out, expected) and out.any()
+
+
+@NEEDS_GPU
+def test_the_kernel_takes_host_arrays_and_empty_groups():
+    outs, lists = test_like.groups()
+    assert fpemu.assert_gemm(fpemu.gemm(**lists), **lists)
+    on_gpu = fpemu.gemm(**tensors(lists, "cuda"))
+    assert [out.shape for out in on_gpu] == [out.shape for out in outs]
+    assert fpemu.assert_gemm(on_gpu, **lists)

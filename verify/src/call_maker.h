@@ -1,0 +1,45 @@
+// Puts plain matrices into the form in which a kernel takes them, and its reply into a case.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "fpemu/emu/like.h"
+#include "fpemu/verify/kernel_call.h"
+
+namespace fpemu {
+
+class CallMaker {
+ public:
+  explicit CallMaker(const CallableKernel& kernel);
+
+  const Preset& preset() const { return preset_; }
+  // With the preset's, and both formats.
+  const Settings& settings() const { return settings_; }
+  // Of the tensor "a", or of any other operand.
+  BlockFormat FormatOf(const std::string& role) const;
+  // What the formats and layouts, and unless `own_multiples` the library, need of M, N and K.
+  std::array<int64_t, 3> Multiples(bool own_multiples = false) const;
+
+  // Linear tensors [L, R, C] for the sizes M, N, K and L.
+  TensorMap Generated(const Shape& sizes, const std::string& profile, uint64_t seed) const;
+  KernelCall Make(const std::vector<TensorMap>& groups, bool poisoned) const;
+  // Fails unless the reply has an output for each group.
+  Case CaseOf(const KernelCall& call, const KernelReply& reply) const;
+
+ private:
+  Tensor Held(const PresetArgument& argument, Tensor matrices, bool poisoned) const;
+  Tensor Unbatched(const Tensor& matrices) const;
+
+  Settings given_;
+  Settings settings_;
+  Preset preset_;
+  bool dual_;
+};
+
+// The same view of other memory, which `fill` writes byte by byte.
+Tensor Refilled(const Tensor& tensor, const std::function<uint8_t(int64_t offset)>& fill);
+
+}  // namespace fpemu
