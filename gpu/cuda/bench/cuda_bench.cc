@@ -1,6 +1,7 @@
 // The production kernels and the engine, beside cuBLAS on operands that are widened already. Each
 // time is the median of 25 runs with L2 cleared, and each output is compared in full with the
-// CPU's. FPEMU_BENCH_SCHEDULES=1 also times every schedule.
+// CPU's. FPEMU_BENCH_SCHEDULES=1 also times every schedule, and FPEMU_BENCH_DIRTY_L2=1 clears L2 by
+// writing.
 #include <benchmark/benchmark.h>
 #include <cublas_v2.h>
 

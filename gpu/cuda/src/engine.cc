@@ -9,7 +9,7 @@
 namespace fpemu::cuda {
 namespace {
 
-// The epilogue that the tensor-core kernels can apply themselves (StoreSums).
+// The epilogue that the tensor-core kernels can apply themselves (store.cuh).
 bool IsPlain(const Epilogue& epilogue) {
   return !epilogue.dual && epilogue.alpha == kF32 && epilogue.rounding == Rounding::kNearestEven;
 }

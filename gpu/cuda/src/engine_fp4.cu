@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "rows.cuh"
+#include "store.cuh"
 #include "tiles.cuh"
 
 namespace fpemu::cuda {

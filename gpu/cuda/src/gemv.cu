@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "rows.cuh"
+#include "store.cuh"
 #include "tiles.cuh"
 
 namespace fpemu::cuda {
@@ -139,7 +140,8 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 4)
     nan |= nans[warp + way][kRows * group + lane];
   }
   float sum[] = {nan != 0 ? __uint_as_float(0x7FFFFFFF) : __ll2float_rn(total) * 0x1p-20F};
-  StoreSums(p.out, batch, first_row + 32 * lane, 0, sum);
+  const int row = first_row + 32 * lane;
+  StoreValues<false>(p.out, {batch, row, 0, p.out.m - row, 1}, sum);
 }
 
 }  // namespace

@@ -52,13 +52,13 @@ struct WarpTile {
   int n = 0;
 
   // Their partial sums must fit in shared memory, and their operands in registers.
-  constexpr int MaxWarps() const { return m * n <= 1024 ? 8 : 4; }
+  constexpr int MaxWarps() const { return m * n <= 256 ? 16 : m * n <= 1024 ? 8 : 4; }
   constexpr bool operator==(const WarpTile&) const = default;
 };
 inline constexpr WarpTile kSmallTile = {16, 16};
 inline constexpr WarpTile kLargeTile = {32, 64};
 // Quantizing A takes more time and registers than widening it, so that kernel has its own tiles.
-inline constexpr WarpTile kQuantizingTiles[] = {{8, 16}, {8, 32}, {16, 16}, {16, 32}, {16, 64}};
+inline constexpr WarpTile kQuantizingTiles[] = {{8, 32}, {16, 32}, {16, 64}};
 
 // `ways` warps take turns along K, four pieces at a time.
 void MmaGemm(const Product& product, WarpTile tile, int ways, cudaStream_t stream);
@@ -74,6 +74,7 @@ struct Dense {
 inline constexpr int kWgmmaTileN = 128;
 inline constexpr int kWgmmaFp4Tiles[] = {64, 128, 256};
 inline constexpr int kWgmmaF16Tiles[] = {64, 128, 192, 256};
+inline constexpr int kWgmmaLargestSplit = 128;  // of tile_m
 // With 2 `ways`, the two warpgroups take turns along K on half as many columns.
 void WgmmaFp4(const Product& product, int tile_m, int ways, Scratch& scratch);
 // With `b_transposed`, B is K x N.

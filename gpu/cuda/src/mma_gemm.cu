@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "rows.cuh"
+#include "store.cuh"
 #include "tiles.cuh"
 
 namespace fpemu::cuda {
@@ -17,13 +18,6 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
   constexpr int kM = TileM / 8;  // fragments
   constexpr int kN = TileN / 16;
   extern __shared__ float4 partials[];
-#if VARIANT & 1
-  uint32_t touched = 0;
-#pragma unroll
-  for (int i = sizeof(Product) / 64; i >= 0; --i)
-    touched |= reinterpret_cast<const uint32_t*>(
-        &p)[min(16 * i, int(sizeof(Product) / 4) - 1) + threadIdx.x / 32];
-#endif
   const Output& out = p.out;
   const int lane = threadIdx.x % 32;
   const int ways = blockDim.y;
@@ -86,9 +80,6 @@ __global__ void __launch_bounds__(32 * WarpTile{TileM, TileN}.MaxWarps())
 #pragma unroll
   for (int f = 0; f < kN * kM; ++f) shared[threadIdx.y][f][lane] = sums[f / kM][f % kM];
   __syncthreads();
-#if VARIANT & 1
-  if (touched == 0x12345 && p.k < 0) return;
-#endif
 #pragma unroll 1
   for (unsigned f = threadIdx.y; f < kN * kM; f += ways) {
     float total[4] = {};

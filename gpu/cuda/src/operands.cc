@@ -245,7 +245,7 @@ Output OutputOf(const Problem& problem, const Epilogue& epilogue, const Window& 
           static_cast<int>(window.columns.count),
           codes,
           to.item_bytes,
-          to.item_bytes == 2 && !problem.dual() && !problem.alpha && !problem.bias,
+
           epilogue,
           FloatsOf(problem.branches.front().alpha, window),
           FloatsOf(problem.branches.back().alpha, window),

@@ -38,39 +38,44 @@ Schedule GemvSchedule(const Problem& problem, const Card& card) {
                CeilDiv(problem.k, 256), kGemvWarps)};
 }
 
+// The largest tile that still occupies most multiprocessors.
 Schedule MmaSchedule(const Problem& problem, Operands operands, const Card& card) {
   const auto fills = [&](WarpTile tile) {
-    return Tiles(problem, tile.m, tile.n) >= card.multiprocessors;
+    return 3 * Tiles(problem, tile.m, tile.n) >= 2 * card.multiprocessors;
   };
   WarpTile tile = problem.m > kSmallTile.m && fills(kLargeTile) ? kLargeTile : kSmallTile;
   if (operands == Operands::kBf16ByMxfp4) {
-    tile = {problem.m <= 8 ? 8 : 16, 16};
-    for (const WarpTile wider : kQuantizingTiles) {
-      if (wider.m == tile.m && fills(wider)) tile = wider;
+    tile = kQuantizingTiles[0];
+    for (const WarpTile larger : kQuantizingTiles) {
+      if (problem.m > 8 && fills(larger)) tile = larger;
     }
   }
+  // A warp with no turn along K still takes its share of the epilogue.
+  const int64_t useful =
+      std::max<int64_t>(CeilDiv(problem.k, 4 * LaneWidth(operands)), tile.m * tile.n / 128);
   return {kMma, tile,
-          Ways(Tiles(problem, tile.m, tile.n), 16 * card.multiprocessors,
-               CeilDiv(problem.k, 4 * LaneWidth(operands)), tile.MaxWarps())};
+          Ways(Tiles(problem, tile.m, tile.n), 16 * card.multiprocessors, useful, tile.MaxWarps())};
 }
 
 std::vector<Schedule> WgmmaSchedules(Operands operands) {
   std::vector<Schedule> all;
   const bool f16 = operands == Operands::kF16;
   for (const int m : f16 ? std::span<const int>(kWgmmaF16Tiles) : kWgmmaFp4Tiles) {
-    for (int ways = 1; ways <= (f16 ? 1 : 2); ++ways) {
+    for (int ways = 1; ways <= (f16 || m > kWgmmaLargestSplit ? 1 : 2); ++ways) {
       all.push_back({kWgmma, {m, kWgmmaTileN / ways}, ways});
     }
   }
   return all;
 }
 
-// The one with the least work for the busiest multiprocessor.
+// The one that the busiest multiprocessor finishes first. The costs of a turn are fitted to an
+// H100: below a certain tile, fetching or widening B takes longer than multiplying.
 Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& card) {
-  constexpr int kRowsThatBCosts = 40;
   return std::ranges::min(WgmmaSchedules(operands), {}, [&](const Schedule& schedule) {
     const auto [m, n] = schedule.tile;
-    return CeilDiv(Tiles(problem, m, n), card.multiprocessors) * (m + kRowsThatBCosts) * n;
+    const int turn = operands == Operands::kF16 ? m + 40 : std::max(m + 384, 3 * m);
+    return CeilDiv(Tiles(problem, m, n), card.multiprocessors) * turn *
+           (schedule.ways == 1 ? 100 : 58);
   });
 }
 

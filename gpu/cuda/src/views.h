@@ -91,7 +91,6 @@ struct Output {
   int n = 0;
   Strided<void> codes;
   int item_bytes = 4;
-  bool bare_halves = false;  // 16-bit items, and no epilogue but the cast
   Epilogue epilogue;
   // Null where the problem has none.
   Strided<const float> alpha1, alpha2, alpha, bias;

@@ -1,5 +1,7 @@
 // Every production kernel, under every schedule, against the CPU engine on its declared arithmetic.
 #include "fpemu/emu/path.h"
+#include "fpemu/emu/random.h"
+#include "fpemu/formats/layout.h"
 #include "schedule.h"
 #include "support.h"
 
@@ -131,18 +133,45 @@ TEST_CASE("kernels apply alphas, bias and every activation") {
   }
 }
 
-TEST_CASE("kernels read each kind of layout, a batch that comes last, and a broadcast operand") {
+TEST_CASE("the fused gate has the definition's bits over the whole range of f32") {
   if (!HasGpu()) return;
-  for (const std::string name :
-       {"transposed", "flashinfer_8x4", "trtllm_scale_16", "a16w4_scale_gate_up",
-        "triton_hopper_scale_w4", "gfx1250_scale_nv", "aiter_scale", "aiter_data_32x32",
-        "a16w4_data_gate_up", "trtllm_data_32", "triton_hopper_data"}) {
-    const bool data = name.find("data") != std::string::npos;
+  // Every sum is 1, so the alphas are the gate's inputs.
+  constexpr int64_t kSide = 2048;
+  const Tensor scales = CopyTensor(DType::kE4M3, {kSide, 1}, std::vector<uint8_t>(kSide, 0x38));
+  std::vector<uint64_t> one_hot(kSide, 2);
+  const Tensor codes = CopyTensor(DType::kU8, {kSide, 8}, one_hot);
+  Case input = {{{"a", codes},
+                 {"b1", codes},
+                 {"b2", codes},
+                 {"sfa", scales},
+                 {"sfb1", scales},
+                 {"sfb2", scales}}};
+  for (const char* slope : {"1", "1.702", "20", "1e6", "1e-9"}) {
+    Random random(1, 0);
+    std::vector<float> gates(kSide * kSide);
+    for (size_t i = 0; i < gates.size(); ++i) {
+      gates[i] = i < gates.size() / 4
+                     ? std::bit_cast<float>(static_cast<uint32_t>(random.Next()))
+                     : static_cast<float>((random.Uniform() * 130 - 110) / std::stod(slope));
+    }
+    std::ranges::copy(std::array{0.0F, -0.0F, INFINITY, -INFINITY, NAN}, gates.begin());
+    input.tensors["alpha1"] = CopyTensor(DType::kF32, {kSide, kSide}, gates);
+    input.settings.Set("activation_slope", slope);
+    const KernelRun run = RunKernel(input, "cuda");
+    CHECK(Difference(run.out, Emulate(Resolve(input), run.kernel.arithmetic, *MakeCpuEngine())) ==
+          "");
+  }
+}
+
+TEST_CASE("kernels read every layout, a batch that comes last, and a broadcast operand") {
+  if (!HasGpu()) return;
+  for (const Layout& layout : Layouts()) {
+    const std::string name(layout.name);
     CAPTURE(name);
     for (const char* format : {"nvfp4", "mxfp4"}) {
       Metadata settings = {{"a_format", format}};
-      if (name == "transposed" || data) settings["a_layout"] = settings["b_layout"] = name;
-      if (!data) settings["sfa_layout"] = settings["sfb_layout"] = name;
+      if (layout.use != LayoutUse::kScales) settings["a_layout"] = settings["b_layout"] = name;
+      if (layout.use != LayoutUse::kData) settings["sfa_layout"] = settings["sfb_layout"] = name;
       const Case input = MakeCase({2, 256, 768, 512}, "adversarial", settings);
       const KernelRun run = RunKernel(input, "cuda");
       CHECK(Difference(run.out, Emulate(Resolve(input), run.kernel.arithmetic, *MakeCpuEngine())) ==
