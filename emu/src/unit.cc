@@ -72,7 +72,7 @@ std::vector<Unit> MakeUnits() {
       {"hopper",
        "NVIDIA Hopper, wgmma",
        {"h100", "h200", "gh200", "sm90"},
-       HopperFloats(kMeasured, kPublishedModel) +
+       HopperFloats(kMeasured, kMeasured) +
            Rows{{Inputs::kFp8, kT, 32, 13, -133, 13, kMeasured, -21}}},
       {"blackwell",
        "NVIDIA data-centre Blackwell, tcgen05.mma",
@@ -92,7 +92,7 @@ std::vector<Unit> MakeUnits() {
       {"hopper_mma",
        "NVIDIA Hopper, mma.sync",
        {},
-       HopperFloats(kPublicData, kPublishedModel) + Fp8OnTheF16Unit(kPublicData)},
+       HopperFloats(kMeasured, kMeasured) + Fp8OnTheF16Unit(kMeasured)},
       {"blackwell_mma",
        "NVIDIA data-centre Blackwell, mma.sync",
        {},

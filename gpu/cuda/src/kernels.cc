@@ -112,7 +112,8 @@ KernelInfo LaunchScheduled(const Problem& problem, void* out, Stream stream,
     LaunchWgmmaF16(a.codes, b.front().codes, output, schedule.tile.m, scratch);
     return info;
   }
-  const std::vector<Rows> b_rows = RowsOf(b, problem.branches.front().b.format, scratch);
+  const std::vector<Rows> b_rows =
+      RowsOf(b, problem.branches.front().b.format, scratch, schedule.family == kWgmma);
   const Product product = {operands,
                            static_cast<int>(problem.k),
                            RowsOf({&a, 1}, problem.a.format, scratch).front(),

@@ -108,13 +108,17 @@ Region RegionOf(const Matrix& matrix, Range batches, Range rows, int64_t columns
   Placement placement = matrix.placement;
   const uint8_t* data = matrix.tensor.data + batches.first * placement.batch_stride * bytes;
   if (batches.count == 1) placement.batch_stride = 0;
+  const Tensor& tensor = matrix.tensor;
+  int64_t span = 1;
+  for (int i = 0; i < tensor.rank(); ++i) span += (tensor.shape[i] - 1) * tensor.strides[i];
   return {data,
           placement,
           bytes,
           static_cast<int>(batches.count),
           static_cast<int>(rows.first),
           static_cast<int>(rows.count),
-          static_cast<int>(columns)};
+          static_cast<int>(columns),
+          (AddressOf(tensor.data) | span * bytes) % 4 == 0};
 }
 
 // The offsets in items of a box of the output.
@@ -151,7 +155,7 @@ void UploadBox(Matrix& matrix, const Window& box) {
                         tensor.item_bytes() / kAlignment * kAlignment;
   const int64_t end =
       ((box.batches.end() - 1) * placement.batch_stride + bottom + right + 1) * tensor.item_bytes();
-  const std::shared_ptr<uint8_t> memory = Allocate(end - first);
+  const std::shared_ptr<uint8_t> memory = Allocate(CeilDiv(end - first, 4) * 4);
   Check(cudaMemcpy(memory.get(), tensor.data + first, end - first, cudaMemcpyHostToDevice),
         "copying an input to the GPU");
   tensor.data = memory.get() - first;
@@ -176,14 +180,16 @@ RawOperand RawOf(const Operand& operand, Range batches, Range rows, int64_t k) {
 }
 
 std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat& format,
-                         Scratch& scratch) {
+                         Scratch& scratch, bool scales_in_words) {
   std::vector<Rows> rows(operands.size());
-  const auto place = [&](Region RawOperand::*from, View Rows::*to, int64_t run_bytes) {
+  const auto place = [&](Region RawOperand::*from, View Rows::*to, int64_t run_bytes,
+                         bool in_words) {
     bool usable = true;
     for (size_t i = 0; i < rows.size(); ++i) {
       const std::optional<View> view = ViewOf(operands[i].*from, run_bytes);
       rows[i].*to = view.value_or(View{});
-      usable = usable && view && (operands[i].*from).placement == (operands[0].*from).placement;
+      usable = usable && view && (!in_words || (operands[i].*from).whole_words) &&
+               (operands[i].*from).placement == (operands[0].*from).placement;
     }
     const bool broadcast = std::ranges::all_of(
         operands, [&](const RawOperand& operand) { return IsBroadcast(operand.*from); });
@@ -191,8 +197,9 @@ std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat
       rows[i].*to = ViewOf(RowMajorCopy(operands[i].*from, broadcast, scratch), run_bytes).value();
     }
   };
-  place(&RawOperand::codes, &Rows::codes, kPieceBytes);
-  if (format.scaled()) place(&RawOperand::scales, &Rows::scales, 2 * kPieceBytes / format.block);
+  place(&RawOperand::codes, &Rows::codes, kPieceBytes, false);
+  if (format.scaled())
+    place(&RawOperand::scales, &Rows::scales, 2 * kPieceBytes / format.block, scales_in_words);
   return rows;
 }
 

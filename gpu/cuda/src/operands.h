@@ -17,9 +17,9 @@ void RequireIndexable(const Problem& problem);
 RawOperand RawOf(const Operand& operand, Range batches, Range rows, int64_t k);
 
 // Each operand where it lies if lanes can read it there, or else a row-major copy. They differ
-// only in their `data`.
+// only in their `data`. With `scales_in_words`, the kernel reads the aligned words around scales.
 std::vector<Rows> RowsOf(std::span<const RawOperand> operands, const BlockFormat& format,
-                         Scratch& scratch);
+                         Scratch& scratch, bool scales_in_words = false);
 
 // None unless the region's rows are contiguous and aligned.
 std::optional<Dense> AsDense(const Region& region);

@@ -30,6 +30,15 @@ class Style {
         signs_(random.Below(6)),
         specials_(specials) {}
 
+  // Sparse powers of two close together: their sums are ties, which the smallest term decides.
+  Style ForTies() const {
+    Style style = *this;
+    style.spread_ = 3;
+    style.zero_percent_ = 50;
+    style.significands_ = 0;
+    return style;
+  }
+
   uint32_t Draw(Random& random) const {
     const auto bits = static_cast<uint32_t>(random.Next());
     const bool negative = signs_ < 2 ? signs_ == 1 : random.Below(2) == 1;
@@ -109,19 +118,24 @@ void FillProbe(ProbeTile& tile, const Datapath& datapath, int depth, uint64_t se
   const int highest = HighestExponent(a) + HighestExponent(b);
   const int aim = OneOf(random, {datapath.min_exponent, MinExponent(c), HighestExponent(c), 0,
                                  between(lowest, highest)});
-  const int product = std::clamp(aim + between(-8, 2), lowest, highest);
+  const bool ties = random.Below(12) == 0;
+  const int product =
+      std::clamp(ties ? datapath.min_exponent - 7 : aim + between(-8, 2), lowest, highest);
   const int of_a = between(std::max(MinExponent(a), product - HighestExponent(b)),
                            std::min(HighestExponent(a), product - MinExponent(b)));
   const bool specials = random.Below(8) == 0;
   const int mirror = random.Below(4) == 0 ? 1 : 0;
+  const auto style_of = [&](const FloatFormat& format, int exponent) {
+    const Style style(format, exponent, specials, random);
+    return ties ? style.ForTies() : style;
+  };
   tile = {};
-  FillOperand(tile.a, datapath.a.format, depth, Style(a, of_a, specials, random), -mirror, random);
-  FillOperand(tile.b, datapath.b.format, depth, Style(b, product - of_a, specials, random), mirror,
-              random);
+  FillOperand(tile.a, datapath.a.format, depth, style_of(a, of_a), -mirror, random);
+  FillOperand(tile.b, datapath.b.format, depth, style_of(b, product - of_a), mirror, random);
 
   const ProbeFactors factors(tile, datapath, depth);
   const Style style(c, product + OneOf(random, {-24, -12, 0, 0, 12, 24}), specials, random);
-  const int kind = random.Below(6);
+  const int kind = ties ? 0 : random.Below(6);
   for (int row = 0; row < ProbeTile::kSide; ++row) {
     for (int column = 0; column < ProbeTile::kSide; ++column) {
       uint32_t code = style.Draw(random);

@@ -66,6 +66,7 @@ struct Region {
   int first_row = 0;
   int rows = 0;
   int columns = 0;
+  bool whole_words = false;  // the aligned 32-bit word around each item may be read
 
   constexpr const uint8_t* At(int batch, int r, int c) const {
     return data + placement.Offset(batch, first_row + r, c) * item_bytes;

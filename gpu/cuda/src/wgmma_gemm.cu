@@ -227,8 +227,14 @@ __device__ void Consume(const Arguments& args, Shared<Side, TileM>& shared, int 
   }
 }
 
+// Where A is widened first, a block leaves room for that kernel's if it can, and starts beside it.
 template <typename Side, int TileM>
-__global__ void __launch_bounds__(kThreads, 1) WgmmaKernel(const __grid_constant__ Arguments args) {
+constexpr int kMathRegisters = Side::kBytes == 0 && TileM <= 128 ? 168 : 232;
+constexpr int kCopyRegisters = 40;
+
+template <typename Side, int TileM>
+__global__ void __maxnreg__((2 * kMathRegisters<Side, TileM> + kCopyRegisters + 23) / 24 * 8)
+    WgmmaKernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the period of the swizzle
   auto& shared = *reinterpret_cast<Shared<Side, TileM>*>(memory);
   if (threadIdx.x < shared.kStages) {
@@ -240,10 +246,10 @@ __global__ void __launch_bounds__(kThreads, 1) WgmmaKernel(const __grid_constant
   __syncthreads();
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // so the compiler knows it is uniform
   if (warp >= kMathWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCopyRegisters));
     if (threadIdx.x == 32 * kMathWarps) Produce(args, shared);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters<Side, TileM>));
     Consume(args, shared, warp, threadIdx.x % 32);
   }
 }
@@ -327,6 +333,8 @@ void Launch(const Product& product, const Dense& a, const Dense& b, int k, int w
   constexpr int kSharedBytes = sizeof(Shared<Side, TileM>);
   Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
         "reserving shared memory");
+  Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+        "reserving shared memory");
   // After WidenKernel, the launch and the first loads of B need not wait for it.
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = Side::kBytes == 0;
@@ -355,8 +363,11 @@ void LaunchFp4(const Product& product, int tile_m, int ways, Scratch& scratch) {
   const int64_t quads = int64_t{product.out.batches} * product.out.m * quads_per_row;
   uint4* wide = scratch.Take<uint4>(16 * quads);
   const Tiling tiling({product.out.batches, product.out.m, quads_per_row}, 8, 4);
-  WidenKernel<A, B::kShortfall>
-      <<<tiling.count, 128, 0, scratch.stream()>>>(product, wide, quads_per_row, tiling);
+  constexpr auto kKernel = WidenKernel<A, B::kShortfall>;
+  // Kernels share a multiprocessor only if they divide its memory alike.
+  Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+        "reserving shared memory");
+  kKernel<<<tiling.count, 128, 0, scratch.stream()>>>(product, wide, quads_per_row, tiling);
   Check(cudaGetLastError(), "widening A");
   const int k = quads_per_row * 4 * A::kWidth;
   const Dense a = {wide, int64_t{2} * k, int64_t{2} * k * product.out.m};

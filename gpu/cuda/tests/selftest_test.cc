@@ -48,7 +48,7 @@ TEST_CASE("the self-test's inputs reach the corners and tell neighbouring models
     ++rivals[0].grid_bits, --rivals[1].grid_bits, ++rivals[2].min_exponent,
         --rivals[3].min_exponent;
     std::set<std::string> seen;
-    for (uint64_t seed = 0; seed < 2000 && seen.size() < 4; ++seed) {
+    for (uint64_t seed = 0; seed < 200 && seen.size() < 4; ++seed) {
       ProbeTile tile;
       FillProbe(tile, model, 16, seed);
       const ProbeFactors factors(tile, model, 16);
