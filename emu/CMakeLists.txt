@@ -8,7 +8,7 @@ if(FPEMU_TESTS)
   fpemu_options(fpemu_test_cases)
   target_compile_options(fpemu_test_cases PRIVATE -O1)
 endif()
-fpemu_tests(emu fpemu_test_cases hwy::hwy OpenMP::OpenMP_CXX)
+fpemu_tests(emu Eigen3::Eigen fpemu_test_cases hwy::hwy OpenMP::OpenMP_CXX)
 
 if(FPEMU_BENCHMARKS)
   find_package(OpenBLAS QUIET)

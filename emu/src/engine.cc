@@ -36,6 +36,10 @@ std::vector<Window> Windows(const Problem& problem) {
   const int64_t rows = PieceSize(problem.m, std::max(side, most / problem.n));
   const int64_t columns = PieceSize(problem.n, most / rows);
   const int64_t batches = std::max<int64_t>(1, most / (problem.m * problem.n));
+  return Tile(problem, batches, rows, columns);
+}
+
+std::vector<Window> Tile(const Problem& problem, int64_t batches, int64_t rows, int64_t columns) {
   std::vector<Window> windows;
   for (int64_t l = 0; l < problem.batch; l += batches) {
     for (int64_t r = 0; r < problem.m; r += rows) {

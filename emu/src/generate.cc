@@ -18,6 +18,8 @@ constexpr Profile kProfiles[] = {
     {"gaussian", "standard normal values, quantized in the usual way"},
     {"outliers", "the same with 1% of the values 100 times larger"},
     {"positive", "magnitudes of normal values, so that truncation errors add up"},
+    {"faint",
+     "gaussian, with a third of the rows so small that their scales are subnormal in e4m3 or f16"},
     {"leaderboard", "the inputs of GPU MODE's problem for this operation"},
     {"adversarial",
      "random codes under widely spread scales, with zeros and cancellation; all finite"},
@@ -32,15 +34,18 @@ struct Row {
 
 void FillRealistic(const BlockFormat& format, std::string_view profile, Random& random, Row& row) {
   std::vector<float> values(row.codes.size());
+  const bool faint = profile == "faint" && random.Below(3) == 0;
   for (float& value : values) {
     value = static_cast<float>(random.Normal());
+    if (faint) value *= format.scale == kE8M0 ? 0x1p-22F : 0x1p-5F;
     if (profile == "positive") value = std::abs(value);
     if (profile == "outliers" && random.Below(100) == 0) value *= 100;
   }
   if (format == kNvfp4 || format == kMxfp4) {
-    const Quantized quantized =
-        Quantize(CopyTensor(DType::kF32, {1, std::ssize(values)}, values),
-                 FindRecipe(format == kNvfp4 ? "nv_torchao_single" : "mx_aiter_even"));
+    const Quantized quantized = Quantize(CopyTensor(DType::kF32, {1, std::ssize(values)}, values),
+                                         FindRecipe(format == kMxfp4 ? "mx_aiter_even"
+                                                    : faint          ? "nv_triton"
+                                                                     : "nv_torchao_single"));
     for (size_t i = 0; i < values.size(); ++i)
       row.codes[i] = quantized.codes.data[i / 2] >> (i % 2 * 4) & 15;
     std::copy_n(quantized.scales.data, row.scales.size(), row.scales.begin());

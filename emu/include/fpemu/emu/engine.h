@@ -45,6 +45,8 @@ struct Window {
 Window WholeOutput(const Problem& problem);
 // Covers the output with windows of bounded size and work.
 std::vector<Window> Windows(const Problem& problem);
+// Covers it with windows of at most this size.
+std::vector<Window> Tile(const Problem& problem, int64_t batches, int64_t rows, int64_t columns);
 
 class Engine {
  public:
