@@ -41,8 +41,11 @@ Estimate Gated(const Activation& activation, const Estimate& gate, const Estimat
            (gate.value < 0 && argument > 80 ? 1 : kUlp * (8 + (gate.value < 0 ? 2 * argument : 0)));
   // A sigmoid made of the hardware's tanh is good to 2^-12 until it saturates.
   if (argument < 20) error += argument / activation.slope * 0x1p-12;
-  const double u = std::clamp(up.value, -limit, limit) + activation.shift;
-  const double u_error = up.error + kUlp * std::abs(u);
+  const auto linear = [&](double u) { return std::clamp(u, -limit, limit) + activation.shift; };
+  const double u = linear(up.value);
+  const double u_error =
+      std::max(linear(up.value + up.error) - u, u - linear(up.value - up.error)) +
+      kUlp * std::abs(u);
   return {g * u, error * (std::abs(u) + u_error) + std::abs(g) * u_error};
 }
 
@@ -88,6 +91,13 @@ Bound::Bound(const Problem& problem, const Settings& settings, const Arithmetic&
   for (const FloatFormat& format : {declared.accumulator, path.partial, path.total}) {
     underflow_ = std::max(underflow_, k * Decode(format, 1));
   }
+}
+
+Bound Bound::With(const Epilogue& epilogue, double slack) const {
+  Bound bound = *this;
+  bound.epilogue_ = epilogue;
+  bound.slack_ = slack;
+  return bound;
 }
 
 double Bound::SumError(double sum, double acc, const PartialSums& partials) const {

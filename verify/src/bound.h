@@ -24,8 +24,6 @@ class Bound {
 
   const std::string& name() const { return name_; }
   bool needs_imbalance() const { return needs_imbalance_; }
-  // For an emulation whose own parameters are known only to this relative error.
-  void AddSlack(double slack) { slack_ += slack; }
 
   // The most by which a sum may miss the exact one, `sum`, which includes `acc`.
   double SumError(double sum, double acc, const PartialSums& partials) const;
@@ -33,6 +31,9 @@ class Bound {
   bool MayOverflow(double acc, const PartialSums& partials) const;
   // The values that the output may have, given the exact sums and the error of each.
   Interval Outputs(const EpilogueInputs& exact, const std::array<double, 2>& errors) const;
+  // The same bound before another epilogue, and wider by `slack` for an emulation whose own
+  // parameters are known only to that relative error.
+  Bound With(const Epilogue& epilogue, double slack) const;
 
  private:
   // Errors as shares of the typical partial sum.

@@ -240,20 +240,15 @@ WorstOutput Comparison::Describe(const EpilogueInputs& inputs, const Position& a
   return output;
 }
 
-int64_t Comparison::Count(Mark mark) const {
-  return std::ranges::count_if(marks_, [mark](uint8_t marks) { return (marks & mark) != 0; });
-}
-
 Position Comparison::PositionOf(int64_t index) const {
   return {index / problem_.n / problem_.m, index / problem_.n % problem_.m, index % problem_.n};
 }
 
-std::vector<Position> Comparison::Pick(Mark mark, int64_t count, bool with) const {
-  const int64_t marked = Count(mark);
-  const int64_t available = with ? marked : problem_.outputs() - marked;
-  count = std::min(count, available);
+std::vector<int64_t> PickMarked(std::span<const uint8_t> all, Mark mark, int64_t count, bool with) {
   const auto wanted = [&](uint8_t marks) { return ((marks & mark) != 0) == with; };
-  std::vector<Position> picks;
+  const int64_t available = std::ranges::count_if(all, wanted);
+  count = std::min(count, available);
+  std::vector<int64_t> picks;
   int64_t index = 0;
   int64_t passed = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -264,10 +259,17 @@ std::vector<Position> Comparison::Pick(Mark mark, int64_t count, bool with) cons
         start + static_cast<int64_t>(std::fmod(0.6180339887 * (i + 1) * (i + 2), 1) * length);
     constexpr int64_t kLeap = 256;
     for (; target - passed >= kLeap; index += kLeap)
-      passed += std::count_if(&marks_[index], &marks_[index] + kLeap, wanted);
-    for (; passed <= target; ++index) passed += wanted(marks_[index]) ? 1 : 0;
-    picks.push_back(PositionOf(index - 1));
+      passed += std::count_if(&all[index], &all[index] + kLeap, wanted);
+    for (; passed <= target; ++index) passed += wanted(all[index]) ? 1 : 0;
+    picks.push_back(index - 1);
   }
+  return picks;
+}
+
+std::vector<Position> Comparison::Pick(Mark mark, int64_t count, bool with) const {
+  std::vector<Position> picks;
+  for (const int64_t index : PickMarked(marks_, mark, count, with))
+    picks.push_back(PositionOf(index));
   return picks;
 }
 

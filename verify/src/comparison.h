@@ -28,6 +28,10 @@ enum Mark : uint8_t {
   kOutOfBound = 4,
 };
 
+// Up to `count` indices from all over, among those that have the mark or, if not `with`, lack it.
+std::vector<int64_t> PickMarked(std::span<const uint8_t> all, Mark mark, int64_t count,
+                                bool with = true);
+
 // The exact sums of a window: one array for each branch.
 using WindowSums = std::vector<std::vector<float>>;
 
@@ -49,8 +53,7 @@ class Comparison {
   uint8_t MarksAt(const Position& at) const { return marks_[Index(at)]; }
   // By batch, row and column.
   std::span<const uint8_t> marks() const { return marks_; }
-  int64_t Count(Mark mark) const;
-  // Up to `count` outputs from all over, among those that have the mark or, if not `with`, lack it.
+  // See PickMarked.
   std::vector<Position> Pick(Mark mark, int64_t count, bool with = true) const;
   Position PositionOf(int64_t index) const;
 

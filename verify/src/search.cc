@@ -41,7 +41,7 @@ class Searcher {
     Add(comparison.Pick(kInexact, size - std::ssize(sample_.positions()), false));
   }
 
-  SearchResult Run() {
+  std::optional<SearchResult> Run(bool or_nearest) {
     Sift(units_, 1);
     for (size_t i = 0; i < units_.size(); ++i) {
       if (!ReproducesAll(units_[i])) continue;
@@ -59,6 +59,7 @@ class Searcher {
           std::ranges::all_of(units_, [&](Trial& rival) { return HasMisses(rival, needed); });
       return Found(paths[i], paths, proven);
     }
+    if (!or_nearest) return std::nullopt;
     std::erase_if(paths, [](const Trial& trial) { return !trial.emulated; });
     paths.insert(paths.begin(), units_.begin(), units_.end());
     return Nearest(paths);
@@ -153,7 +154,12 @@ class Searcher {
 }  // namespace
 
 SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared) {
-  return Searcher(comparison, settings, declared).Run();
+  return Searcher(comparison, settings, declared).Run(true).value();
+}
+
+std::optional<SearchResult> SearchForMatch(Comparison& comparison, const Settings& settings,
+                                           const Arithmetic& declared) {
+  return Searcher(comparison, settings, declared).Run(false);
 }
 
 }  // namespace fpemu

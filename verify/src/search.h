@@ -1,6 +1,7 @@
 // Finding the arithmetic behind an output.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "comparison.h"
@@ -17,5 +18,8 @@ struct SearchResult {
 
 // Tries what `settings` leave open of the arithmetic `declared`.
 SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared);
+// The same, but with nothing in place of the nearest miss.
+std::optional<SearchResult> SearchForMatch(Comparison& comparison, const Settings& settings,
+                                           const Arithmetic& declared);
 
 }  // namespace fpemu

@@ -3,12 +3,15 @@
 #include "bad_input.h"
 #include "bound.h"
 #include "comparison.h"
+#include "diagnosis/diagnose.h"
 #include "drift/study.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
+#include "runs.h"
 #include "search.h"
+#include "text.h"
 
 namespace fpemu {
 namespace {
@@ -44,8 +47,7 @@ void WeighInputs(const Comparison& comparison, Report& report) {
   if (silent) {
     throw Inconclusive(fmt::format(
         "this case cannot tell a right kernel from a wrong one: each of its {} outputs is zero, "
-        "NaN or "
-        "infinite by its inputs alone. {}",
+        "NaN or infinite by its inputs alone. {}",
         report.outputs,
         bad ? bad->text
             : "Check that the inputs were filled and that the output's dtype can hold the result, "
@@ -58,11 +60,57 @@ void WeighInputs(const Comparison& comparison, Report& report) {
   if (bad) report.causes.push_back(*bad);
 }
 
-}  // namespace
+void Adopt(const SearchResult& found, Report& report) {
+  report.arithmetic = found.best;
+  report.also_match = found.also_match;
+  report.bit_equal = report.outputs - found.misses;
+}
 
-Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
-  if (input.settings.Has("like")) return Verify(ApplyLike(input), engine, options);
-  const FloatEnvironment environment;
+// A matrix unit's own f16 accumulator is a loss that only its exact bits reveal.
+bool FindHalfAccumulator(const Case& input, Comparison& comparison, Report& report) {
+  constexpr int64_t kLeastTelling = 8;
+  Case half = input;
+  half.settings.Set("acc_dtype", "f16")
+      .Set("k_slice", input.settings.Get("k_slice").value_or("none"));
+  const Arithmetic arithmetic = ArithmeticOf(half);
+  if (input.settings.Has("acc_dtype") || ArithmeticOf(input).accumulator == kF16 ||
+      comparison.inexact() < kLeastTelling || !TryPlan(comparison.problem(), arithmetic)) {
+    return false;
+  }
+  const std::optional<SearchResult> found = SearchForMatch(comparison, half.settings, arithmetic);
+  if (!found || !found->proven || found->best.arithmetic.unit == &Units().front()) return false;
+  Adopt(*found, report);
+  report.causes.push_back(
+      {.id = "narrow-partials",
+       .confirmed = true,
+       .text = fmt::format("The matrix unit accumulates in f16. That reproduces all {} outputs.",
+                           Grouped(report.outputs)),
+       .fix = "Use the instruction's f32 accumulator.",
+       .flags = "--acc-dtype f16"});
+  return true;
+}
+
+// For an output that no lossless arithmetic reproduces.
+Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bound, Engine& engine,
+                     const VerifyOptions& options, Report& report) {
+  const bool emulated = report.arithmetic.arithmetic != comparison.exact();
+  const BoundResult result = ApplyBound(comparison, bound, emulated ? kReproduced : 0);
+  report.out_of_bound = result.out_of_bound;
+  if (result.out_of_bound > 0) report.drift.worst = result.worst;
+  if (FindHalfAccumulator(input, comparison, report)) return Verdict::kLossy;
+  const Diagnosis diagnosis = Diagnose(input, comparison, bound, result.out_of_bound,
+                                       options.diagnose, engine, options.progress);
+  report.causes.insert(report.causes.begin(), diagnosis.causes.begin(), diagnosis.causes.end());
+  report.findings = diagnosis.findings;
+  if (!diagnosis.loss) return result.out_of_bound > 0 ? Verdict::kWrong : Verdict::kRounding;
+  const Case declared = {input.tensors, Settings(input.settings).Update(*diagnosis.loss)};
+  const Arithmetic lossy = ArithmeticOf(declared);
+  Comparison with_loss(comparison.problem(), lossy, engine, options.progress);
+  Adopt(Search(with_loss, declared.settings, lossy), report);
+  return Verdict::kLossy;
+}
+
+Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options) {
   const Problem problem = Resolve(input);
   if (!problem.out) FailMissingTensor(input, "out");
   const Sources sources(input, problem);
@@ -76,32 +124,34 @@ Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
   WeighInputs(comparison, report);
 
   const SearchResult found = Search(comparison, input.settings, declared);
-  report.arithmetic = found.best;
-  report.also_match = found.also_match;
-  report.bit_equal = report.outputs - found.misses;
-  report.bound.name = bound.name();
-  report.verdict = found.proven ? Verdict::kBitExact : Verdict::kRounding;
-  if (!found.proven) {
-    const bool emulated = found.misses > 0 && !(found.best.arithmetic == comparison.exact());
-    const BoundResult result = found.misses == 0
-                                   ? BoundResult{}
-                                   : ApplyBound(comparison, bound, emulated ? kReproduced : 0);
-    report.out_of_bound = result.out_of_bound;
-    report.bound.hidden_fault = HiddenFault(comparison, bound);
-    if (result.out_of_bound > 0) {
-      report.verdict = Verdict::kWrong;
-      report.drift.worst = result.worst;
-    } else if (found.misses == 0) {
-      report.warnings.push_back(
-          fmt::format("{} reproduces every output, but too few tell it from a simpler arithmetic "
-                      "to rule out chance. Declare it, "
-                      "or check more outputs or f32 ones.",
-                      Describe(found.best.arithmetic)));
-    }
+  Adopt(found, report);
+  if (found.proven) {
+    report.verdict = Verdict::kBitExact;
+  } else if (found.misses == 0) {
+    report.verdict = Verdict::kRounding;
+    report.warnings.push_back(
+        fmt::format("{} reproduces every output, but too few tell it from a simpler arithmetic to "
+                    "rule out chance. Declare it, or check more outputs or f32 ones.",
+                    Describe(found.best.arithmetic)));
+  } else {
+    report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
   }
+  if (!found.proven) report.bound = {bound.name(), HiddenFault(comparison, bound)};
   report.map = comparison.Map();
   StudyDrift(problem, sources, options.study_drift, report);
   return report;
+}
+
+}  // namespace
+
+Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
+  if (input.settings.Has("like")) return Verify(ApplyLike(input), engine, options);
+  const FloatEnvironment environment;
+  return JudgeRuns(input, [&](const Case& run, bool diagnose) {
+    VerifyOptions own = options;
+    own.diagnose &= diagnose;
+    return VerifyRun(run, engine, own);
+  });
 }
 
 }  // namespace fpemu

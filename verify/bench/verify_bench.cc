@@ -1,0 +1,141 @@
+// What `verify` costs beside one emulation, what a diagnosis costs beside a passing `verify`, and
+// how much memory either takes. Each time is the best of three runs.
+#include <benchmark/benchmark.h>
+#include <malloc.h>
+
+#include <chrono>
+#include <fstream>
+
+#include "fpemu/emu/generate.h"
+#include "fpemu/verify/verify.h"
+
+namespace fpemu {
+namespace {
+
+double BestSeconds(const std::function<void()>& work) {
+  double best = 1e9;
+  for (int run = 0; run < 3; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+double StatusMiB(const std::string& key) {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  double kib = 0;
+  while (status >> word && word != key) continue;
+  status >> kib;
+  return kib / 1024;
+}
+
+// The peak of resident memory during `work`, above what was resident before.
+double ExtraMiB(const std::function<void()>& work) {
+  malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << "5";  // resets the peak
+  const double before = StatusMiB("VmRSS:");
+  work();
+  return StatusMiB("VmHWM:") - before;
+}
+
+Tensor Run(const Case& input, const Metadata& kernel) {
+  const Case run = {input.tensors, Settings(input.settings).Update(Settings(kernel))};
+  return Emulate(Resolve(run), ArithmeticOf(run), *MakeCpuEngine());
+}
+
+Case Inputs(const Shape& shape, const std::string& profile, const Metadata& settings) {
+  return Generate({1, shape[0], shape[1], shape[2], profile, 1, false, Settings(settings)});
+}
+
+void Passing(benchmark::State& state, const Shape& shape, const std::string& profile,
+             const Metadata& settings, const Metadata& kernel) {
+  Case input = Inputs(shape, profile, settings);
+  input.tensors["out"] = Run(input, kernel);
+  for ([[maybe_unused]] auto iteration : state) {
+    Report report;
+    const auto verify = [&] { report = Verify(input, *MakeCpuEngine()); };
+    state.counters["extra_MiB"] = ExtraMiB(verify);
+    const double seconds = BestSeconds(verify);
+    if (report.verdict != Verdict::kBitExact) state.SkipWithError("not bit-exact");
+    state.SetIterationTime(seconds);
+    state.counters["emulations"] = seconds / BestSeconds([&] {
+                                     Run(input, SettingsOf(report.arithmetic.arithmetic).values());
+                                   });
+    state.SetLabel(Describe(report.arithmetic.arithmetic));
+  }
+}
+
+// `plant` turns the inputs into those that the faulty kernel sees.
+void Failing(benchmark::State& state, const std::string& id,
+             const std::function<void(Case&)>& plant) {
+  Case input = Inputs({512, 4096, 7168}, "outliers", {});
+  input.tensors["out"] = Run(input, {{"unit", "blackwell"}});
+  const double passing = BestSeconds([&] { Verify(input, *MakeCpuEngine()); });
+  Case seen = input;
+  plant(seen);
+  input.tensors["out"] = Run(seen, {{"unit", "blackwell"}});
+  for ([[maybe_unused]] auto iteration : state) {
+    Report report;
+    const auto verify = [&] { report = Verify(input, *MakeCpuEngine()); };
+    state.counters["extra_MiB"] = ExtraMiB(verify);
+    const double seconds = BestSeconds(verify);
+    if (report.causes.empty() || report.causes[0].id != id || !report.causes[0].confirmed)
+      state.SkipWithError("not named");
+    state.SetIterationTime(seconds);
+    state.counters["passing_verifies"] = seconds / passing;
+  }
+}
+
+void Rewrite(Case& input, const std::string& name,
+             const std::function<uint8_t(int64_t column, uint8_t byte)>& change) {
+  Tensor& tensor = input.tensors.at(name);
+  std::vector<uint8_t> bytes(tensor.bytes().begin(), tensor.bytes().end());
+  for (int64_t i = 0; i < std::ssize(bytes); ++i) bytes[i] = change(i % tensor.shape[1], bytes[i]);
+  tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
+}
+
+void RegisterAll() {
+  const auto add = [](const std::string& name, auto function, auto... arguments) {
+    benchmark::RegisterBenchmark(name.c_str(), function, arguments...)
+        ->Iterations(1)
+        ->UseManualTime()
+        ->Unit(benchmark::kMillisecond);
+  };
+  const Shape usual = {512, 4096, 7168};
+  const Metadata blackwell = {{"unit", "blackwell"}};
+  add("passing/nvfp4_gaussian_f16", Passing, usual, "gaussian", Metadata{{"out_dtype", "f16"}},
+      blackwell);
+  add("passing/nvfp4_positive", Passing, usual, "positive", Metadata{}, blackwell);
+  add("passing/nvfp4_outliers", Passing, usual, "outliers", Metadata{}, blackwell);
+  add("passing/nvfp4_split_k", Passing, usual, "outliers", Metadata{},
+      Metadata{{"unit", "blackwell"}, {"k_slice", "1792"}});
+  add("passing/f16", Passing, usual, "gaussian",
+      Metadata{{"a_format", "f16"}, {"out_dtype", "f16"}}, Metadata{{"unit", "hopper"}});
+  add("memory/8192x8192x4096", Passing, Shape{8192, 8192, 4096}, "outliers", Metadata{}, blackwell);
+  const auto swap_nibbles = [](Case& c) {
+    Rewrite(c, "b", [](int64_t, uint8_t x) -> uint8_t { return x << 4 | x >> 4; });
+  };
+  const auto swizzle = [](Case& c) { c.settings.Set("sfb_layout", "blocked_128x4"); };
+  const auto drop_tail = [](Case& c) {
+    Rewrite(c, "sfa", [](int64_t i, uint8_t x) -> uint8_t { return i < 447 ? x : 0; });
+  };
+  add("diagnosis/scale_layout", Failing, "scale-layout", swizzle);
+  add("diagnosis/nibble_order", Failing, "nibble-order", swap_nibbles);
+  add("diagnosis/lost_block", Failing, "k-range", drop_tail);
+  add("diagnosis/pair", Failing, "scale-layout", [=](Case& c) {
+    swizzle(c);
+    swap_nibbles(c);
+  });
+}
+
+}  // namespace
+}  // namespace fpemu
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  fpemu::RegisterAll();
+  benchmark::RunSpecifiedBenchmarks();
+}

@@ -1,0 +1,220 @@
+#include "fpemu/verify/audit.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "diagnosis/fault.h"
+#include "diagnosis/region.h"
+#include "fpemu/emu/like.h"
+#include "fpemu/formats/float_environment.h"
+
+namespace fpemu {
+namespace {
+
+// The common faults of the catalogue, and typical instances of those that have a parameter.
+Faults AuditedFaults(const Case& input, const Model& model) {
+  Faults faults = Catalogue(input, model);
+  std::erase_if(faults, [](const Fault& fault) { return !fault.common; });
+  const Problem& problem = model.problem;
+  const int64_t granules = (problem.k + kGranule - 1) / kGranule;
+  for (const int64_t tail : {16, 64, 256}) {
+    if (tail < problem.k)
+      faults.push_back(KRangeFault(model, granules - tail / kGranule, granules, 0));
+  }
+  faults.push_back(PowerOfTwoFault(2));
+  if (problem.out_format != kF32) faults.push_back(TruncationFault());
+  if (problem.alpha) faults.push_back(AlphaRoundingFault(problem, kBf16));
+  for (const FloatFormat& format : {kBf16, kF16}) {
+    if (problem.k >= 256)
+      faults.push_back(NarrowPartialsFault(
+          {.k_slice = (problem.k + 255) / 256 * 64, .partial = format, .total = format}));
+  }
+  faults.push_back({{{.id = "unwritten",
+                      .operand = "out",
+                      .text = "The last row of the output is never written, and holds zeros."}},
+                    kWriting,
+                    [m = problem.m](Model& changed) {
+                      changed.unwritten = [m](const Position& at) { return at.row == m - 1; };
+                    }});
+  return faults;
+}
+
+// What the test makes of pairs of outputs.
+class Test {
+ public:
+  explicit Test(const Tolerance& tolerance) : tolerance_(tolerance) {}
+
+  void Add(double got, double right) {
+    if (got == right || (std::isnan(got) && std::isnan(right))) {
+      if (!std::isfinite(got)) return;
+    } else {
+      ++changed;
+      max_error = std::max(max_error, std::abs(got - right));
+      close_ &= std::isfinite(right) &&
+                std::abs(got - right) <= tolerance_.atol + tolerance_.rtol * std::abs(right);
+    }
+    products_ += got * right;
+    got_squares_ += got * got;
+    right_squares_ += right * right;
+  }
+
+  // A `margin` above 1 allows for a cosine that comes from a sample.
+  bool Passes(double margin = 1) const {
+    if (!tolerance_.cosine || changed == 0) return close_;
+    return 1 - products_ / std::sqrt(got_squares_ * right_squares_) <=
+           margin * (1 - *tolerance_.cosine);
+  }
+
+  int64_t changed = 0;
+  double max_error = 0;
+
+ private:
+  Tolerance tolerance_;
+  bool close_ = true;
+  double products_ = 0;
+  double got_squares_ = 0;
+  double right_squares_ = 0;
+};
+
+class Auditor {
+ public:
+  Auditor(const Case& input, const Tolerance& tolerance, Engine& engine)
+      : model_(input),
+        faults_(AuditedFaults(input, model_)),
+        tolerance_(tolerance),
+        engine_(engine),
+        right_{Emulate(model_.problem, {}, engine), model_.problem.out_placement} {}
+
+  const Faults& faults() const { return faults_; }
+  const Problem& problem() const { return model_.problem; }
+
+  bool OutputIsFinite() const {
+    const Tensor& out = right_.tensor;
+    for (int64_t i = 0, bytes = out.item_bytes(), count = out.items(); i < count; ++i) {
+      if (Unpack(model_.problem.out_format, LoadItem(out.data + i * bytes, bytes)).kind !=
+          Kind::kFinite)
+        return false;
+    }
+    return true;
+  }
+
+  // Most faults already fail in the last corner, where the ragged edges are too.
+  Test Run(const Fault& fault) const {
+    Model faulty = model_;
+    fault.apply(faulty);
+    const auto last = [](int64_t size, int64_t count) {
+      return Range{size - std::min(size, count), std::min(size, count)};
+    };
+    const Problem& whole = model_.problem;
+    Test corner(tolerance_);
+    Compare(faulty,
+            {last(whole.batch, 1), last(whole.m, whole.n < 32 ? 256 : 32), last(whole.n, 32)},
+            corner);
+    if (!corner.Passes(3)) return corner;
+    Test test(tolerance_);
+    for (const Window& window : RegionWindows(faulty)) {
+      if (tolerance_.cosine || test.Passes()) Compare(faulty, window, test);
+    }
+    return test;
+  }
+
+ private:
+  void Compare(const Model& faulty, const Window& window, Test& test) const {
+    const Problem region = MakeRegion(faulty, window).problem;
+    const Arithmetic& lossy = faulty.arithmetic;
+    std::vector<uint32_t> codes(window.size());
+    engine_.Run(region,
+                {.path = lossy.path,
+                 .alpha_format = lossy.alpha_format,
+                 .out_rounding = lossy.out_rounding},
+                WholeOutput(region), codes);
+    const uint32_t* code = codes.data();
+    for (int64_t line = 0; line < window.lines(); ++line) {
+      for (Position at = window.LineStart(line); at.column < window.columns.end();
+           ++at.column, ++code) {
+        test.Add(faulty.unwritten && faulty.unwritten(at) ? 0 : Decode(region.out_format, *code),
+                 Decode(region.out_format, right_.At(at.batch, at.row, at.column)));
+      }
+    }
+  }
+
+  Model model_;
+  Faults faults_;
+  Tolerance tolerance_;
+  Engine& engine_;
+  Matrix right_;
+};
+
+// Only what describes the tensors counts here: a right kernel is taken to give the exact sum.
+Case WithoutArithmetic(const Case& input) {
+  Case plain = input;
+  plain.settings.Set("out_dtype", Resolve(input).out_format.name);
+  for (const char* name : {"unit", "k_slice", "k_ways", "k_width", "partial_dtype", "total_dtype",
+                           "alpha_dtype", "out_rounding"})
+    plain.settings.Erase(name);
+  return plain;
+}
+
+GenerateOptions LikeCase(const Case& input, const Problem& problem, std::string_view profile) {
+  GenerateOptions options = {problem.batch,        problem.m, problem.n,      problem.k,
+                             std::string(profile), 0,         problem.dual(), input.settings};
+  const Model model(input);
+  // B keeps its padding.
+  if (input.settings.Has("n")) options.n = model.operands[1]->stored_codes.rows;
+  if (!input.settings.Has("a_recipe")) options.settings.Set("a_format", problem.a.format.name);
+  options.settings.Set("b_format", problem.branches[0].b.format.name);
+  for (const size_t i : {0, 1}) {
+    const Stored& scales = model.operands[i]->stored_scales;
+    if (scales.layout != nullptr && scales.layout->name != "linear")
+      options.settings.Set(i == 0 ? "sfa_layout" : "sfb_layout", scales.layout->name);
+  }
+  return options;
+}
+
+}  // namespace
+
+Case BetterInputs(const Case& input, const GenerateOptions& options) {
+  Case better = Generate(options);
+  for (const char* name : {"alpha", "alpha1", "alpha2", "bias", "acc"}) {
+    if (input.tensors.contains(name)) better.tensors[name] = input.tensors.at(name);
+  }
+  return better;
+}
+
+AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
+                  const Progress& progress) {
+  if (given.settings.Has("like")) return Audit(ApplyLike(given), tolerance, engine, progress);
+  const FloatEnvironment environment;
+  const Case input = WithoutArithmetic(given);
+  const Auditor auditor(input, tolerance, engine);
+  AuditReport report = {tolerance, auditor.problem().outputs(), std::ssize(auditor.faults())};
+  for (size_t i = 0; i < auditor.faults().size(); ++i) {
+    if (progress) progress("trying faults", static_cast<double>(i) / report.tried);
+    const Test test = auditor.Run(auditor.faults()[i]);
+    if (!test.Passes()) continue;
+    const Cause& cause = auditor.faults()[i].causes[0];
+    report.unnoticed.push_back({cause.id, cause.operand, cause.text, test.changed, test.max_error});
+  }
+  int64_t most = 0;
+  for (const std::string_view profile : {"gaussian", "faint", "outliers", "adversarial"}) {
+    if (most == std::ssize(report.unnoticed)) break;
+    const GenerateOptions options = LikeCase(input, auditor.problem(), profile);
+    const Auditor other(BetterInputs(input, options), tolerance, engine);
+    if (!other.OutputIsFinite()) continue;
+    int64_t exposed = 0;
+    for (size_t i = 0; i < report.unnoticed.size(); ++i) {
+      if (progress)
+        progress("trying other inputs", static_cast<double>(i) / std::ssize(report.unnoticed));
+      const auto same = std::ranges::find(other.faults(), report.unnoticed[i].text,
+                                          [](const Fault& fault) { return fault.causes[0].text; });
+      if (same == other.faults().end() || other.Run(*same).Passes()) continue;
+      report.unnoticed[i].exposed_by.emplace_back(profile);
+      ++exposed;
+    }
+    if (exposed > most) report.better_inputs = options;
+    most = std::max(most, exposed);
+  }
+  return report;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,77 @@
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "fpemu/formats/names.h"
+#include "fpemu/verify/audit.h"
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+std::string CommandFor(const GenerateOptions& options) {
+  std::string command = fmt::format("fpemu generate --shape {}x{}x{} --profile {}", options.m,
+                                    options.n, options.k, options.profile);
+  if (options.batch > 1) command += fmt::format(" --batch {}", options.batch);
+  if (options.dual) command += " --dual";
+  for (const auto& [name, value] : options.settings.values())
+    command += fmt::format(" {} {}", FlagOf(name), value);
+  return command + " -o better.safetensors";
+}
+
+}  // namespace
+
+std::string ToText(const AuditReport& report) {
+  const Tolerance& tolerance = report.tolerance;
+  const std::string test =
+      tolerance.cosine ? fmt::format("a cosine of {:g}", *tolerance.cosine)
+                       : fmt::format("rtol {:g} and atol {:g}", tolerance.rtol, tolerance.atol);
+  if (report.unnoticed.empty())
+    return fmt::format("With {}, these inputs catch all {} faults that were tried.\n", test,
+                       report.tried);
+  std::string text = fmt::format("With {}, these inputs let {} of {} faults pass:\n", test,
+                                 report.unnoticed.size(), report.tried);
+  for (const UnnoticedFault& fault : report.unnoticed) {
+    const std::string effect =
+        fault.changed == 0
+            ? "It changes no output."
+            : fmt::format("It changes {} of the outputs, by up to {:.3g}.",
+                          Percent(static_cast<double>(fault.changed) / report.outputs),
+                          fault.max_error);
+    const std::string remedy =
+        !fault.exposed_by.empty()
+            ? fmt::format(" Exposed by {} inputs.", ListNames(fault.exposed_by))
+        : fault.changed > 0 ? " No inputs expose it at this tolerance; `fpemu verify` needs none."
+                            : "";
+    text += fmt::format("  {:<16} {}\n  {:<16} {}{}\n", fault.id, fault.text, "", effect, remedy);
+  }
+  if (report.better_inputs)
+    text += fmt::format("For the inputs that expose most, add -o FILE, or run\n  {}\n",
+                        CommandFor(*report.better_inputs));
+  return text;
+}
+
+std::string ToJson(const AuditReport& report) {
+  using Json = nlohmann::ordered_json;
+  Json unnoticed = Json::array();
+  for (const UnnoticedFault& fault : report.unnoticed) {
+    unnoticed.push_back({{"id", fault.id},
+                         {"operand", fault.operand ? Json(*fault.operand) : Json()},
+                         {"text", fault.text},
+                         {"changed", fault.changed},
+                         {"max_error", fault.max_error},
+                         {"exposed_by", fault.exposed_by}});
+  }
+  const Tolerance& tolerance = report.tolerance;
+  const Json json = {
+      {"schema", 1},
+      {"tolerance", tolerance.cosine ? Json{{"cosine", *tolerance.cosine}}
+                                     : Json{{"rtol", tolerance.rtol}, {"atol", tolerance.atol}}},
+      {"outputs", report.outputs},
+      {"tried", report.tried},
+      {"unnoticed", unnoticed},
+      {"better_inputs", report.better_inputs ? Json(CommandFor(*report.better_inputs)) : Json()}};
+  return json.dump(2) + "\n";
+}
+
+}  // namespace fpemu

@@ -1,0 +1,43 @@
+#include <fmt/format.h>
+
+#include "diagnosis/fault.h"
+
+namespace fpemu {
+
+uint32_t Target::Aspects(Aspect of_a) const {
+  return (operands.front() == 0 ? of_a : 0U) | (operands.back() > 0 ? of_a << 1 : 0U);
+}
+
+std::vector<Target> Targets(const Model& model) {
+  if (!model.problem.dual()) return {{{1}, "B"}, {{0}, "A"}, {{0, 1}, "A and B"}};
+  return {{{1}, "B1"}, {{2}, "B2"}, {{1, 2}, "B"}, {{0}, "A"}, {{0, 1, 2}, "A and B"}};
+}
+
+std::vector<Cause> ForOperands(const Model& model, const Target& target, const std::string& prefix,
+                               const Cause& cause) {
+  std::vector<Cause> causes;
+  for (const size_t operand : target.operands) {
+    if (operand == 2 && target.operands.size() > 1) continue;
+    causes.push_back(cause);
+    causes.back().operand = prefix + model.operands[operand]->stored_codes.name;
+    const std::string title = operand == 0                   ? "A"
+                              : target.operands.front() == 0 ? "B"
+                                                             : target.title;
+    causes.back().text = fmt::format(fmt::runtime(cause.text), title);
+  }
+  return causes;
+}
+
+Faults Catalogue(const Case& input, const Model& model) {
+  Faults faults;
+  AddAlphaFaults(model, faults);
+  AddLayoutFaults(model, faults);
+  AddOrderFaults(model, faults);
+  AddGateFaults(model, faults);
+  AddDecodeFaults(input, model, faults);
+  AddOverrunFaults(model, faults);
+  AddShardFaults(model, faults);
+  return faults;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,28 @@
+// Emulating a fault on the whole output.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "diagnosis/grid.h"
+
+namespace fpemu {
+
+struct Confirmation {
+  std::vector<uint8_t> marks;  // kOutOfBound for each output that the model fails to explain
+  int64_t failing = 0;
+  std::vector<Position> anchors;  // some of those
+  int64_t unknown = 0;            // others that differ, but depend on bytes outside the tensors
+  int64_t misses = 0;             // outputs without the model's bits
+  // Outputs that were `suspect`, that the model explains, and that no grid holds.
+  int64_t fresh = 0;
+  // Those of them whose inputs all lie within the tensors.
+  int64_t fresh_and_known = 0;
+  // The model explains outputs that are finite, not zero and not all alike.
+  bool informative = false;
+};
+
+Confirmation Confirm(const Model& model, const Comparison& comparison, Mark suspect,
+                     std::span<const Grid> grids, Engine& engine, const Progress& progress);
+
+}  // namespace fpemu

@@ -1,0 +1,346 @@
+// Tries single faults, then pairs. A grid of outputs sifts them; the whole output confirms one.
+#include "diagnosis/diagnose.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "diagnosis/confirm.h"
+#include "diagnosis/findings.h"
+#include "diagnosis/hypothesis.h"
+#include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+constexpr int64_t kCells = 256;
+constexpr int64_t kAnchors = 64;
+
+struct Explanation {
+  Hypothesis hypothesis;
+  Confirmation outcome;
+  std::vector<std::string> rivals;  // the ids of others that reproduce the output as well
+};
+
+template <typename T>
+void Append(std::vector<T>& to, const std::vector<T>& more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+std::vector<FaultRef> Fitted(const Bench& bench,
+                             std::initializer_list<void (*)(const Fitting&, Faults&)> families) {
+  Faults faults;
+  for (const auto fit : families) fit(bench.fitting(), faults);
+  return Share(faults);
+}
+
+class Detective {
+ public:
+  Detective(const Case& input, Comparison& comparison, const Bound& bound, int64_t out_of_bound,
+            Engine& engine, const Progress& progress)
+      : input_(input),
+        comparison_(comparison),
+        bound_(bound),
+        out_of_bound_(out_of_bound),
+        suspect_(out_of_bound > 0 ? kOutOfBound : kInexact),
+        engine_(engine),
+        progress_(progress),
+        base_(input),
+        anchors_(comparison.Pick(suspect_, kAnchors)) {}
+
+  Diagnosis FindLoss() {
+    const Bench bench = NewBench(anchors_, {}, comparison_.marks());
+    const std::optional<Explanation> found =
+        Settle(bench, bench.Try(Fitted(bench, {FitPrecision}), true));
+    return found ? Explain(*found) : Diagnosis{};
+  }
+
+  Diagnosis FindAny() {
+    catalogue_ = Share(Catalogue(input_, base_));
+    Faults placed;
+    AddOffsetOverflows(comparison_, base_, placed);
+    const Bench bench = NewBench(anchors_, {}, comparison_.marks());
+    placed_ = Share(placed);
+    std::optional<Explanation> found = OneMore(bench);
+    // A fault that fitted the grid and failed elsewhere shows where the grid was blind.
+    if (!found && !refuted_.empty()) {
+      std::vector<Position> anchors = refuted_.front().outcome.anchors;
+      Append(anchors, anchors_);
+      std::ranges::sort(anchors);
+      found = OneMore(NewBench(anchors, {}, comparison_.marks()));
+    }
+    if (!found) found = Two(bench);
+    if (found) return Explain(*found);
+
+    Diagnosis diagnosis;
+    if (std::optional<Cause> overflow = SuspectOffsetOverflow(comparison_, base_))
+      diagnosis.causes.push_back(*overflow);
+    AddSuspect(diagnosis);
+    Investigate(comparison_, base_, bound_, diagnosis);
+    return diagnosis;
+  }
+
+ private:
+  static constexpr int kMostConfirmations = 24;
+
+  Bench NewBench(const std::vector<Position>& anchors, const Hypothesis& start,
+                 std::span<const uint8_t> marks) {
+    used_.push_back(Grid::Around(comparison_.problem(), bound_, anchors, kCells));
+    return {used_.back(), base_, start, marks, suspect_};
+  }
+
+  Confirmation Emulate(const Hypothesis& hypothesis) {
+    ++confirmations_;
+    return Confirm(hypothesis.Apply(base_), comparison_, suspect_, used_, engine_, progress_);
+  }
+
+  bool Holds(const Hypothesis& hypothesis, const Confirmation& outcome) const {
+    if (outcome.failing > 0 ||
+        (outcome.unknown > 0 &&
+         outcome.fresh_and_known < std::max<int64_t>(4, outcome.unknown / 16)))
+      return false;
+    if (!hypothesis.OnlyLosesPrecision() || !hypothesis.faults.back()->provable) return true;
+    // A biased but honest sum can mimic a little lost precision, and the bound for a large loss
+    // can cover a small fault.
+    const bool narrow = hypothesis.faults.back()->causes[0].id == "narrow-partials";
+    const bool widespread =
+        out_of_bound_ >= std::max<int64_t>(8, comparison_.problem().outputs() / 50);
+    return outcome.misses * (narrow ? 4 : 20) <= comparison_.inexact() || widespread;
+  }
+
+  // The simplest of those that fit the grid and hold on the whole output.
+  std::optional<Explanation> Settle(const Bench& bench, std::vector<Scored> scored) {
+    std::erase_if(scored, [&](const Scored& x) { return !x.Fits(bench.grid()); });
+    std::ranges::stable_sort(scored, {}, [](const Scored& x) { return x.misses / 4; });
+    constexpr int kMostTries = 5;
+    std::optional<Explanation> found;
+    int tries = 0;
+    for (const Scored& candidate : scored) {
+      const Hypothesis& hypothesis = candidate.hypothesis;
+      const std::vector<std::string> ids = hypothesis.Ids();
+      const auto is_new = [&](const std::string& id) {
+        return std::ranges::count(found->hypothesis.Ids(), id) +
+                   std::ranges::count(found->rivals, id) ==
+               0;
+      };
+      if (found && (std::ranges::none_of(ids, is_new) || hypothesis.OnlyLosesPrecision())) continue;
+      const auto same = [&](const Explanation& x) {
+        return x.hypothesis.faults == hypothesis.faults;
+      };
+      if (std::ranges::any_of(refuted_, same)) continue;
+      if (tries++ == kMostTries || confirmations_ >= kMostConfirmations) break;
+      Confirmation outcome = Emulate(hypothesis);
+      if (!Holds(hypothesis, outcome)) {
+        if (!found && refuted_.size() < 4) refuted_.push_back({hypothesis, std::move(outcome)});
+      } else if (found) {
+        std::ranges::copy_if(ids, std::back_inserter(found->rivals), is_new);
+      } else {
+        found = {hypothesis, std::move(outcome)};
+        if (hypothesis.OnlyLosesPrecision()) break;
+      }
+    }
+    return found;
+  }
+
+  // One more fault on top of the bench's starting point, the cheap and simple families first.
+  std::optional<Explanation> OneMore(const Bench& bench) {
+    if (progress_) progress_("trying known faults", 0);
+    std::vector<FaultRef> faults = Fitted(bench, {FitPrecision});
+    const auto unprovable = std::ranges::stable_partition(faults, &Fault::provable);
+    const std::vector<FaultRef> last(unprovable.begin(), unprovable.end());
+    faults.resize(faults.size() - last.size());
+    // A misused alpha says more than the factor that it amounts to.
+    const auto others = std::ranges::find_if(
+        catalogue_, [](const FaultRef& fault) { return fault->aspects != kGain; });
+    faults.insert(faults.end(), catalogue_.begin(), others);
+    fitted_ = Fitted(bench, {FitGain});
+    Append(faults, fitted_);
+    faults.insert(faults.end(), others, catalogue_.end());
+    Append(faults, placed_);
+    const std::vector<FaultRef> ranges = Fitted(bench, {FitKRange});
+    Append(faults, ranges);
+    Append(fitted_, ranges);
+    if (std::optional<Explanation> found = Settle(bench, bench.Try(faults, false))) return found;
+
+    faults = Fitted(bench, {FitFusedScales, FitScaleShift, FitValueTable});
+    Append(fitted_, faults);
+    Append(faults, Unwritten());
+    Append(faults, last);
+    return Settle(bench, bench.Try(faults, true));
+  }
+
+  const std::vector<FaultRef>& Unwritten() {
+    if (!unwritten_) {
+      Faults faults;
+      AddUnwritten(comparison_, faults);
+      unwritten_ = Share(faults);
+    }
+    return *unwritten_;
+  }
+
+  // The faults that bring the bench's prediction nearest, best first, one of each kind and operand.
+  std::vector<Scored> Leads(const Bench& bench, size_t most) {
+    std::vector<FaultRef> faults = fitted_;
+    Append(faults, catalogue_);
+    Append(faults, placed_);
+    std::vector<Scored> scored = bench.Try(faults, true);
+    // A free factor is part of the distance, so a fault that is only a factor cannot lower it.
+    const auto progress = [&](const Scored& x) {
+      return bench.prediction().distance - x.distance + x.mended;
+    };
+    std::erase_if(scored, [&](const Scored& x) { return !(progress(x) > 0.015); });
+    std::ranges::stable_sort(scored, std::greater(), progress);
+    std::vector<Scored> leads;
+    for (const Scored& x : scored) {
+      const auto alike = [&](const Scored& lead) {
+        return lead.distance == x.distance && lead.misses == x.misses &&
+               lead.hypothesis.Ids() == x.hypothesis.Ids();
+      };
+      if (leads.size() < most && std::ranges::none_of(leads, alike)) leads.push_back(x);
+    }
+    return leads;
+  }
+
+  // Follows each fault that explains part of the error to a second one.
+  std::optional<Explanation> Two(const Bench& bench) {
+    constexpr int kMostLeads = 10;
+    fitted_ = Fitted(bench, {FitGain, FitKRange, FitFusedScales, FitScaleShift, FitValueTable});
+    std::deque<Scored> leads;
+    for (const Explanation& partial : refuted_) leads.push_back({partial.hypothesis, 0, 0, 1});
+    const std::vector<Scored> nearest = Leads(bench, 5);
+    const auto others = std::ssize(leads);
+    leads.insert(leads.end(), nearest.begin(), nearest.end());
+    for (const FaultRef& fault : Unwritten())
+      leads.insert(fault->provable ? leads.begin() + others : leads.end(), {{{fault}}, 0, 0, 1});
+    if (!nearest.empty() &&
+        (nearest[0].mended > 0.5 || nearest[0].distance < bench.prediction().distance - 1.2))
+      suspect_lead_ = nearest[0].hypothesis;
+    std::vector<FaultRef> followed;
+    for (int turn = 0; turn < kMostLeads && !leads.empty(); leads.pop_front()) {
+      const Scored lead = leads.front();
+      if (std::ranges::count(followed, lead.hypothesis.faults[0]) > 0) continue;
+      followed.push_back(lead.hypothesis.faults[0]);
+      if (progress_) progress_("trying pairs of faults", static_cast<double>(turn) / kMostLeads);
+      ++turn;
+      // Where the lead explains most of the grid, the second fault must be sought elsewhere.
+      std::optional<Confirmation> outcome;
+      if (lead.mended > 0.5 && confirmations_ < kMostConfirmations)
+        outcome = Emulate(lead.hypothesis);
+      if (outcome && outcome->anchors.empty()) {
+        if (Holds(lead.hypothesis, *outcome)) return Explanation{lead.hypothesis, *outcome};
+        continue;
+      }
+      const Bench second = outcome ? NewBench(outcome->anchors, lead.hypothesis, outcome->marks)
+                                   : Bench(bench.grid(), base_, lead.hypothesis, {}, suspect_);
+      if (std::optional<Explanation> found = OneMore(second)) return found;
+      // A fit made beside another fault is rough: start again from that other fault.
+      for (const Scored& pair : turn <= 3 ? Leads(second, 2) : std::vector<Scored>{}) {
+        if (pair.distance > second.prediction().distance - 0.1 && pair.mended < 0.5) continue;
+        const FaultRef& added =
+            pair.hypothesis.faults[pair.hypothesis.faults[0] == lead.hypothesis.faults[0] ? 1 : 0];
+        leads.insert(leads.begin() + 1, {{{added}}});
+      }
+    }
+    // Two faults that each scramble the output leave no lead.
+    std::vector<FaultRef> scramblers = catalogue_;
+    std::erase_if(scramblers, [](const FaultRef& fault) { return fault->aspects > kBranches; });
+    std::ranges::stable_partition(scramblers, &Fault::common);
+    return Settle(bench, bench.TryPairs(scramblers));
+  }
+
+  void AddSuspect(Diagnosis& diagnosis) {
+    if (!suspect_lead_ && !Unwritten().empty() && Unwritten()[0]->provable)
+      suspect_lead_ = {Unwritten()};
+    if (!suspect_lead_ || suspect_lead_->Ids().front().empty()) return;
+    const Confirmation outcome = Emulate(*suspect_lead_);
+    for (Cause cause : suspect_lead_->faults[0]->causes) {
+      cause.text += fmt::format(" That comes nearest, but leaves {} outputs unexplained.",
+                                Grouped(outcome.failing + outcome.unknown));
+      diagnosis.causes.push_back(cause);
+    }
+  }
+
+  // The case with these settings, if it can still be used.
+  std::optional<Settings> Redescribed(const Hypothesis& hypothesis) const {
+    Settings changes;
+    try {
+      for (const FaultRef& fault : hypothesis.faults) {
+        if (fault->redescription.empty()) return std::nullopt;
+        changes.Update(Settings(fault->redescription));
+      }
+      Resolve({input_.tensors, Settings(input_.settings).Update(changes)});
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+    return changes;
+  }
+
+  Diagnosis Explain(const Explanation& found) const {
+    const Confirmation& outcome = found.outcome;
+    const Hypothesis& hypothesis = found.hypothesis;
+    const bool provable = std::ranges::all_of(hypothesis.faults, &Fault::provable);
+    const bool confirmed = provable && outcome.informative && outcome.fresh >= 1;
+    const int64_t outputs = comparison_.problem().outputs();
+    Diagnosis diagnosis;
+    for (const FaultRef& fault : hypothesis.faults) Append(diagnosis.causes, fault->causes);
+    std::string proof =
+        fmt::format(" {} reproduces ", diagnosis.causes.size() > 1 ? "Together, that" : "That");
+    proof +=
+        outcome.unknown == 0
+            ? fmt::format("all {} outputs.", Grouped(outputs))
+            : fmt::format("{} of {} outputs; the others depend on bytes past the end of a tensor.",
+                          Grouped(outputs - outcome.unknown), Grouped(outputs));
+    if (!provable) proof.clear();
+    if (provable && !confirmed)
+      proof += outcome.informative
+                   ? " But no output was left over to confirm it with."
+                   : " But outputs that are all alike, zero or not finite prove little.";
+    if (!found.rivals.empty())
+      proof += fmt::format(" These inputs cannot tell it from {}.", ListNames(found.rivals));
+    diagnosis.causes.back().text += proof;
+    const std::optional<Settings> changes = Redescribed(hypothesis);
+    if (changes && hypothesis.OnlyLosesPrecision()) diagnosis.loss = changes;
+    std::vector<std::string> flags;
+    const Settings given = changes.value_or(Settings());
+    for (const auto& [name, value] : given.values()) flags.push_back(FlagOf(name) + " " + value);
+    for (Cause& cause : diagnosis.causes) {
+      cause.confirmed = confirmed;
+      cause.alternatives = found.rivals;
+      if (outcome.unknown == 0) cause.flags = fmt::to_string(fmt::join(flags, " "));
+      if (cause.id.empty()) diagnosis.findings.push_back({"epilogue", cause.text, 0.0});
+    }
+    std::erase_if(diagnosis.causes, [](const Cause& cause) { return cause.id.empty(); });
+    return diagnosis;
+  }
+
+  const Case& input_;
+  Comparison& comparison_;
+  const Bound& bound_;
+  int64_t out_of_bound_;
+  Mark suspect_;
+  Engine& engine_;
+  const Progress& progress_;
+  Model base_;
+  std::vector<Position> anchors_;
+  std::vector<FaultRef> catalogue_;
+  std::vector<FaultRef> placed_;  // found from where the bad outputs lie
+  std::vector<FaultRef> fitted_;  // on the latest bench
+  std::optional<std::vector<FaultRef>> unwritten_;
+  std::vector<Grid> used_;
+  std::vector<Explanation> refuted_;  // they fitted a grid, but not the whole output
+  std::optional<Hypothesis> suspect_lead_;
+  int confirmations_ = 0;
+};
+
+}  // namespace
+
+Diagnosis Diagnose(const Case& input, Comparison& comparison, const Bound& bound,
+                   int64_t out_of_bound, bool thorough, Engine& engine, const Progress& progress) {
+  Detective detective(input, comparison, bound, out_of_bound, engine, progress);
+  return thorough && out_of_bound > 0 ? detective.FindAny() : detective.FindLoss();
+}
+
+}  // namespace fpemu

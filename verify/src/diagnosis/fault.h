@@ -1,0 +1,106 @@
+// The catalogue. Each family of faults is one file with one function.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "diagnosis/model.h"
+#include "fpemu/verify/report.h"
+
+namespace fpemu {
+
+class Comparison;
+class Grid;
+struct Prediction;
+
+// What a fault changes. Two faults that change the same thing are not tried together.
+enum Aspect : uint32_t {
+  kCodesOfA = 1,
+  kCodesOfB = 2,
+  kScalesOfA = 4,
+  kScalesOfB = 8,
+  kPairing = 1 << 4,
+  kBranches = 1 << 5,
+  kElementValues = 1 << 6,
+  kScaleValues = 1 << 7,
+  kScaleIndex = 1 << 8,
+  kGain = 1 << 9,
+  kDepth = 1 << 11,
+  kOverrun = 1 << 12,
+  kActivation = 1 << 13,
+  kAlphaPrecision = 1 << 10,
+  kPrecision = 1 << 14,
+  kWriting = 1 << 15,
+  kAddends = 1 << 16,
+};
+
+struct Fault {
+  // One for each operand that it strikes. One with no id is reported as a finding.
+  std::vector<Cause> causes;
+  uint32_t aspects = 0;  // faults are applied in this order
+  std::function<void(Model&)> apply;
+  bool common = false;     // an audit tries it
+  bool provable = true;    // reproducing the output confirms it
+  Metadata redescription;  // the settings under which the kernel would be right
+
+  bool LosesPrecision() const { return aspects == kPrecision || aspects == kAlphaPrecision; }
+};
+
+using Faults = std::vector<Fault>;
+
+// The operands that one fault may strike together: A, B, both, or one branch.
+struct Target {
+  std::vector<size_t> operands;
+  std::string title;  // "A", "B", "B1", "A and B"
+
+  // From the aspect of A's data or scales.
+  uint32_t Aspects(Aspect of_a) const;
+};
+
+std::vector<Target> Targets(const Model& model);
+// The cause once for A and once for B, as far as the target has them. `prefix` is "sf" or "".
+std::vector<Cause> ForOperands(const Model& model, const Target& target, const std::string& prefix,
+                               const Cause& cause);
+
+// Faults that can be listed without seeing an output, simplest first within each family.
+Faults Catalogue(const Case& input, const Model& model);
+void AddLayoutFaults(const Model& model, Faults& faults);
+void AddOrderFaults(const Model& model, Faults& faults);
+void AddDecodeFaults(const Case& input, const Model& model, Faults& faults);
+void AddAlphaFaults(const Model& model, Faults& faults);
+void AddGateFaults(const Model& model, Faults& faults);
+void AddOverrunFaults(const Model& model, Faults& faults);
+void AddShardFaults(const Model& model, Faults& faults);
+
+// Faults with a parameter, which is fitted to the grid on top of `model`.
+struct Fitting {
+  const Grid& grid;
+  const Model& model;
+  const Prediction& prediction;
+};
+
+void FitGain(const Fitting& fitting, Faults& faults);
+void FitFusedScales(const Fitting& fitting, Faults& faults);
+void FitKRange(const Fitting& fitting, Faults& faults);
+void FitScaleShift(const Fitting& fitting, Faults& faults);
+void FitValueTable(const Fitting& fitting, Faults& faults);
+void FitPrecision(const Fitting& fitting, Faults& faults);
+
+// Faults that show in where the bad outputs lie.
+void AddUnwritten(const Comparison& comparison, Faults& faults);
+void AddOffsetOverflows(const Comparison& comparison, const Model& model, Faults& faults);
+// An offset that wraps to below the tensor, which no dump can reproduce.
+std::optional<Cause> SuspectOffsetOverflow(const Comparison& comparison, const Model& model);
+
+// Instances of those, for the fits and for audits.
+Fault PowerOfTwoFault(double gain);
+// The simplest reading of a factor that is known to this relative error.
+Fault GainFault(const Model& model, double gain, double error);
+// Granules [first, end) count `weight` times.
+Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight);
+Fault TruncationFault();
+Fault AlphaRoundingFault(const Problem& problem, const FloatFormat& format);
+Fault NarrowPartialsFault(const Path& path);
+
+}  // namespace fpemu

@@ -1,0 +1,130 @@
+#include "diagnosis/findings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+constexpr int64_t kMostValues = int64_t{1} << 23;  // in one decoded operand
+
+std::vector<double> FirstFew(const std::vector<int64_t>& indices) {
+  return {indices.begin(), indices.begin() + std::min<int64_t>(std::ssize(indices), 4096)};
+}
+
+std::optional<Finding> FindNonFinite(const Comparison& comparison) {
+  const Problem& problem = comparison.problem();
+  std::vector<uint8_t> marks(problem.outputs());
+  int64_t nans = 0;
+  int64_t i = 0;
+  const uint32_t infinity = OverflowCode(problem.out_format, false);
+  for (int64_t line = 0; line < problem.batch * problem.m; ++line) {
+    for (Position at = comparison.PositionOf(i); at.column < problem.n; ++at.column, ++i) {
+      if ((comparison.marks()[i] & kOutOfBound) == 0) continue;
+      const uint32_t magnitude = OutputAt(problem, at) & (SignBit(problem.out_format) - 1);
+      marks[i] = magnitude >= infinity ? kOutOfBound : 0;
+      nans += magnitude > infinity ? 1 : 0;
+    }
+  }
+  const Geometry geometry(problem, marks);
+  if (geometry.count() == 0) return std::nullopt;
+  return Finding{"non-finite",
+                 fmt::format("{} NaN and {} infinite outputs that the inputs do not explain lie in "
+                             "{}. Scales read from outside a "
+                             "tensor, or from unfilled padding, often do this.",
+                             Grouped(nans), Grouped(geometry.count() - nans), geometry.Describe())};
+}
+
+// Whether the bad outputs have nothing to do with the right ones.
+bool AreUnrelated(const Scene& scene) {
+  const Grid grid = scene.Square(256);
+  const Prediction prediction = grid.Predict(scene.model);
+  std::vector<int64_t> cells = Indices(grid.size());
+  std::erase_if(cells, [&](int64_t cell) {
+    return prediction.usable[cell] == 0 || prediction.hit[cell] != 0;
+  });
+  if (cells.size() < 8) return false;
+  const Eigen::ArrayXd got = grid.got()(cells) - grid.got()(cells).mean();
+  const Eigen::ArrayXd right = prediction.values(cells) - prediction.values(cells).mean();
+  return std::abs((got * right).sum()) < std::min(0.6, 3 / std::sqrt(cells.size())) *
+                                             std::sqrt(got.square().sum() * right.square().sum());
+}
+
+}  // namespace
+
+Grid Scene::Take(int64_t row_count, int64_t column_count) const {
+  const int64_t most = std::max<int64_t>(4, kMostValues / model.depth);
+  Grid grid(comparison.problem(), bound, batch, Spread(rows, std::min(row_count, most)),
+            Spread(columns, std::min(column_count, most)));
+  grid.Pin(model);
+  return grid;
+}
+
+Grid Scene::Square(int64_t cells) const {
+  const int64_t height =
+      std::min(std::ssize(rows), static_cast<int64_t>(std::ceil(std::sqrt(cells))));
+  const int64_t width = std::min(std::ssize(columns), (cells + height - 1) / height);
+  return Take((cells + width - 1) / width, width);
+}
+
+void Investigate(Comparison& comparison, const Model& model, const Bound& bound,
+                 Diagnosis& diagnosis) {
+  const Problem& problem = comparison.problem();
+  const Geometry geometry(problem, comparison.marks());
+  std::vector<Finding>& findings = diagnosis.findings;
+  findings.push_back({"region",
+                      fmt::format("The bad outputs lie in {}.", geometry.Describe()),
+                      std::nullopt,
+                      {{"batches", FirstFew(geometry.batches())},
+                       {"rows", FirstFew(geometry.rows())},
+                       {"columns", FirstFew(geometry.columns())}}});
+  if (const std::optional<Finding> finding = FindNonFinite(comparison))
+    findings.push_back(*finding);
+
+  // The fits need a rectangle of outputs that the fault struck alike: the rows and the columns
+  // that are bad where one bad output's column and row cross them.
+  const Position centre = comparison.Pick(kOutOfBound, 1).front();
+  Scene scene = {comparison, model, bound, centre.batch, geometry.rows(), geometry.columns()};
+  if (geometry.count() <
+      0.5 * std::ssize(geometry.batches()) * std::ssize(scene.rows) * std::ssize(scene.columns)) {
+    std::erase_if(scene.rows, [&](int64_t r) {
+      return (comparison.MarksAt({centre.batch, r, centre.column}) & kOutOfBound) == 0;
+    });
+    std::erase_if(scene.columns, [&](int64_t c) {
+      return (comparison.MarksAt({centre.batch, centre.row, c}) & kOutOfBound) == 0;
+    });
+  }
+  const size_t located = findings.size();
+  const auto add = [&](const std::optional<Finding>& finding) {
+    if (!finding) return false;
+    findings.push_back(*finding);
+    if (finding->residual)
+      findings.back().text +=
+          fmt::format(" That leaves {} of the error unexplained.", Percent(*finding->residual));
+    return finding->residual.value_or(0) < 0.1;
+  };
+  if (add(FindGain(scene)) || add(FindMisplacement(scene))) return;
+  // Scales of one row are block weights too, but say more.
+  const bool one_line = scene.rows.size() == 1 || scene.columns.size() == 1;
+  if (one_line && problem.n > 1 && problem.m > 1 && add(FindUsedScales(scene))) return;
+  if (add(FindBlockWeights(scene))) return;
+  const bool sliced = add(FindBadSlice(scene));
+  if (add(FindUsedScales(scene)) || sliced || add(FindPairing(scene))) return;
+
+  if (findings.size() == located && diagnosis.causes.empty() && geometry.blocky() &&
+      2 * geometry.count() <= problem.outputs() && AreUnrelated(scene)) {
+    diagnosis.causes.push_back(
+        {.id = "unwritten",
+         .operand = "out",
+         .text = fmt::format("The values in {} are unrelated to the right ones, as a buffer's old "
+                             "contents would be.",
+                             geometry.Describe()),
+         .fix = "Fill the output with NaN before the kernel runs, and verify again."});
+  }
+}
+
+}  // namespace fpemu

@@ -1,0 +1,119 @@
+#include "diagnosis/geometry.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "comparison.h"
+#include "fpemu/formats/names.h"
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+constexpr double kFull = 0.7;  // a fault leaves some outputs within the bound by chance
+
+std::vector<int64_t> Members(const std::vector<char>& flags) {
+  std::vector<int64_t> members;
+  for (size_t i = 0; i < flags.size(); ++i) {
+    if (flags[i] != 0) members.push_back(static_cast<int64_t>(i));
+  }
+  return members;
+}
+
+std::string DescribeAxis(const std::vector<int64_t>& indices, int64_t size, const char* one,
+                         const char* many) {
+  if (std::ssize(indices) == size) return fmt::format("every {}", one);
+  if (std::ssize(indices) >= 0.97 * size) return fmt::format("nearly every {}", one);
+  if (indices.size() == 1) return fmt::format("{} {}", one, indices[0]);
+  std::vector<char> member(size);
+  for (const int64_t i : indices) member[i] = 1;
+  // Any period, not just powers of two, and seen at least three times.
+  for (int64_t period = 2; period <= std::min<int64_t>(size / 3, 1024); ++period) {
+    if (!std::equal(member.begin() + period, member.end(), member.begin())) continue;
+    member.resize(period);
+    return fmt::format("{} {} modulo {}", many, Runs(Members(member)), period);
+  }
+  return fmt::format("{} {}", many, Runs(indices));
+}
+
+}  // namespace
+
+Geometry::Geometry(const Problem& problem, std::span<const uint8_t> marks)
+    : batch_(problem.batch), m_(problem.m), n_(problem.n) {
+  std::vector<char> batches(batch_);
+  std::vector<char> rows(m_);
+  std::vector<char> columns(n_);
+  for (int64_t line = 0; line < batch_ * m_; ++line) {
+    const int64_t before = count_;
+    for (int64_t c = 0; c < n_; ++c) {
+      const char bad = (marks[line * n_ + c] & kOutOfBound) != 0 ? 1 : 0;
+      columns[c] |= bad;
+      count_ += bad;
+    }
+    if (count_ > before) batches[line / m_] = rows[line % m_] = 1;
+  }
+  batches_ = Members(batches);
+  rows_ = Members(rows);
+  columns_ = Members(columns);
+  if (count_ > 0 && Density() < kFull) FindTiles(marks);
+}
+
+double Geometry::Density() const {
+  return static_cast<double>(count_) /
+         (std::ssize(batches_) * std::ssize(rows_) * std::ssize(columns_));
+}
+
+void Geometry::FindTiles(std::span<const uint8_t> marks) {
+  for (int64_t tile = 256; tile >= 8; tile /= 2) {
+    const int64_t down = (m_ + tile - 1) / tile;
+    const int64_t across = (n_ + tile - 1) / tile;
+    std::vector<char> touched(batch_ * down * across);
+    for (int64_t line = 0; line < batch_ * m_; ++line) {
+      char* stripe = &touched[(line / m_ * down + line % m_ / tile) * across];
+      for (int64_t c = 0, shift = BitWidth(tile) - 1; c < n_; ++c)
+        stripe[c >> shift] |= static_cast<char>(marks[line * n_ + c] & kOutOfBound);
+    }
+    int64_t area = 0;
+    tiles_.clear();
+    for (const int64_t i : Members(touched)) {
+      const int64_t row = i / across % down * tile;
+      const int64_t column = i % across * tile;
+      area += std::min(tile, m_ - row) * std::min(tile, n_ - column);
+      tiles_.push_back(batch_ > 1 ? ToString({i / across / down, row, column})
+                                  : ToString({row, column}));
+    }
+    if (count_ < kFull * area) continue;
+    tile_ = tile;
+    return;
+  }
+}
+
+bool Geometry::blocky() const {
+  const auto contiguous = [](const std::vector<int64_t>& x) {
+    return x.back() - x.front() + 1 == std::ssize(x);
+  };
+  return tile_ != 0 ||
+         (count_ >= 8 && Density() >= kFull && contiguous(rows_) && contiguous(columns_));
+}
+
+std::string Geometry::Describe() const {
+  if (tile_ != 0) {
+    constexpr size_t kMostShown = 4;
+    std::vector<std::string> shown(
+        tiles_.begin(), tiles_.begin() + static_cast<int64_t>(std::min(tiles_.size(), kMostShown)));
+    if (tiles_.size() > kMostShown)
+      shown.push_back(fmt::format("{} more", tiles_.size() - kMostShown));
+    return fmt::format("{0} tiles of {1} x {1}, at {2}", tiles_.size(), tile_,
+                       ListNames(shown, "and"));
+  }
+  std::vector<std::string> parts;
+  if (batch_ > 1) parts.push_back(DescribeAxis(batches_, batch_, "batch", "batches"));
+  parts.push_back(DescribeAxis(rows_, m_, "row", "rows"));
+  if (n_ > 1) parts.push_back(DescribeAxis(columns_, n_, "column", "columns"));
+  const std::string where = fmt::to_string(fmt::join(parts, "; "));
+  return Density() < 1 ? fmt::format("{} ({} of the outputs there)", where, Percent(Density()))
+                       : where;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,89 @@
+// A case as a faulty kernel reads it: the same bytes, found or decoded in another way.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fpemu/emu/engine.h"
+#include "fpemu/formats/layout.h"
+
+namespace fpemu {
+
+// Fills `items` from the start of a row, and on past its end if there are more of them. Returns
+// false if some lay outside the tensor, where a dump cannot say what the kernel found; they are 0.
+using RowSource = std::function<bool(int64_t batch, int64_t row, std::span<uint32_t> items)>;
+
+// Data or scales, as the case has them.
+struct Stored {
+  std::string name;
+  Matrix matrix;
+  const Layout* layout = nullptr;  // in the kernel's memory; null if the kernel makes them itself
+  int64_t batches = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  // Reads `layout`'s own buffer, padding included, or else a buffer that holds the matrix in
+  // `written`. The offsets are those of `read`, modulo `wrap` if that is not zero.
+  RowSource Read(const Layout& written, const Placement& read, int64_t wrap = 0) const;
+  RowSource ReadRightly() const;
+};
+
+struct OperandModel {
+  BlockFormat format;
+  Stored stored_codes;
+  Stored stored_scales;
+  RowSource codes;
+  RowSource scales;
+  // Position k holds element order[k % size] of its group of that size; -1 is a zero.
+  std::vector<int> order;
+  // Where not empty, the values of all codes, in place of the format's.
+  std::vector<double> element_values;
+  std::vector<double> scale_values;
+  // Where set, the block whose scale position k gets.
+  std::function<int64_t(int64_t k)> block_of;
+};
+
+// One row, by position along K.
+struct ModelRow {
+  std::vector<uint32_t> codes;
+  std::vector<double> scales;  // with the model's weights, in A
+  std::vector<double> values;
+  bool known = true;
+};
+
+// Faults along K are resolved to this many elements.
+inline constexpr int kGranule = 8;
+
+struct Model {
+  explicit Model(const Case& input);
+
+  Problem problem;  // its operands are superseded by those below
+  Settings settings;
+  Arithmetic arithmetic;
+  std::vector<std::shared_ptr<const OperandModel>> operands;  // A, then the branches
+  int64_t depth = 0;                                          // how far along K the kernel goes
+  bool masks_data = false;     // past K it takes zeros for data, but still reads scales
+  std::vector<float> weights;  // how often each granule counts; empty for once
+  std::function<void(const Position&, EpilogueInputs&)> adjust;  // changes alphas or the bias
+  std::function<bool(const Position&)> unwritten;
+  double slack = 0;  // the relative error of fitted figures
+
+  // A copy of the operand that takes its place.
+  OperandModel& Edit(size_t operand);
+  void Adjust(const std::function<void(const Position&, EpilogueInputs&)>& change);
+
+  // Of one row: a code for each position, and a code for each block. They clear `known` if a read
+  // leaves its tensor.
+  std::vector<uint32_t> Codes(size_t index, int64_t batch, int64_t row, bool& known) const;
+  std::vector<uint32_t> ScaleCodes(size_t index, int64_t batch, int64_t row, bool& known) const;
+  ModelRow Row(size_t index, int64_t batch, int64_t r) const;
+  EpilogueInputs InputsAt(const Position& at) const;
+  Epilogue epilogue() const;
+};
+
+}  // namespace fpemu

@@ -1,0 +1,27 @@
+// Least squares on a grid's outputs, with features that add to the sums.
+#pragma once
+
+#include <Eigen/Core>
+#include <vector>
+
+#include "diagnosis/grid.h"
+
+namespace fpemu {
+
+struct Regression {
+  Eigen::VectorXd coefficients;
+  Eigen::VectorXd errors;  // their standard errors
+  // What remains of the RMS error, on the outputs that were held out of the fit.
+  double residual = 1;
+};
+
+// `features` has a matrix for each branch, with a row for each coefficient and a column for each
+// cell. A coefficient that the outputs say nothing about stays zero. With too few outputs, the
+// residual is 1.
+Regression Regress(const Grid& grid, const Model& model, const Prediction& prediction,
+                   const std::vector<Eigen::MatrixXd>& features);
+
+// How many usable cells Regress needs.
+constexpr int64_t CellsFor(int64_t coefficients) { return (coefficients + 4) * 4 / 3; }
+
+}  // namespace fpemu

@@ -1,0 +1,126 @@
+// shard-boundary: data and scales are cut at different places along K.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "diagnosis/distance.h"
+
+namespace fpemu {
+namespace {
+
+using BlockOf = std::function<int64_t(int64_t k, int64_t block, int64_t blocks)>;
+
+std::vector<Target> ScaledTargets(const Model& model) {
+  std::vector<Target> targets = Targets(model);
+  std::erase_if(targets, [&](const Target& target) {
+    return target.title.size() == 2 || std::ranges::any_of(target.operands, [&](size_t i) {
+             return model.operands[i]->stored_scales.layout == nullptr;
+           });
+  });
+  return targets;
+}
+
+Fault ShardFault(const Model& model, const Target& target, const std::string& text,
+                 const BlockOf& block_of) {
+  return {ForOperands(model, target, "sf",
+                      {.id = "shard-boundary",
+                       .text = text,
+                       .fix = "Cut K at multiples of the block size, and offset the scales by the "
+                              "same number of blocks."}),
+          kScaleIndex, [=](Model& changed) {
+            for (const size_t index : target.operands) {
+              OperandModel& operand = changed.Edit(index);
+              operand.block_of = [=, block = operand.format.block,
+                                  blocks = operand.stored_scales.columns](int64_t k) {
+                return std::max<int64_t>(0, block_of(k, block, blocks));
+              };
+            }
+          }};
+}
+
+// What a shifted index meets at the end of a row.
+enum class Edge : uint8_t { kClamps, kRunsOn, kWraps };
+
+Fault ShiftFault(const Model& model, const Target& target, int64_t from, int64_t shift, Edge edge) {
+  const std::string text =
+      fmt::format("From k = {} on, {{}}'s elements get the scale that belongs {} elements {}.",
+                  from, std::abs(shift), shift > 0 ? "later" : "earlier");
+  return ShardFault(model, target, text, [=](int64_t k, int64_t block, int64_t blocks) {
+    const int64_t index =
+        (k < from ? k + blocks * block : k + shift + blocks * block) / block - blocks;
+    return edge == Edge::kClamps  ? std::min(index, blocks - 1)
+           : edge == Edge::kWraps ? (index + blocks) % blocks
+                                  : index;
+  });
+}
+
+}  // namespace
+
+void AddShardFaults(const Model& model, Faults& faults) {
+  const int64_t k = model.problem.k;
+  for (const Target& target : ScaledTargets(model)) {
+    const int own_block = model.operands[target.operands[0]]->format.block;
+    for (const int64_t ranks : {2, 4, 8}) {
+      const int64_t length = k / ranks;
+      if (k % (ranks * kGranule) != 0 || length % own_block == 0) continue;
+      const std::string text = fmt::format(
+          "K is cut into {} shards of {}, which splits {{}}'s blocks, so later shards get the "
+          "wrong scales.",
+          ranks, length);
+      // Where a shard's scales are taken to start.
+      const std::function<int64_t(int64_t, int64_t)> starts[] = {
+          [=](int64_t rank, int64_t block) { return rank * length / block; },
+          [=](int64_t rank, int64_t block) { return rank * (length / block); },
+          [=](int64_t rank, int64_t block) { return rank * (length / block + 1); }};
+      for (const auto& start : starts) {
+        faults.push_back(
+            ShardFault(model, target, text, [=](int64_t i, int64_t block, int64_t blocks) {
+              return std::min(start(i / length, block) + i % length / block, blocks - 1);
+            }));
+      }
+    }
+    if (k < 2 * own_block || target.title != "B") continue;
+    faults.push_back(
+        ShiftFault(model, target, k / own_block / 2 * own_block, -own_block, Edge::kClamps));
+    faults.back().common = true;
+  }
+}
+
+void FitScaleShift(const Fitting& fitting, Faults& faults) {
+  const Model& model = fitting.model;
+  const std::vector<Target> targets = ScaledTargets(model);
+  if (targets.empty()) return;
+  Grid grid = fitting.grid.Corner(6, 6);
+  grid.Pin(model);
+  const Prediction prediction = grid.Predict(model);
+  const Distance distance(grid, model, prediction);
+  const std::vector<Eigen::MatrixXd> right = AllRunningSums(grid, model);
+  const int64_t granules = right[0].rows() - 1;
+  double best =
+      0.5 * distance([&](size_t branch, int64_t cell) { return prediction.sums[branch][cell]; });
+  Faults found;
+  for (const Target& target : targets) {
+    const int block = model.operands[target.operands[0]]->format.block;
+    for (const int shift : {-block, block, -block / 2, block / 2, -2 * block, 2 * block}) {
+      Model shifted = model;
+      ShiftFault(model, target, 0, shift, Edge::kClamps).apply(shifted);
+      const std::vector<Eigen::MatrixXd> wrong = AllRunningSums(grid, shifted);
+      int64_t from = -1;
+      for (int64_t g = 0; g < granules; ++g) {
+        const double d = distance([&](size_t branch, int64_t cell) {
+          return right[branch](g, cell) + wrong[branch](granules, cell) - wrong[branch](g, cell);
+        });
+        if (!(d < 0.999 * best)) continue;
+        best = d;
+        from = g * kGranule;
+      }
+      if (from < 0) continue;
+      found.clear();
+      for (const Edge edge : {Edge::kClamps, Edge::kRunsOn, Edge::kWraps})
+        found.push_back(ShiftFault(model, target, from, shift, edge));
+    }
+  }
+  faults.insert(faults.end(), found.begin(), found.end());
+}
+
+}  // namespace fpemu

@@ -1,0 +1,115 @@
+// unwritten: a region of the output still holds what the buffer was filled with.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "comparison.h"
+#include "diagnosis/fault.h"
+#include "diagnosis/geometry.h"
+#include "text.h"
+
+namespace fpemu {
+namespace {
+
+// Equal codes side by side along a row or down a column, some of them out of bound.
+struct Run {
+  int64_t first;
+  int64_t count;
+  int64_t step;
+};
+
+std::map<uint32_t, std::vector<Run>> RunsByCode(const Comparison& comparison) {
+  constexpr int64_t kShortest = 4;
+
+  const Problem& problem = comparison.problem();
+  const std::span<const uint8_t> marks = comparison.marks();
+  std::map<uint32_t, std::vector<Run>> runs;
+  for (const bool down : {false, true}) {
+    const int64_t step = down ? problem.n : 1;
+    const int64_t size = down ? problem.m : problem.n;
+    std::vector<bool> seen(marks.size());
+    for (int64_t i = 0; i < std::ssize(marks) && size > 1; ++i) {
+      if ((marks[i] & kOutOfBound) == 0 || seen[i]) continue;
+      Position at = comparison.PositionOf(i);
+      int64_t& index = down ? at.row : at.column;
+      const int64_t start = index;
+      const uint32_t code = OutputAt(problem, at);
+      const auto holds = [&](int64_t j) {
+        index = j;
+        return j >= 0 && j < size && OutputAt(problem, at) == code;
+      };
+      int64_t first = start;
+      int64_t end = start + 1;
+      while (holds(end)) seen[i + (end++ - start) * step] = true;
+      while (end > start + 1 && holds(first - 1)) --first;
+
+      if (end - first >= std::min(kShortest, size))
+        runs[code].push_back({i + (first - start) * step, end - first, step});
+    }
+  }
+  return runs;
+}
+
+// Whether each stretch of the mask, across and down, spans whole tiles of 8 or ends at the edge. A
+// kernel leaves out tiles and ragged tails; single lines of zeros or NaN come from its inputs.
+bool IsWholeTiles(const Problem& problem, const std::vector<uint8_t>& mask) {
+  constexpr int64_t kTile = 8;
+  const auto holds = [&](int64_t start, int64_t step, int64_t size) {
+    for (int64_t end = 0, first = 0; end < size; ++end) {
+      if (mask[start + end * step] != 0) continue;
+      if (end > first && (first % kTile != 0 || end % kTile != 0)) return false;
+      first = end + 1;
+    }
+    return true;
+  };
+  for (int64_t line = 0; line < problem.batch * problem.m; ++line) {
+    if (!holds(line * problem.n, 1, problem.n)) return false;
+  }
+  for (int64_t i = 0; i < problem.batch * problem.n; ++i) {
+    if (!holds(i / problem.n * problem.m * problem.n + i % problem.n, problem.n, problem.m))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void AddUnwritten(const Comparison& comparison, Faults& faults) {
+  const Problem& problem = comparison.problem();
+  const FloatFormat& format = problem.out_format;
+  const auto covered = [&](const auto& entry) {
+    // Overflow gives runs of the largest values, and has other causes.
+    if (std::abs(Decode(format, entry.first)) >= MaxFinite(format)) return int64_t{0};
+    int64_t count = 0;
+    for (const Run& run : entry.second) count += run.count;
+    return count;
+  };
+  const std::map<uint32_t, std::vector<Run>> by_code = RunsByCode(comparison);
+  const auto most = std::ranges::max_element(by_code, {}, covered);
+  if (most == by_code.end() || covered(*most) == 0) return;
+  const auto mask = std::make_shared<std::vector<uint8_t>>(problem.outputs());
+  for (const Run& run : most->second) {
+    for (int64_t i = 0; i < run.count; ++i) (*mask)[run.first + i * run.step] = kOutOfBound;
+  }
+  const Geometry geometry(problem, *mask);
+  Fault fault = {
+      {{.id = "unwritten",
+        .operand = "out",
+        .text = fmt::format("{} outputs all hold {:g} (0x{:X}), as if never written: {}.",
+                            Grouped(geometry.count()), Decode(format, most->first), most->first,
+                            geometry.Describe()),
+        .fix = "Check the grid's size and the store mask at the edges. Filling the output with NaN "
+               "first makes this plain."}},
+      kWriting,
+      [mask, m = problem.m, n = problem.n](Model& model) {
+        model.unwritten = [=](const Position& at) {
+          return (*mask)[(at.batch * m + at.row) * n + at.column] != 0;
+        };
+      }};
+  fault.provable = IsWholeTiles(problem, *mask);
+  faults.push_back(fault);
+}
+
+}  // namespace fpemu

@@ -1,0 +1,128 @@
+// Faults that are in no catalogue: none may be confirmed, and each must be located.
+#include "fpemu/verify/verify.h"
+#include "kernel.h"
+#include "testing.h"
+
+namespace fpemu {
+namespace {
+
+using testing::Kernel;
+
+Report Judge(const std::function<void(Kernel&)>& plant, int m = 128, int n = 96) {
+  Kernel kernel = {.m = m, .n = n, .k = 512, .out = kBf16, .sides = {{}, {}}};
+  kernel.Fill(1);
+  Case input = kernel.Inputs();
+  plant(kernel);
+  input.tensors["out"] = kernel.Run();
+  Report report = Verify(input, *MakeCpuEngine());
+  CHECK(Name(report.verdict) == "wrong");
+  return report;
+}
+
+// The findings, with the cause if one was wrongly confirmed.
+std::string Found(const Report& report) {
+  std::string text;
+  for (const Cause& cause : report.causes) CHECK_MESSAGE(!cause.confirmed, cause.text);
+  for (const Finding& finding : report.findings) text += finding.id + ": " + finding.text + "\n";
+  return text;
+}
+
+TEST_CASE("a periodic region with a wrong factor") {
+  const std::string found = Found(Judge([](Kernel& kernel) {
+    kernel.store = [](int, int r, int c, float value) {
+      return r % 24 >= 16 && c >= 64 ? -value : value;
+    };
+  }));
+  CHECK_CONTAINS(found, "rows 16-23 modulo 24; columns 64-95");
+  CHECK_CONTAINS(found, "-1 times the right values");
+}
+
+TEST_CASE("scattered tiles of old contents") {
+  const Report report = Judge([](Kernel& kernel) {
+    kernel.store = [](int, int r, int c, float value) {
+      return r / 32 == c / 32 ? 20 * std::sin(static_cast<float>(r * 977 + c * c * 131)) : value;
+    };
+  });
+  CHECK_CONTAINS(Found(report), "3 tiles of 32 x 32, at [0, 0], [32, 32] and [64, 64]");
+  CHECK(report.causes.at(0).id == "unwritten");
+}
+
+TEST_CASE("blocks of K with other weights") {
+  const std::string found = Found(Judge([](Kernel& kernel) {
+    kernel.weight = [](int k) { return k / 16 == 3 ? 0 : k / 32 == 10 ? 0.5 : 1; };
+  }));
+  CHECK_CONTAINS(found, "k = 48-63 counts 0 times; k = 320-351 counts 0.5 times");
+}
+
+TEST_CASE("a stale stage of K") {
+  const std::string found = Found(Judge([](Kernel& kernel) {
+    kernel.sides[1].element = [](int k) { return k / 64 == 5 ? k - 128 : k; };
+  }));
+  CHECK_CONTAINS(found, "k = 320-383, where B or its scales");
+}
+
+TEST_CASE("one wrong scale") {
+  uint8_t was = 0;
+  const Report report = Judge([&](Kernel& kernel) {
+    uint8_t& scale = kernel.sides[1].scales.At(0, 40, 7);
+    was = std::exchange(scale, 0x45);
+  });
+  CHECK_CONTAINS(Found(report), "every row; column 40");
+  const Finding& finding = report.findings.at(1);
+  REQUIRE(finding.id == "scales");
+  CHECK(finding.data.at("blocks") == std::vector<double>{7});
+  CHECK(finding.data.at("used")[7] == 0x45);
+  CHECK(finding.data.at("stored")[7] == was);
+}
+
+TEST_CASE("mispaired positions") {
+  const Report report = Judge([](Kernel& kernel) {
+    kernel.sides[1].element = [](int k) { return k % 16 == 3 ? k + 9 : k % 16 == 12 ? k - 9 : k; };
+  });
+  CHECK_CONTAINS(
+      Found(report),
+      "Within each 16 elements, positions of A meet other positions of B: 3 with 12, 12 with 3.");
+  CHECK(report.findings.at(1).residual < 0.05);
+}
+
+TEST_CASE("right values in wrong places") {
+  const auto moved = [](const std::function<int(int r, int c)>& source) {
+    return Found(Judge(
+        [&](Kernel& kernel) {
+          kernel.store = [&, right = Values(kernel.Run())](int, int r, int c, float) {
+            return static_cast<float>(right[source(r, c)]);
+          };
+        },
+        64, 64));
+  };
+  CHECK_CONTAINS(moved([](int r, int c) { return c * 64 + r; }), "column by column");
+  CHECK_CONTAINS(moved([](int r, int c) { return (r ^ 8) * 64 + (c ^ 1); }), "[r xor 8, c xor 1]");
+  CHECK_CONTAINS(moved([](int r, int c) { return (r * 64 + c) * 1237 % 4096; }),
+                 "a permutation of the right ones");
+}
+
+TEST_CASE("a value table is read out of the output") {
+  const Report report = Judge([](Kernel& kernel) {
+    kernel.sides[1].element_value = [](int code, double value) {
+      return code == 6 ? 5 : code == 15 ? -7 : value;
+    };
+  });
+  REQUIRE(report.causes.size() == 1);
+  CHECK(report.causes[0].confirmed);
+  CHECK(report.causes[0].operand == "b");
+  CHECK_CONTAINS(report.causes[0].text, "6 as 5, not 4; 15 as -7, not -6");
+}
+
+TEST_CASE("causes that the inputs cannot tell apart are said to be so") {
+  Kernel kernel = {.m = 32, .n = 32, .k = 256, .sides = {{}, {}}, .alpha = {0.5F}};
+  kernel.Fill(2);
+  Case input = kernel.Inputs();
+  kernel.alpha.clear();
+  input.tensors["out"] = kernel.Run();
+  const Cause cause = Verify(input, *MakeCpuEngine()).causes.at(0);
+  CHECK(cause.id == "global-scale");
+  CHECK_CONTAINS(cause.text, "These inputs cannot tell it from power-of-two");
+}
+
+}  // namespace
+}  // namespace fpemu
