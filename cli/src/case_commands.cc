@@ -1,4 +1,6 @@
-// verify, emulate and generate.
+// verify, audit, emulate and generate.
+#include <charconv>
+#include <cmath>
 #include <cstdio>
 
 #include "case_options.h"
@@ -9,6 +11,7 @@
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/verify/audit.h"
 #include "fpemu/verify/groups.h"
 #include "fpemu/verify/quantizer_check.h"
 #include "fpemu/verify/verify.h"
@@ -46,6 +49,45 @@ int RunVerify(const Arguments& arguments) {
   };
   return IsGrouped(input) ? Conclude(judge(VerifyGroups), required, files)
                           : Conclude(judge(Verify), required, files);
+}
+
+std::optional<double> Threshold(const Arguments& arguments, const std::string& name) {
+  const std::optional<std::string> text = arguments.Get(name);
+  if (!text) return std::nullopt;
+  double number = -1;
+  const char* end = text->data() + text->size();
+  if (std::from_chars(text->data(), end, number).ptr != end || !std::isfinite(number) ||
+      number < 0 || (name == "cosine" && number > 1)) {
+    Fail("--{} takes a number such as {}, not \"{}\"", name,
+         name == "cosine" ? "0.999" : "0.01 or 1e-3", *text);
+  }
+  return number;
+}
+
+int RunAudit(const Arguments& arguments) {
+  const Tolerance tolerance = {Threshold(arguments, "rtol").value_or(0),
+                               Threshold(arguments, "atol").value_or(0),
+                               Threshold(arguments, "cosine")};
+  if ((arguments.Has("rtol") || arguments.Has("atol")) == arguments.Has("cosine")) {
+    Fail("give the test's tolerance either as --rtol and --atol, or as --cosine");
+  }
+  const std::optional<std::string> json = arguments.Get("json");
+  const std::optional<std::string> output = arguments.Get("output");
+  for (const auto& file : {json, output}) {
+    if (file) RefuseToOverwrite(*file, arguments.All("case"));
+  }
+  const Case input = CaseOf(arguments);
+  const AuditReport report =
+      Audit(input, tolerance, *EngineOf(arguments), ProgressBar().progress());
+  std::fputs((json == "-" ? ToJson(report) : ToText(report)).c_str(), stdout);
+  if (json && json != "-") WriteTextFile(*json, ToJson(report));
+  if (output && report.better_inputs) {
+    const Case better = BetterInputs(input, *report.better_inputs);
+    WriteTensors(*output, {better.tensors, better.settings.values()});
+  } else if (output) {
+    fmt::print(stderr, "fpemu: no inputs expose more, so {} was not written\n", *output);
+  }
+  return kPassed;
 }
 
 int RunEmulate(const Arguments& arguments) {
@@ -110,6 +152,15 @@ std::vector<Command> CaseCommands() {
             ReportFiles::JsonOption(),
             ReportFiles::HtmlOption()}),
        RunVerify},
+      {"audit",
+       "List the faults that a test with these inputs and this tolerance would let through",
+       WithCase({{"--rtol", "NUMBER", "The test's relative tolerance, as in allclose"},
+                 {"--atol", "NUMBER", "Its absolute tolerance"},
+                 {"--cosine", "NUMBER", "Or the cosine similarity that it requires"},
+                 {"-o,--output", "FILE", "Write inputs of the same shape that expose most of them"},
+                 device,
+                 ReportFiles::JsonOption()}),
+       RunAudit},
       {"emulate", "Compute the bits that a unit gives, as the tensor `out`",
        WithCase({output, device}), RunEmulate},
       {"generate", "Make inputs for a kernel: realistic, a leaderboard's, or adversarial",
