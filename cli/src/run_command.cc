@@ -23,14 +23,16 @@ int Summarize(const CrossCheck& check, const std::string& device, const std::str
     fmt::print(stderr, "fpemu: the data was copied through the host, because {}\n",
                check.copy_reason);
   }
-  const std::string runs = fmt::format("the {} on {} and {} on {}", check.kernel.name, device,
-                                       Describe(check.kernel.arithmetic), checker);
+  const std::string kernel = fmt::format("  kernel: {} ({})\n  arithmetic: {}\n", check.kernel.name,
+                                         device, Describe(check.kernel.arithmetic));
   if (!check.first) {
-    fmt::print("bit-exact: {} agree in all {} outputs\n", runs, check.outputs);
+    fmt::print("bit-exact: {} reproduces all {} outputs in every bit\n{}", checker, check.outputs,
+               kernel);
     return kPassed;
   }
   const auto& [at, found, expected] = *check.first;
-  fmt::print("wrong: {} differ in {} of {} outputs\n", runs, check.mismatches, check.outputs);
+  fmt::print("wrong: {} gives other bits for {} of {} outputs\n{}", checker, check.mismatches,
+             check.outputs, kernel);
   fmt::print(
       "The first is in batch {}, row {}, column {}: the kernel wrote {:#x}, not {:#x}.\n"
       "To find the cause, save the run with -o and give it to `fpemu verify`.\n",

@@ -62,13 +62,7 @@ DevicePair::DevicePair(const PairOptions& options) {
 
 DevicePair::~DevicePair() = default;
 
-VulkanHandles DevicePair::vulkan() const {
-  const vulkan::Handles handles = context_->handles();
-  return {static_cast<VkInstance_T*>(handles.instance),
-          static_cast<VkPhysicalDevice_T*>(handles.physical_device),
-          static_cast<VkDevice_T*>(handles.device), static_cast<VkQueue_T*>(handles.queue),
-          handles.queue_family};
-}
+VulkanHandles DevicePair::vulkan() const { return context_->handles(); }
 
 struct SharedBuffer::State {
   vulkan::Context& context;

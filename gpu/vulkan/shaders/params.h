@@ -164,7 +164,7 @@ struct QuantizeParams {
   View values;
   View codes;
   View scales;
-  Extent extent;  // the columns are blocks
+  Extent extent;         // the columns are blocks
   uint64_t scale_table;  // by a block's largest magnitude: its factor in bf16 << 16 | its scale
   uint64_t code_table;   // bytes, by a scaled element in bf16
 };

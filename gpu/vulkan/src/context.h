@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "fpemu/gpu/interop.h"
 #include "shaders.h"
 
 namespace fpemu::vulkan {
@@ -61,14 +62,6 @@ struct Semaphore {
   void* handle = nullptr;  // VkSemaphore
 };
 
-struct Handles {
-  void* instance = nullptr;
-  void* physical_device = nullptr;
-  void* device = nullptr;
-  void* queue = nullptr;
-  uint32_t queue_family = 0;
-};
-
 // Commands take effect one after the other, in the order of the calls.
 class Context {
  public:
@@ -78,7 +71,7 @@ class Context {
 
   const Adapter& adapter() const;
   const Limits& limits() const;
-  Handles handles() const;
+  VulkanHandles handles() const;
 
   std::unique_ptr<Buffer> Allocate(int64_t bytes, bool exportable = false);
   void Write(const Buffer& to, int64_t offset, std::span<const std::byte> bytes);
