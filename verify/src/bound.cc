@@ -35,7 +35,7 @@ Estimate Gated(const Activation& activation, const Estimate& gate, const Estimat
   // The curve has one dip, which the two ends can miss.
   const double argument = std::abs(activation.slope * std::min(gate.value, limit));
   if (argument < 2 + activation.slope * gate.error)
-    error += std::min(activation.slope * gate.error, 1.0) * gate.error / 4;
+    error += std::pow(std::min(activation.slope * gate.error, 1.0), 2) * 0.3 / activation.slope;
   // A fast exponential loses bits in proportion to its argument, and overflows with a large one.
   error += std::abs(g) *
            (gate.value < 0 && argument > 80 ? 1 : kUlp * (8 + (gate.value < 0 ? 2 * argument : 0)));
@@ -61,10 +61,12 @@ Bound::Bound(const Problem& problem, const Settings& settings, const Arithmetic&
     rate_ = rate;
   };
   if (!settings.Has("unit"))
-    consider("f32 additions in any order, rounding or truncating", {k * kUlp, 0});
+    consider("that of f32 additions in any order, rounding or truncating", {k * kUlp, 0});
   for (const Candidate& candidate : UnitCandidates(problem, settings, declared)) {
     const Datapath& unit = candidate.plan.datapath;
-    const std::string name = fmt::format("{}, in any order", candidate.arithmetic().unit->name);
+    const std::string name =
+        fmt::format("that of {}{} in any order", candidate.arithmetic().unit->name,
+                    settings.Has("unit") ? "" : ", the loosest unit for these formats,");
     epilogue_ = candidate.plan.epilogue;
     if (unit.algorithm == Algorithm::kExact) {
       consider(name, {2 * HalfUlp(unit.accumulator), 0});

@@ -1,5 +1,7 @@
 #include "fpemu/verify/verify.h"
 
+#include <algorithm>
+
 #include "bad_input.h"
 #include "bound.h"
 #include "comparison.h"
@@ -90,6 +92,36 @@ bool FindHalfAccumulator(const Case& input, Comparison& comparison, Report& repo
   return true;
 }
 
+// The output may be right in 16 bits, and merely have been widened to be saved.
+bool FindWidenedOutput(const Case& input, Engine& engine, Report& report) {
+  if (report.out_format != kF32 || input.settings.Has("out_dtype")) return false;
+  for (const FloatFormat& format : {kBf16, kF16}) {
+    const auto has = [&](const WorstOutput& x) {
+      return Decode(format, Encode(format, x.got)) == x.got;
+    };
+    if (!std::ranges::all_of(report.drift.worst, has)) continue;
+    Report narrow;
+    try {
+      narrow = Verify({input.tensors, Settings(input.settings).Set("out_dtype", format.name)},
+                      engine, {.diagnose = false});
+    } catch (const Error&) {
+      continue;  // some other output has more bits
+    }
+    if (!narrow.Passes()) continue;
+    report.causes.push_back({.id = "output-rounding",
+                             .operand = "out",
+                             .confirmed = true,
+                             .text = fmt::format("The output is f32, but was rounded to {0} on the "
+                                                 "way. As {0}, all {1} outputs are right.",
+                                                 format.name, Grouped(report.outputs)),
+                             .fix = "Write the f32 sums without a 16-bit step.",
+                             .flags = fmt::format("--out-dtype {}", format.name)});
+    if (!input.tensors.contains("alpha")) report.causes.back().alternatives = {"narrow-partials"};
+    return true;
+  }
+  return false;
+}
+
 // For an output that no lossless arithmetic reproduces.
 Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bound, Engine& engine,
                      const VerifyOptions& options, Report& report) {
@@ -97,7 +129,9 @@ Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bou
   const BoundResult result = ApplyBound(comparison, bound, emulated ? kReproduced : 0);
   report.out_of_bound = result.out_of_bound;
   if (result.out_of_bound > 0) report.drift.worst = result.worst;
-  if (FindHalfAccumulator(input, comparison, report)) return Verdict::kLossy;
+  // A handful of outputs could have few bits by chance.
+  const bool widened = result.out_of_bound >= 8 && FindWidenedOutput(input, engine, report);
+  if (widened || FindHalfAccumulator(input, comparison, report)) return Verdict::kLossy;
   const Diagnosis diagnosis = Diagnose(input, comparison, bound, result.out_of_bound,
                                        options.diagnose, engine, options.progress);
   report.causes.insert(report.causes.begin(), diagnosis.causes.begin(), diagnosis.causes.end());

@@ -391,6 +391,8 @@ inline Kernel RandomKernel(Dice& dice) {
   kernel.sides.assign(operation == 1 ? 3 : 2, {{.stored = &kLinear}, {.stored = scales}});
   if (operation == 2) kernel.recipe = kernel.used_recipe = "mx_aiter_even";
   if (dice.Chance(4)) kernel.alpha = {dice.Between(0.01F, 0.4F)};
+  if (!dice.Chance(3)) kernel.folded = dice.Between(0.5F, 2);
+  kernel.truncates = dice.Chance(3);
   return kernel;
 }
 

@@ -47,6 +47,16 @@ TEST_CASE("scattered tiles of old contents") {
   CHECK(report.causes.at(0).id == "unwritten");
 }
 
+TEST_CASE("small noise in place of the output explains nothing") {
+  const Report report = Judge([](Kernel& kernel) {
+    kernel.store = [](int, int r, int c, float) {
+      return std::sin(static_cast<float>(r * 977 + c * c * 131));
+    };
+  });
+  CHECK(Found(report).starts_with("region"));
+  CHECK(report.findings.size() == 1);
+}
+
 TEST_CASE("blocks of K with other weights") {
   const std::string found = Found(Judge([](Kernel& kernel) {
     kernel.weight = [](int k) { return k / 16 == 3 ? 0 : k / 32 == 10 ? 0.5 : 1; };

@@ -96,6 +96,11 @@ struct Kernel {
   float alpha2 = 0;
   bool oai = false;  // the case's activation
 
+  // Honest ways to miss the exact sum: a factor folded into A and taken out at the end, and
+  // additions that truncate.
+  float folded = 1;
+  bool truncates = false;
+
   // What bugs change.
   int depth = 0;
   bool zero_data_past_k = false;
@@ -230,7 +235,7 @@ struct Kernel {
       const double value =
           own.element_value(code, code < 8 ? kMagnitudes[code] : -kMagnitudes[code - 8]) *
           own.scale_value(byte, scale);
-      values[i] = static_cast<float>(side == 0 ? value * weight(i) : value);
+      values[i] = static_cast<float>(side == 0 ? value * weight(i) * folded : value);
     }
     return values;
   }
@@ -242,10 +247,14 @@ struct Kernel {
     for (int first = 0; first < depth; first += length) {
       float lanes[8] = {};
       for (int i = first; i < std::min(depth, first + length); i += 8) {
-        for (int j = 0; j < 8; ++j) lanes[j] += a[i + j] * b[i + j];
+        for (int j = 0; j < 8; ++j) {
+          const auto bits = std::bit_cast<uint64_t>(lanes[j] + double{a[i + j]} * b[i + j]);
+          lanes[j] = static_cast<float>(std::bit_cast<double>(truncates ? bits >> 29 << 29 : bits));
+        }
       }
       float part = 0;
       for (const float lane : lanes) part += lane;
+      part /= folded;
       sum = static_cast<float>(Decode(
           total, Encode(total, sum + static_cast<float>(Decode(partial, Encode(partial, part))))));
     }

@@ -162,6 +162,15 @@ TEST_CASE("the search finds the unit and the path") {
           .starts_with("lossy: "));
 }
 
+TEST_CASE("a 16-bit output that was saved as f32") {
+  const Product product("nvfp4", "gaussian", 256);
+  const Eigen::MatrixXf sums = product.b.transpose() * product.a;
+  const Report report =
+      product.Judge(sums.unaryExpr([](float x) { return RoundTo(kBf16, x); }), kF32);
+  CHECK(Name(report.verdict) == "lossy");
+  CHECK(report.causes.at(0).flags == "--out-dtype bf16");
+}
+
 TEST_CASE("one output is too few to name a unit that was not declared") {
   Case input =
       Generate({1, 1, 1, 2048, "gaussian", 0, false, Settings(Metadata{{"a_format", "f16"}})});

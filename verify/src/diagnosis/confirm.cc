@@ -28,7 +28,7 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, Mark susp
     Comparison local(region.problem, model.arithmetic, engine, {});
     Arithmetic on_path = local.exact();
     on_path.path = model.arithmetic.path;
-    outcome.misses += narrow ? local.Emulate(on_path, INT64_MAX).count : local.inexact();
+    if (narrow) local.Emulate(on_path, INT64_MAX);
     if (local.inexact() > 0) ApplyBound(local, bound, kReproduced);
     for (int64_t line = 0; line < window.lines(); ++line) {
       Position at = window.LineStart(line);
@@ -37,7 +37,10 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, Mark susp
       for (int64_t c = 0, i = index(at); c < window.columns.count; ++c, ++i, ++at.column) {
         const bool unwritten = model.unwritten && model.unwritten(at);
         const bool known = region.known_rows[line] != 0 && known_columns[c] != 0;
-        if (unwritten || (local.marks()[line * window.columns.count + c] & kOutOfBound) == 0) {
+        const uint8_t marks = local.marks()[line * window.columns.count + c];
+        if (!unwritten && known && (narrow ? (marks & kReproduced) == 0 : (marks & kInexact) != 0))
+          ++outcome.misses;
+        if (unwritten || (marks & kOutOfBound) == 0) {
           explained[i] = (comparison.marks()[i] & suspect) == 0 ? 0 : known ? 2 : 1;
           if (outcome.informative || unwritten) continue;
           const double value = Decode(whole.out_format, OutputAt(whole, at));

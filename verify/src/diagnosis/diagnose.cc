@@ -22,6 +22,7 @@ constexpr int64_t kAnchors = 64;
 struct Explanation {
   Hypothesis hypothesis;
   Confirmation outcome;
+  bool doubtful = false;
   std::vector<std::string> rivals;  // the ids of others that reproduce the output as well
 };
 
@@ -55,7 +56,7 @@ class Detective {
     const Bench bench = NewBench(anchors_, {}, comparison_.marks());
     const std::optional<Explanation> found =
         Settle(bench, bench.Try(Fitted(bench, {FitPrecision}), true));
-    return found ? Explain(*found) : Diagnosis{};
+    return found || fallback_ ? Explain(found ? *found : *fallback_) : Diagnosis{};
   }
 
   Diagnosis FindAny() {
@@ -73,7 +74,7 @@ class Detective {
       found = OneMore(NewBench(anchors, {}, comparison_.marks()));
     }
     if (!found) found = Two(bench);
-    if (found) return Explain(*found);
+    if (found || fallback_) return Explain(found ? *found : *fallback_);
 
     Diagnosis diagnosis;
     if (std::optional<Cause> overflow = SuspectOffsetOverflow(comparison_, base_))
@@ -111,6 +112,18 @@ class Detective {
     return outcome.misses * (narrow ? 4 : 20) <= comparison_.inexact() || widespread;
   }
 
+  // Whether it may hold only because it asks too little.
+  bool IsDoubtful(const Hypothesis& hypothesis, const Confirmation& outcome) const {
+    if (!std::ranges::all_of(hypothesis.faults, &Fault::provable)) return true;
+    // One of two faults can excuse what the other leaves, just by reading out of bounds.
+    if (hypothesis.faults.size() > 1 && outcome.unknown > 0) return true;
+    // The room that a fitted figure gets can hide a small fault, which then shows in the last bits.
+    const double slack = hypothesis.Apply(base_).slack;
+    const Problem& problem = comparison_.problem();
+    return problem.out_format == kF32 ? slack > 1e-4
+                                      : slack > 0 && outcome.misses > problem.outputs() / 10;
+  }
+
   // The simplest of those that fit the grid and hold on the whole output.
   std::optional<Explanation> Settle(const Bench& bench, std::vector<Scored> scored) {
     std::erase_if(scored, [&](const Scored& x) { return !x.Fits(bench.grid()); });
@@ -135,6 +148,8 @@ class Detective {
       Confirmation outcome = Emulate(hypothesis);
       if (!Holds(hypothesis, outcome)) {
         if (!found && refuted_.size() < 4) refuted_.push_back({hypothesis, std::move(outcome)});
+      } else if (!found && IsDoubtful(hypothesis, outcome)) {
+        if (!fallback_) fallback_ = {hypothesis, std::move(outcome), true};
       } else if (found) {
         std::ranges::copy_if(ids, std::back_inserter(found->rivals), is_new);
       } else {
@@ -230,7 +245,9 @@ class Detective {
       if (lead.mended > 0.5 && confirmations_ < kMostConfirmations)
         outcome = Emulate(lead.hypothesis);
       if (outcome && outcome->anchors.empty()) {
-        if (Holds(lead.hypothesis, *outcome)) return Explanation{lead.hypothesis, *outcome};
+        if (!Holds(lead.hypothesis, *outcome)) continue;
+        if (!IsDoubtful(lead.hypothesis, *outcome)) return Explanation{lead.hypothesis, *outcome};
+        if (!fallback_) fallback_ = {lead.hypothesis, *outcome, true};
         continue;
       }
       const Bench second = outcome ? NewBench(outcome->anchors, lead.hypothesis, outcome->marks)
@@ -282,7 +299,7 @@ class Detective {
     const Confirmation& outcome = found.outcome;
     const Hypothesis& hypothesis = found.hypothesis;
     const bool provable = std::ranges::all_of(hypothesis.faults, &Fault::provable);
-    const bool confirmed = provable && outcome.informative && outcome.fresh >= 1;
+    const bool confirmed = !found.doubtful && outcome.informative && outcome.fresh >= 1;
     const int64_t outputs = comparison_.problem().outputs();
     Diagnosis diagnosis;
     for (const FaultRef& fault : hypothesis.faults) Append(diagnosis.causes, fault->causes);
@@ -295,7 +312,8 @@ class Detective {
                           Grouped(outputs - outcome.unknown), Grouped(outputs));
     if (!provable) proof.clear();
     if (provable && !confirmed)
-      proof += outcome.informative
+      proof += found.doubtful ? " But it fits too loosely to rule out another fault."
+               : outcome.informative
                    ? " But no output was left over to confirm it with."
                    : " But outputs that are all alike, zero or not finite prove little.";
     if (!found.rivals.empty())
@@ -330,7 +348,8 @@ class Detective {
   std::vector<FaultRef> fitted_;  // on the latest bench
   std::optional<std::vector<FaultRef>> unwritten_;
   std::vector<Grid> used_;
-  std::vector<Explanation> refuted_;  // they fitted a grid, but not the whole output
+  std::vector<Explanation> refuted_;     // they fitted a grid, but not the whole output
+  std::optional<Explanation> fallback_;  // the first doubtful one
   std::optional<Hypothesis> suspect_lead_;
   int confirmations_ = 0;
 };

@@ -1,6 +1,8 @@
 // nibble-order: the kernel takes the elements of packed bytes in another order.
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "diagnosis/fault.h"
 
 namespace fpemu {
@@ -82,7 +84,11 @@ void AddOrderFaults(const Model& model, Faults& faults) {
                          changed.Edit(operand).order = order.elements;
                      },
                      order.common && target.title.size() == 1};
-      if (open && target.title == "B") {
+      const bool drops = std::ranges::count(order.elements, -1) > 0;
+      if (open && target.title == "B" && drops) {
+        fault.causes[0].operand.reset();
+        fault.causes[0].text = fmt::format("The kernel {}.", order.text);
+      } else if (open && target.title == "B") {
         fault.causes[0].operand.reset();
         fault.causes[0].text = fmt::format(
             "A and B disagree on the order of elements: in one of them, the kernel {}. A product "

@@ -43,7 +43,11 @@ Regression Regress(const Grid& grid, const Model& model, const Prediction& predi
     for (const int64_t cell : cells) total += miss(cell) * miss(cell);
     return total;
   };
-  const double before = squares(held_out);
+  // Where the output is much smaller than it should be, predicting zeros would explain the error.
+  double own_squares = 0;
+  for (const int64_t cell : held_out)
+    own_squares += std::pow((grid.got()[cell] - prediction.inputs[cell].bias) * weights[cell], 2);
+  const double before = std::min(squares(held_out), own_squares);
   Eigen::LDLT<Eigen::MatrixXd> solver;
   for (int round = 0; round < (epilogue.dual ? 6 : 1); ++round) {
     Eigen::MatrixXd slopes = Eigen::MatrixXd::Zero(count, std::ssize(fitted));
