@@ -110,7 +110,7 @@ def compare_convert(build: Path) -> None:
             os.sync()
             best[name] = min(best[name], seconds(partial(run, *command)))
         last = max((out / "new").glob("*.safetensors"))
-        with safe_open(last, "pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(last, "pt") as file:
             if not torch.equal(file.get_tensor("layers.123.weight_packed"), expected):
                 sys.exit("convert changed the codes")
     print(f"convert 4.1 GB of ModelOpt NVFP4, with the heap limited to {HEAP_LIMIT >> 20} MiB")

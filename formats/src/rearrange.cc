@@ -53,11 +53,11 @@ std::optional<simd::Shuffle> PlanShuffle(std::vector<Loop>& loops) {
   if (!SplitOffBits(&Loop::from, rest, bits) || !SplitOffBits(&Loop::to, rest, bits)) return {};
   const std::vector<Loop> entering(bits.begin() + 4, bits.end());
   bits.resize(4);
-  const auto leaving = std::ranges::stable_partition(bits, [](const Loop& l) { return l.to < 16; });
-  const std::vector<Loop> stored(std::make_reverse_iterator(leaving.end()),
-                                 std::make_reverse_iterator(leaving.begin()));
+  const auto leaving =
+      std::stable_partition(bits.begin(), bits.end(), [](const Loop& l) { return l.to < 16; });
+  const std::vector<Loop> stored(bits.rbegin(), std::make_reverse_iterator(leaving));
   std::vector<Loop> interleaved(entering.rbegin(), entering.rend());
-  interleaved.insert(interleaved.end(), bits.begin(), leaving.begin());
+  interleaved.insert(interleaved.end(), bits.begin(), leaving);
 
   simd::Shuffle shuffle{static_cast<int>(entering.size())};
   for (int i = 0; i < 16; ++i) {

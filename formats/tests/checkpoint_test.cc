@@ -111,7 +111,8 @@ TEST_CASE("quantizing and converting give the libraries' own tensors") {
   const auto check_same = [](const fs::path& ours, const fs::path& theirs) {
     const TensorMap expected = ReadTensors(theirs).tensors;
     for (const auto& [name, tensor] : ReadTensors(ours).tensors) {
-      INFO(ours.string(), " ", name);
+      const std::string which = ours.string() + " " + name;
+      INFO(which);
       CHECK((Describe(tensor) == Describe(expected.at(name)) &&
              SameBytes(tensor, expected.at(name))));
     }
@@ -325,6 +326,40 @@ TEST_CASE("a weight larger than one part gives the same bytes as in one piece") 
   DequantizeCheckpoint(OpenCheckpoint(folder / "q"), folder / "d", DType::kBf16);
   CHECK(SameBytes(ReadTensors(folder / "d").tensors.at("x"),
                   Dequantize(Quantize(x, recipe), DType::kBf16)));
+}
+
+TEST_CASE("the experts of gpt-oss are transposed on their way to MXFP4 and back") {
+  const ScratchFolder folder;
+  const Tensor experts = Gaussian(DType::kBf16, {2, 64, 6});
+  WriteTensors(folder / "model.safetensors",
+               {{{"mlp.experts.down_proj", experts},
+                 {"attn.o_proj.weight", Gaussian(DType::kBf16, {4, 64})}}});
+  WriteTextFile(folder / "config.json", R"({"model_type": "gpt_oss"})");
+  const Recipe& recipe = FindRecipe("mx_triton_up");
+  QuantizeCheckpoint(OpenCheckpoint(folder.path()), folder / "q",
+                     {&FindConvention("gpt-oss"), &recipe});
+  const Quantized expected = Quantize(Transposed(experts), recipe);
+  const TensorMap stored = ReadTensors(folder / "q").tensors;
+  CHECK(stored.at("mlp.experts.down_proj_blocks").shape == Shape{2, 6, 2, 16});
+  CHECK(SameBytes(stored.at("mlp.experts.down_proj_blocks"), expected.codes));
+  CHECK(stored.at("attn.o_proj.weight").dtype == DType::kBf16);
+  DequantizeCheckpoint(OpenCheckpoint(folder / "q"), folder / "back/", DType::kF32);
+  CHECK(SameBytes(ReadTensors(folder / "back").tensors.at("mlp.experts.down_proj"),
+                  Transposed(Dequantize(expected))));
+}
+
+TEST_CASE("FP8 and INT4 layers are not taken for FP4") {
+  const Model model;
+  const fs::path mixed = model.Changed(model.Quantized("mx", "mx_ct"), [](TensorMap& t) {
+    t["fp8.weight"] = RandomBytes(DType::kE4M3, {4, 32});
+    t["fp8.weight_scale"] = Gaussian(DType::kF32, {4, 1});
+    t["int4.weight_packed"] = RandomBytes(DType::kI32, {4, 16});
+    t["int4.weight_scale"] = Gaussian(DType::kBf16, {4, 1});
+  });
+  CHECK(DefectIds(mixed).empty());
+  CHECK_CONTAINS(Convert(mixed, model / "out", "quark").losses->at(0), "fp8 and int4");
+  CHECK(SameBytes(ReadTensors(model / "out").tensors.at("fp8.weight"),
+                  RandomBytes(DType::kE4M3, {4, 32})));
 }
 
 TEST_CASE("experts keep a global scale each") {

@@ -33,10 +33,9 @@ TEST_CASE("every layout gives its library's bytes, and takes them back") {
 TEST_CASE("moving a tensor agrees with Place and Locate, for ragged sizes, batches and strides") {
   for (const Layout& layout : Layouts()) {
     if (layout.moves_bits) continue;
-    for (auto [rows, columns] :
-         {std::pair<int64_t, int64_t>{1, 1}, {130, 7}, {33, 70}, {256, 192}}) {
-      if (!layout.rows.pads) rows = Padded(layout.rows, rows);
-      if (!layout.columns.pads) columns = Padded(layout.columns, columns);
+    for (const Shape& size : {Shape{1, 1}, {130, 7}, {33, 70}, {256, 192}}) {
+      const int64_t rows = layout.rows.pads ? size[0] : Padded(layout.rows, size[0]);
+      const int64_t columns = layout.columns.pads ? size[1] : Padded(layout.columns, size[1]);
       for (const DType dtype : {DType::kU8, DType::kF16}) {
         INFO(layout.name, " ", rows, " x ", columns, " ", Info(dtype).name);
         const Tensor strided = Permute(RandomBytes(dtype, {columns, rows, 2}), {2, 1, 0});
