@@ -1,4 +1,6 @@
 # Read by CTest: adds each case of a doctest program as a test, so that a skip shows as one.
+cmake_policy(VERSION 3.24)
+
 function(fpemu_list_tests prefix program)
   execute_process(COMMAND ${program} --list-test-cases --no-intro --no-version --no-colors
                   OUTPUT_VARIABLE listing RESULT_VARIABLE failed)

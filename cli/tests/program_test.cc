@@ -130,6 +130,19 @@ TEST_CASE("an audit of the GEMV leaderboard finds the unused nibble") {
   CHECK_CONTAINS(run("audit better.safetensors --cosine 0.999").out, "power-of-two");
 }
 
+TEST_CASE("what run writes is a case that verifies") {
+  const Shell run;
+  REQUIRE(run("generate --shape 20x40x256 --profile outliers --sfb-layout blocked_128x4 -o "
+              "in.safetensors")
+              .status == 0);
+  if (run("emulate in.safetensors --device vulkan -o out.safetensors").status == 2)
+    return testing::Skip("no Vulkan device");
+  REQUIRE(run("run in.safetensors --device vulkan -o ran.safetensors").status == 0);
+  CHECK(run("verify ran.safetensors --require bit-exact").status == 0);
+  CHECK_CONTAINS(run("verify ran.safetensors --device vulkan --json -").out,
+                 "\"device\": \"vulkan\"");
+}
+
 TEST_CASE("list shows each table") {
   const Shell run;
   CHECK_CONTAINS(run("list formats").out, "mxfp4_block16");

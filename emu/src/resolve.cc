@@ -182,7 +182,7 @@ std::optional<Matrix> Broadcast(const Case& input, const std::string& name,
     }
     strides[3 - i] = tensor.strides[tensor.rank() - i];
   }
-  if (last) std::ranges::rotate(strides, strides.begin() + 2);
+  if (last) std::rotate(strides.begin(), strides.begin() + 2, strides.end());
   return Matrix{
       tensor, {StridedAxis(problem.m, strides[1]), StridedAxis(problem.n, strides[2]), strides[0]}};
 }

@@ -164,9 +164,10 @@ class Detective {
   std::optional<Explanation> OneMore(const Bench& bench) {
     if (progress_) progress_("trying known faults", 0);
     std::vector<FaultRef> faults = Fitted(bench, {FitPrecision});
-    const auto unprovable = std::ranges::stable_partition(faults, &Fault::provable);
-    const std::vector<FaultRef> last(unprovable.begin(), unprovable.end());
-    faults.resize(faults.size() - last.size());
+    const auto unprovable =
+        std::stable_partition(faults.begin(), faults.end(), std::mem_fn(&Fault::provable));
+    const std::vector<FaultRef> last(unprovable, faults.end());
+    faults.erase(unprovable, faults.end());
     // A misused alpha says more than the factor that it amounts to.
     const auto others = std::ranges::find_if(
         catalogue_, [](const FaultRef& fault) { return fault->aspects != kGain; });
@@ -219,6 +220,25 @@ class Detective {
     return leads;
   }
 
+  // A pair was found from `lead`: another fault may do as well in its place. One from the catalogue
+  // goes before a fitted one.
+  Explanation WithRivalsOf(const FaultRef& lead, Explanation found, const Grid& grid) {
+    const FaultRef& other = found.hypothesis.faults[found.hypothesis.faults[0] == lead ? 1 : 0];
+    const Bench reverse(grid, base_, {{other}}, {}, suspect_);
+    std::vector<FaultRef> rivals = catalogue_;
+    std::erase_if(rivals,
+                  [&](const FaultRef& fault) { return fault->causes[0].id == lead->causes[0].id; });
+    std::optional<Explanation> rival = Settle(reverse, reverse.Try(rivals, false));
+    if (!rival) return found;
+    if (std::ranges::count(catalogue_, lead) == 0) std::swap(found, *rival);
+    for (const std::string& id : rival->hypothesis.Ids()) {
+      if (std::ranges::count(found.hypothesis.Ids(), id) + std::ranges::count(found.rivals, id) ==
+          0)
+        found.rivals.push_back(id);
+    }
+    return found;
+  }
+
   // Follows each fault that explains part of the error to a second one.
   std::optional<Explanation> Two(const Bench& bench) {
     constexpr int kMostLeads = 10;
@@ -252,7 +272,8 @@ class Detective {
       }
       const Bench second = outcome ? NewBench(outcome->anchors, lead.hypothesis, outcome->marks)
                                    : Bench(bench.grid(), base_, lead.hypothesis, {}, suspect_);
-      if (std::optional<Explanation> found = OneMore(second)) return found;
+      if (std::optional<Explanation> found = OneMore(second))
+        return WithRivalsOf(lead.hypothesis.faults[0], *found, bench.grid());
       // A fit made beside another fault is rough: start again from that other fault.
       for (const Scored& pair : turn <= 3 ? Leads(second, 2) : std::vector<Scored>{}) {
         if (pair.distance > second.prediction().distance - 0.1 && pair.mended < 0.5) continue;
@@ -264,7 +285,7 @@ class Detective {
     // Two faults that each scramble the output leave no lead.
     std::vector<FaultRef> scramblers = catalogue_;
     std::erase_if(scramblers, [](const FaultRef& fault) { return fault->aspects > kBranches; });
-    std::ranges::stable_partition(scramblers, &Fault::common);
+    std::stable_partition(scramblers.begin(), scramblers.end(), std::mem_fn(&Fault::common));
     return Settle(bench, bench.TryPairs(scramblers));
   }
 

@@ -273,7 +273,11 @@ Fault GainFault(const Model& model, double gain, double error) {
                                   exponent);
     }
   }
-  return Scaling(cause, gain, {&EpilogueInputs::alpha}, 4 * error);
+  Fault fault = Scaling(cause, gain, {&EpilogueInputs::alpha}, 4 * error);
+  // Within one unit in the last place, a truncating cast looks like a factor too.
+  fault.provable =
+      std::abs(gain / NearestPower(gain) - 1) > PowerOfTwo(-model.problem.out_format.mantissa_bits);
+  return fault;
 }
 
 void FitGain(const Fitting& fitting, Faults& faults) {

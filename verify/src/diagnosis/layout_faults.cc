@@ -37,7 +37,8 @@ std::vector<Misreading> Misreadings(const Stored& stored, LayoutUse use) {
                        (layout.use == use && stored.matrix.tensor.item_bytes() == 1);
     if (suits && !layout.moves_bits && Fits(layout, rows, columns)) layouts.push_back(&layout);
   }
-  std::ranges::stable_partition(layouts, [](const Layout* layout) { return IsCommon(*layout); });
+  std::stable_partition(layouts.begin(), layouts.end(),
+                        [](const Layout* layout) { return IsCommon(*layout); });
 
   std::vector<Misreading> all;
   const auto add = [&](const Misreading& misreading) {

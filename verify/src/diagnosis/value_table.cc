@@ -112,6 +112,7 @@ void FitFor(const Fitting& fitting, const Target& target, Faults& faults) {
         GainFault(fitting.model, std::pow(factor, operands), operands * factor_error);
     fault.causes.push_back(gain.causes[0]);
     fault.aspects |= gain.aspects;
+    fault.provable = gain.provable;
     fault.apply = [first = fault.apply, second = gain.apply](Model& changed) {
       first(changed);
       second(changed);
