@@ -23,7 +23,7 @@ SHAPES = [
 TILES = [(16, 32, 512), (16, 64, 256), (64, 64, 128)]
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def matmul(
     a: tl.tensor,
     sfa: tl.tensor,

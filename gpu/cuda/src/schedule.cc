@@ -31,11 +31,12 @@ int Ways(int64_t tasks, int64_t wanted, int64_t turns, int most) {
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(ways)));
 }
 
+// A warp needs a long stretch of K to be worth its setting up.
 Schedule GemvSchedule(const Problem& problem, const Card& card) {
   return {kGemv,
           {},
-          Ways(CeilDiv(problem.outputs(), kGemvRows), 14 * card.multiprocessors,
-               CeilDiv(problem.k, 256), kGemvWarps)};
+          Ways(CeilDiv(problem.outputs(), kGemvRows), 32 * card.multiprocessors,
+               CeilDiv(problem.k, 2048), kGemvWarps)};
 }
 
 // The largest tile that still occupies most multiprocessors.

@@ -81,6 +81,23 @@ __device__ void StoreValues(const Output& out, const Corner<Dual>& corner, float
   }
 }
 
+// Exp (epilogue.h) with half the work, for adding to 1. Its double is within 2^8 units of the true
+// value, so it rounds as Exp's does unless it lies next to a tie. Then it returns false.
+__device__ inline bool ExpIfClear(float x, float& power) {
+  constexpr double kRounder = 0x1.8p52;
+  const double clamped = fminf(fmaxf(x, -80), 89);  // beyond these, nothing changes
+  const double shifted = fma(clamped, kLog2E, kRounder);
+  const double n = shifted - kRounder;
+  const double r = fma(-n, kLn2Low, fma(-n, kLn2High, clamped));
+  double series = InverseFactorial(11);
+#pragma unroll
+  for (int i = 10; i >= 0; --i) series = fma(series, r, InverseFactorial(i));
+  const int low = __double2loint(series);
+  power = static_cast<float>(
+      __hiloint2double(__double2hiint(series) + (__double2loint(shifted) << 20), low));
+  return abs((low & 0x1FFFFFFF) - 0x10000000) > 1024;
+}
+
 // x / y for y >= 1, by the steps that the compiler takes for a division where nothing can underflow
 // or overflow. Returns false if something could.
 __device__ inline bool DivideIfOrdinary(float x, float y, float& quotient) {
@@ -95,33 +112,32 @@ __device__ inline bool DivideIfOrdinary(float x, float y, float& quotient) {
   return fabsf(x) >= (large ? 4 : 0x1p-30F) && fabsf(x) < 0x1p60F;
 }
 
-// Gate (epilogue.h) on the upper halves of fragments, with their lower halves as `up`. It has no
-// branch for each output, so that their long chains of instructions overlap.
+// Gate (epilogue.h) on the upper halves of fragments, with their lower halves as `up`. The usual
+// way has no branch for each output, so that their long chains of instructions overlap.
 template <int N>
 __device__ void StoreGated(const Output& out, const Corner<true>& corner,
                            const float (&sums)[2 * N]) {
   const Activation& activation = out.epilogue.activation;
   float gates[N];
   float ups[N];
-  float divisors[N];
   float values[N];
   corner.Read(out.alpha1, 1, gates);
   corner.Read(out.alpha2, 1, ups);
-  bool ordinary = true;
+  bool usual = true;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    gates[i] = ClampedGate(activation, gates[i] * sums[i / 2 * 4 + i % 2]);
-    // Beyond these limits, Exp gives what it gives at them.
-    divisors[i] = 1 + ExpInRange(fminf(fmaxf(-(activation.slope * gates[i]), -104), 88.9F));
-    ordinary &= DivideIfOrdinary(gates[i], divisors[i], values[i]);
+    gates[i] *= sums[i / 2 * 4 + i % 2];
+    ups[i] *= sums[i / 2 * 4 + i % 2 + 2];
+    const float gate = ClampedGate(activation, gates[i]);
+    float power;
+    usual &= ExpIfClear(-(activation.slope * gate), power);
+    usual &= DivideIfOrdinary(gate, 1 + power, values[i]);
+    values[i] *= ClampedUp(activation, ups[i]);
   }
-  if (!ordinary) {
+  if (!usual) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = gates[i] / divisors[i];
+    for (int i = 0; i < N; ++i) values[i] = Gate(activation, gates[i], ups[i]);
   }
-#pragma unroll
-  for (int i = 0; i < N; ++i)
-    values[i] *= ClampedUp(activation, ups[i] * sums[i / 2 * 4 + i % 2 + 2]);
   StoreValues(out, corner, values);
 }
 

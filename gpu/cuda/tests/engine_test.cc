@@ -1,5 +1,6 @@
 #include "engine.h"
 
+#include "fpemu/formats/error.h"
 #include "operands.h"
 #include "support.h"
 
@@ -90,7 +91,7 @@ TEST_CASE("each path to Blackwell's FP4 bits is taken, and is right") {
       {"nvfp4", "specials", Fp4Path::kScalar},
       {"mxfp4", "specials", Fp4Path::kScalar}};
   for (const auto& [format, profile, path] : cases) {
-    const std::string name = format + " " + profile;
+    const std::string name = fmt::format("{} {}", format, profile);
     CAPTURE(name);
     const Case input = MakeCase({2, 150, 141, format == "nvfp4" ? 4112 : 2080}, profile,
                                 {{"a_format", format}, {"unit", "blackwell"}});
