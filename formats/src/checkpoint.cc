@@ -215,7 +215,8 @@ Checkpoint OpenCheckpoint(const std::string& argument) {
   if (source.name.empty()) {
     container = ReadContainer(source.path);
     const fs::path beside = fs::absolute(source.path).parent_path();
-    if ((source.path.extension() == ".json" || source.path.filename() == "model.safetensors") && fs::exists(beside / "config.json")) {
+    if ((source.path.extension() == ".json" || source.path.filename() == "model.safetensors") &&
+        fs::exists(beside / "config.json")) {
       folder = beside;
     }
     if (fs::is_directory(source.path)) folder = source.path;

@@ -11,9 +11,28 @@ np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")
 st = pytest.importorskip("safetensors.torch")
 
-TORCH_TYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float4_e2m1fn_x2
-float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float16 bfloat16
-float32 float64 complex64""".split()
+TORCH_TYPES = [
+    "bool",
+    "uint8",
+    "int8",
+    "uint16",
+    "int16",
+    "uint32",
+    "int32",
+    "uint64",
+    "int64",
+    "float4_e2m1fn_x2",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+]
 
 
 def copy(fpemu, source, output="out.safetensors"):
@@ -107,7 +126,9 @@ def test_pt_runs_nothing(fpemu):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz(fpemu, save):
     values = np.random.default_rng(0).normal(size=(5, 6, 7)) * 20
-    arrays = {code: values.astype(code) for code in "i1 i2 i4 i8 f2 f4 f8 c8 ?".split()}
+    arrays = {
+        code: values.astype(code) for code in ["i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "?"]
+    }
     arrays |= {"fortran": np.asfortranarray(arrays["f4"]), "scalar": np.array(3.0)}
     arrays |= {"big": values.astype(">f4"), "vector": np.arange(3, dtype="u2")}
     save("in.npz", **arrays)
