@@ -83,7 +83,7 @@ class Case:
                 if _core.unused([role]) and role not in ("b1", "b2"):
                     _core.checked({name: str(value)})  # offers the nearest setting
                 raise Error(
-                    f'"{name}" must be an array of NumPy, PyTorch or JAX, not {type(value).__name__}'
+                    f'"{name}" must be a NumPy, PyTorch or JAX array, not {type(value).__name__}'
                 )
         return Case(arrays, settings)
 

@@ -70,6 +70,7 @@ def quantize(
         )
         if nonfinite:
             warnings.warn(f"{nonfinite} blocks hold a NaN or an infinity", stacklevel=2)
+        stored, form, multiplier = second or (None, None, 1.0)
         return Quantized(
             kind.array(_moved(codes, "linear", data_layout)),
             kind.array(_moved(scales, "linear", scale_layout)),
@@ -77,7 +78,9 @@ def quantize(
             recipe,
             (*codes.shape[:-1], codes.shape[-1] * (2 if "fp4" in name else 1)),
             tuple(scales.shape),
-            *(second or (None, None, 1.0)),
+            stored,
+            form,
+            multiplier,
             scale_layout,
             data_layout,
         )
@@ -158,7 +161,7 @@ def save(path: str | os.PathLike[str], /, *inputs: Any, **case: Any) -> None:
     They are given as to `verify`, or as one dictionary. The file appears whole or not at all.
     """
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-        inputs, case = (), {**inputs[0], **case}
+        case, inputs = {**inputs[0], **case}, ()
     with plain_errors():
         given = Case.of(inputs, case)
         _core.write(os.fspath(path), given.tensors(), given.settings)

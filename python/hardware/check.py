@@ -62,7 +62,7 @@ def fp8(options: argparse.Namespace) -> bool:
     return all(report.passes("bit-exact") for report in reports)
 
 
-def mxfp4_inputs(m: int, n: int, k: int, layout: str = "linear") -> tuple[torch.Tensor, ...]:
+def mxfp4_inputs(m: int, n: int, k: int, layout: str = "linear") -> tuple[Any, Any, Any, Any]:
     """With 1% outliers, since on Gaussian MXFP4 every unit gives the exact sum."""
     x, y = (torch.randn(r, k) * torch.where(torch.rand(r, k) < 0.01, 100, 1) for r in (m, n))
     a, b = (

@@ -112,7 +112,7 @@ def test_fp6_says_its_format():
         ({"unit": 7}, "unit"),
         ({"require": "perfect"}, "bit-exact"),
         ({"sfb": None}, r"scales: add them as sfb=\.\.\."),
-        ({"a": [[1, 2]]}, "must be an array"),
+        ({"a": [[1, 2]]}, "JAX array, not list"),
         ({"a": np.array([["x"]])}, "has the dtype"),
         ({"sfa": plain.blocked(plain.case()["sfa"]).ravel()}, 'sfa_layout="blocked_128x4"'),
         ({"device": "tpu"}, "cpu"),
@@ -133,7 +133,7 @@ def test_an_unused_tensor_is_pointed_out():
 
 
 def test_other_threads_run_during_work_and_ctrl_c_stops_it():
-    # Many minutes of work. The signal can be sent only if the GIL is free, and only it can end the call.
+    # Many minutes of work. The signal can be sent only while the GIL is free.
     a = np.broadcast_to(np.random.default_rng(0).normal(size=4096).astype("f2"), (2**15, 4096))
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
