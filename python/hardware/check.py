@@ -63,7 +63,7 @@ def fp8(options: argparse.Namespace) -> bool:
 
 
 def mxfp4_inputs(m: int, n: int, k: int, layout: str = "linear") -> tuple[Any, Any, Any, Any]:
-    """With 1% outliers, since on Gaussian MXFP4 every unit gives the exact sum."""
+    """Normal values with 1% outliers."""
     x, y = (torch.randn(r, k) * torch.where(torch.rand(r, k) < 0.01, 100, 1) for r in (m, n))
     a, b = (
         fpemu.quantize(x, "mx_aiter_even"),
@@ -75,10 +75,20 @@ def mxfp4_inputs(m: int, n: int, k: int, layout: str = "linear") -> tuple[Any, A
 def mxfp4(options: argparse.Namespace) -> bool:
     reports = []
     for m, n, k in MXFP4_SHAPES:
-        inputs = mxfp4_inputs(m, n, k)
-        for dtype in (torch.bfloat16, torch.float32):
+        # On realistic MXFP4 every unit gives the exact sum. Widely spread scales tell them apart.
+        spread = fpemu.generate(
+            m, n, k, profile="adversarial", arrays="torch", device="cuda", like="triton.dot_scaled"
+        )
+        for name, inputs, dtype in (
+            ("outliers", mxfp4_inputs(m, n, k), torch.bfloat16),
+            (
+                "adversarial",
+                (spread["a"], spread["sfa"], spread["b"], spread["sfb"]),
+                torch.float32,
+            ),
+        ):
             out = triton_kernels.mxfp4_matmul(*inputs, dtype=dtype)
-            title = f"dot_scaled {m}x{n}x{k}, {dtype}"
+            title = f"dot_scaled {m}x{n}x{k}, {name}"
             reports.append(judge(title, out, *inputs, like="triton.dot_scaled"))
     return all(report.passes("bit-exact") for report in reports)
 
@@ -114,8 +124,14 @@ def shapes(options: argparse.Namespace) -> bool:
         b = (torch.randn(k, n) if order[1] == "N" else torch.randn(n, k).t()).to(dtype)
         out = torch.mm(a, b)
         report = judge(f"{seed} {m}x{n}x{k} {order} {dtype}", out, a, b, like="torch.mm")
-        verdicts[report.verdict] += 1
-        if options.keep and report.verdict != "bit-exact":
+        unproven = report.verdict == "rounding" and report.bit_equal == report.outputs
+        verdicts["rounding, all bits reproduced" if unproven else report.verdict] += 1
+        if report.verdict == "wrong":
+            print(report)
+            # Needs no model: with ones at the end of K and zeros elsewhere, each output is 8.
+            a.zero_()[:, -8:] = 1
+            print("eight ones sum to", torch.mm(a, torch.ones_like(b)).unique().tolist())
+        elif options.keep and report.bit_equal < report.outputs:
             # A corner is enough to study the path along K.
             rows = min(m, max(32, 64 - n))
             columns = min(n, max(32, 64 - m))
@@ -130,6 +146,7 @@ def callables(options: argparse.Namespace) -> bool:
         return triton_kernels.mxfp4_matmul(a, sfa, b, sfb)
 
     found = fpemu.probe(kernel, like="triton.dot_scaled", sfb_layout="blocked_128x4")
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     fp8 = {"like": "torch._scaled_mm", "a_format": "e4m3"}
     for title, function, settings in (
         ("torch.mm", torch.mm, {"like": "torch.mm"}),

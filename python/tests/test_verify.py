@@ -157,3 +157,13 @@ def test_jax():
     assert isinstance(out, jnp.ndarray) and plain.same_bits(np.asarray(out), expected)
     fpemu.assert_gemm(out, **arrays, require="bit-exact")
     assert isinstance(fpemu.quantize(out, "nv_modelopt").scales, jnp.ndarray)
+
+
+def test_the_diagnosis_is_in_the_message_and_in_python_words():
+    case = plain.case(128, 128)
+    case["sfb"] = plain.unblocked(case["sfb"], 128, 16)
+    with pytest.raises(fpemu.Mismatch, match="scale-layout") as failure:
+        fpemu.assert_gemm(plain.gemm(**case), **plain.case(128, 128))
+    cause = failure.value.report.causes[0]
+    assert (cause.id, cause.operand, cause.confirmed) == ("scale-layout", "sfb", True)
+    assert 'sfb_layout="blocked_128x4"' in str(failure.value)
