@@ -34,7 +34,7 @@ std::vector<Window> Windows(const Problem& problem) {
   const int64_t most = std::clamp<int64_t>(most_products / problem.k, 1 << 16, kMostOutputs);
   const auto side = static_cast<int64_t>(std::sqrt(most));
   const int64_t rows = PieceSize(problem.m, std::max(side, most / problem.n));
-  const int64_t columns = PieceSize(problem.n, most / rows);
+  const int64_t columns = PieceSize(problem.n, std::max<int64_t>(1, most / rows));
   const int64_t batches = std::max<int64_t>(1, most / (problem.m * problem.n));
   return Tile(problem, batches, rows, columns);
 }

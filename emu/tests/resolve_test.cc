@@ -178,6 +178,21 @@ TEST_CASE("other forms of the same case") {
   CHECK(Same(Reinterpret(Run(input), DType::kF32, {6, 10}), Run(packed)));
 }
 
+TEST_CASE("windows cover each output once at any shape") {
+  for (const Shape& shape : {Shape{1, 4793490, 1, 7168},
+                             {1, 1, 9000001, 3},
+                             {70000, 3, 5, 64},
+                             {2, 5000, 7001, 100000}}) {
+    const Problem problem = {shape[0], shape[1], shape[2], shape[3]};
+    int64_t outputs = 0;
+    for (const Window& window : Windows(problem)) {
+      CHECK(window.size() < 5000000);
+      outputs += window.size();
+    }
+    CHECK(outputs == problem.outputs());
+  }
+}
+
 TEST_CASE("a case that does not fit says what would") {
   const auto message = [](Case input, const std::function<void(Case&)>& change) {
     input.settings = {};

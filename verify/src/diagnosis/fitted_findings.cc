@@ -232,6 +232,7 @@ std::optional<Finding> FindBlockWeights(const Scene& scene) {
   for (const int64_t i : changed)
     by_weight[std::round((1 + fit.coefficients[i]) * 20) / 20 + 0.0].push_back(i);
   std::vector<std::string> parts;
+  parts.reserve(by_weight.size());
   for (const auto& [weight, members] : by_weight)
     parts.push_back(fmt::format("k = {} counts {:g} times",
                                 Runs(Positions(members, block, model.depth)), weight));

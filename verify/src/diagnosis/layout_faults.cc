@@ -165,7 +165,9 @@ void AddFor(const Model& model, bool scales, Faults& faults) {
                                offsets.begin() + std::ssize(offsets) / 2);
         signature.insert(signature.end(), offsets.begin(), offsets.end());
         sources.emplace_back(operand, held.Read(*same->written, same->read));
-        if (same->described != nullptr && !one_branch)
+        // No setting overrides the 6-D view.
+        if (same->described != nullptr && !one_branch &&
+            !PlaceSixDimensionalView(held.matrix.tensor))
           changes[held.name.substr(0, held.name.find_first_of("12")) + "_layout"] =
               same->described->name;
       }
