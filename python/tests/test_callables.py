@@ -75,7 +75,9 @@ def test_flushed_subnormal_scales():
         )
         return plain.gemm(a, b, *(x.view(plain.E4M3) for x in flushed))
 
-    assert "with subnormal scales" in str(failure_of(kernel))
+    failure = failure_of(kernel)
+    assert "with subnormal scales" in str(failure)
+    assert [cause.id for cause in failure.report.causes if cause.confirmed] == ["scale-decode"]
 
 
 def test_large_scales_that_overflow_an_intermediate():

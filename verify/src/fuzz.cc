@@ -21,7 +21,8 @@ struct Codes {
 };
 
 // Values of a profile. Where there are ranges, one operand's scales come from the first and the
-// other's from the second, so that their products stay within every output format.
+// other's from the second, so that their products stay within every output format. Some normal
+// scales among the subnormal ones keep a flushed output from being all zero, which proves nothing.
 struct Flavour {
   std::string_view name;
   std::string_view profile;
@@ -32,7 +33,7 @@ struct Flavour {
 constexpr Flavour kFlavours[] = {
     {"Gaussian values", "gaussian"},
     {"outliers", "outliers"},
-    {"subnormal scales", "gaussian", {{{0, 8}, {0x38, 24}}}, {{{0, 4}, {246, 5}}}},
+    {"subnormal scales", "gaussian", {{{0, 12}, {0x38, 24}}}, {{{0, 4}, {246, 5}}}},
     {"extreme scales", "gaussian", {{{0x70, 15}, {0x08, 8}}}, {{{224, 8}, {20, 4}}}},
     {"widely spread scales and cancellation", "adversarial"},
 };
@@ -299,6 +300,12 @@ class Fuzzer {
     const std::string cause = ConfirmedCause(first);
     while (!cause.empty() && chain.size() > 1 && ConfirmedCause(chain.back()) != cause)
       chain.pop_back();
+    // With no cause to keep, keep enough outputs to show a pattern.
+    const auto few = [](const Shape& sizes) { return sizes[0] * sizes[1] < 32; };
+    while (cause.empty() && first.fault.empty() && chain.size() > 1 &&
+           std::ranges::all_of(chain.back().attempt.sizes, few)) {
+      chain.pop_back();
+    }
     return chain.back();
   }
 
