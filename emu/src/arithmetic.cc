@@ -21,6 +21,10 @@ std::string PathObjection(const Datapath& datapath, const Path& path) {
   if (path.k_width != 0 && datapath.algorithm != Algorithm::kT) {
     return "k_width applies only where the unit adds single products (algorithm T): leave it out";
   }
+  if (path.k_residue != 0 && (datapath.algorithm != Algorithm::kT || path.k_width != 0)) {
+    return "k_residue applies only where the unit adds single products (algorithm T), and not with "
+           "k_width: leave it out";
+  }
   if (path.k_ways != 0 && path.k_slice == 0) return "k_ways needs a k_slice to deal out";
   return "";
 }
@@ -39,7 +43,8 @@ Arithmetic ArithmeticOf(const Case& input) {
                .k_ways = settings.GetInteger("k_ways").value_or(0),
                .k_width = static_cast<int>(settings.GetInteger("k_width").value_or(0)),
                .partial = settings.GetFormat("partial_dtype").value_or(kF32),
-               .total = settings.GetFormat("total_dtype").value_or(kF32)},
+               .total = settings.GetFormat("total_dtype").value_or(kF32),
+               .k_residue = static_cast<int>(settings.GetInteger("k_residue").value_or(0))},
       .fused_epilogue = settings.Get("epilogue") != "separate",
       .alpha_format = settings.GetFormat("alpha_dtype").value_or(kF32),
       .out_rounding =
@@ -54,6 +59,7 @@ Settings SettingsOf(const Arithmetic& arithmetic) {
   if (arithmetic.widen_to) settings.Set("widen_to", arithmetic.widen_to->name);
   if (path.k_ways != 0) settings.Set("k_ways", std::to_string(path.k_ways));
   if (path.k_width != 0) settings.Set("k_width", std::to_string(path.k_width));
+  if (path.k_residue != 0) settings.Set("k_residue", std::to_string(path.k_residue));
   for (const auto& [name, format] : {std::pair("acc_dtype", arithmetic.accumulator),
                                      {"partial_dtype", path.partial},
                                      {"total_dtype", path.total},

@@ -163,7 +163,7 @@ std::map<std::string, std::string> RolesOf(const Preset& preset,
     // The list that a grouped kernel returns.
     const std::string role = IsNumber(name) ? "out." + name : name;
     const std::optional<GroupedName> grouped = ParseGroupedName(role);
-    taken.insert(roles[name] = grouped ? grouped->Prefixed() : role);
+    taken.insert(roles[name] = grouped && preset.grouped() ? grouped->Prefixed() : role);
   }
   std::set<size_t> seen;
   for (const auto& [name, index] : entries) {

@@ -62,6 +62,7 @@ TEST_CASE("16-bit and 32-bit formats on every unit") {
   CheckUnits({"exact", "ampere", "hopper", "cdna3"}, "tf32", "tf32", 1);
   CheckUnits({"exact", "fp32"}, "f32", "f32", 2);
   CheckUnits({"hopper", "ampere"}, "f16", "f16", 1, {{"k_width", "32"}});
+  CheckUnits({"hopper", "hopper_mma_k8"}, "f16", "f16", 1, {{"k_residue", "64"}});
 }
 
 TEST_CASE("FP8 and FP6 on every unit") {

@@ -115,8 +115,9 @@ SelfTestReport SelfTest(std::string_view device, const SelfTestOptions& options,
 }
 
 Case WithRun(Case input, const KernelRun& run) {
-  for (const char* name : {"widen_to", "acc_dtype", "k_ways", "k_width", "partial_dtype",
-                           "total_dtype", "epilogue", "alpha_dtype", "out_rounding"}) {
+  for (const char* name :
+       {"widen_to", "acc_dtype", "k_ways", "k_width", "k_residue", "partial_dtype", "total_dtype",
+        "epilogue", "alpha_dtype", "out_rounding"}) {
     input.settings.Erase(name);
   }
   input.settings.Update(SettingsOf(run.kernel.arithmetic));

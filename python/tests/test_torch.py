@@ -166,3 +166,10 @@ def test_the_kernel_takes_host_arrays_and_empty_groups():
     on_gpu = fpemu.gemm(**tensors(lists, "cuda"))
     assert [out.shape for out in on_gpu] == [out.shape for out in outs]
     assert fpemu.assert_gemm(on_gpu, **lists)
+
+
+@NEEDS_GPU
+def test_the_gpu_follows_a_residue_that_comes_first():
+    case = fpemu.generate(40, 50, 333, a_format="f16", profile="outliers")
+    case |= {"unit": "hopper_mma_k8", "k_slice": 104, "k_residue": 32}
+    assert plain.same_bits(fpemu.emulate(**case, device="cuda"), fpemu.emulate(**case))

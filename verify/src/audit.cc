@@ -149,8 +149,8 @@ class Auditor {
 Case WithoutArithmetic(const Case& input) {
   Case plain = input;
   plain.settings.Set("out_dtype", Resolve(input).out_format.name);
-  for (const char* name : {"unit", "k_slice", "k_ways", "k_width", "partial_dtype", "total_dtype",
-                           "alpha_dtype", "out_rounding"})
+  for (const char* name : {"unit", "k_slice", "k_ways", "k_width", "k_residue", "partial_dtype",
+                           "total_dtype", "alpha_dtype", "out_rounding"})
     plain.settings.Erase(name);
   return plain;
 }

@@ -33,10 +33,35 @@ std::vector<Path> OtherPaths(const Problem& problem, const Settings& settings,
   if (!settings.Has("k_width") && !settings.Has("k_slice")) {
     for (const int width : {8, 16, 32, 64}) add(declared.k_slice, declared.k_ways, width);
   }
+  // cuBLAS falls back on CUTLASS 2 for 16-bit matrices that are not aligned.
+  if (problem.a.format.item_bytes() != 2 || problem.branches.front().b.format != problem.a.format)
+    return paths;
+  std::vector<int64_t> lengths = {declared.k_slice};
+  if (!settings.Has("k_slice"))
+    std::ranges::copy(SplitLengths(problem.k), std::back_inserter(lengths));
+  for (const int64_t length : lengths) {
+    if (length % 16 != 0 && length != declared.k_slice)
+      add(length, declared.k_ways, declared.k_width);
+    if (settings.Has("k_residue") || (length % 16 == 0 && problem.k % 16 == 0)) continue;
+    for (const int tile : {32, 64, 128}) {
+      add(length, declared.k_ways, declared.k_width);
+      paths.back().k_residue = tile;
+    }
+  }
   return paths;
 }
 
 }  // namespace
+
+std::vector<int64_t> SplitLengths(int64_t k) {
+  std::vector<int64_t> lengths;
+  for (int64_t parts = 2; parts <= 96; ++parts) {
+    const int64_t length = (k + parts * 8 - 1) / (parts * 8) * 8;
+    if (length >= 32 && length < k && (lengths.empty() || length != lengths.back()))
+      lengths.push_back(length);
+  }
+  return lengths;
+}
 
 std::vector<int64_t> SliceLengths(int64_t k) {
   std::vector<int64_t> lengths;

@@ -26,4 +26,7 @@ std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& se
 // The values of k_slice worth trying, most likely first.
 std::vector<int64_t> SliceLengths(int64_t k);
 
+// K in up to 96 equal parts, rounded up to 8, as CUTLASS 2 splits it.
+std::vector<int64_t> SplitLengths(int64_t k);
+
 }  // namespace fpemu

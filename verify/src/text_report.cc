@@ -91,6 +91,7 @@ std::string Describe(const Arithmetic& arithmetic) {
   if (path.k_slice != 0) text += fmt::format(", K in slices of {}", path.k_slice);
   if (path.k_ways != 0) text += fmt::format(" dealt to {} accumulators", path.k_ways);
   if (path.k_width != 0) text += fmt::format(", k_width {}", path.k_width);
+  if (path.k_residue != 0) text += fmt::format(", residue of {} first", path.k_residue);
   if (path.partial != kF32) text += fmt::format(", sums stored in {}", path.partial.name);
   if (path.total != kF32) text += fmt::format(", added up in {}", path.total.name);
   if (arithmetic.alpha_format != kF32)

@@ -11,6 +11,7 @@
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
+#include "narrow_split.h"
 #include "runs.h"
 #include "search.h"
 #include "text.h"
@@ -132,6 +133,11 @@ Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bou
   // A handful of outputs could have few bits by chance.
   const bool widened = result.out_of_bound >= 8 && FindWidenedOutput(input, engine, report);
   if (widened || FindHalfAccumulator(input, comparison, report)) return Verdict::kLossy;
+  if (const auto split = FindNarrowSplit(input, comparison, engine, options.progress)) {
+    Adopt(split->found, report);
+    report.causes.insert(report.causes.begin(), split->cause);
+    return Verdict::kLossy;
+  }
   const Diagnosis diagnosis = Diagnose(input, comparison, bound, result.out_of_bound,
                                        options.diagnose, engine, options.progress);
   report.causes.insert(report.causes.begin(), diagnosis.causes.begin(), diagnosis.causes.end());

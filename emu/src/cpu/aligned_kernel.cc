@@ -75,7 +75,7 @@ class AlignedKernel : public Kernel {
         const auto count = static_cast<int>(std::min<int64_t>(kChunk, positions - first));
         elements.clear();
         for (int i = 0; i < count; ++i) {
-          const int64_t k = Source(first + i);
+          const int64_t k = Source(first + i, slice.count);
           elements.push_back(k < slice.count ? slice.first + k : -1);
         }
         a.Select(elements);
@@ -95,14 +95,14 @@ class AlignedKernel : public Kernel {
 
  private:
   // Which element of a slice goes at `position` of the panels.
-  int64_t Source(int64_t position) const {
+  int64_t Source(int64_t position, int64_t length) const {
     const int half = unit_.step / 2;
     const int64_t start = position - position % unit_.step;
     const int64_t i = position % half;
     const int64_t second = position / half % 2;
     if (unit_.algorithm == Algorithm::kH) return start + i / 2 * 4 + i % 2 + 2 * second;
     if (unit_.algorithm == Algorithm::kR8) return start + 2 * i + second;
-    return path_.Source(position);
+    return path_.Source(position, length);
   }
 
   Datapath unit_;

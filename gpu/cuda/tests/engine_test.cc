@@ -56,6 +56,7 @@ TEST_CASE("the engine follows every path and epilogue") {
       {{"k_slice", "96"}},
       {{"k_slice", "32"}, {"k_ways", "3"}, {"k_width", "8"}, {"widen_to", "f16"}},
       {{"k_slice", "64"}, {"partial_dtype", "bf16"}, {"total_dtype", "f16"}},
+      {{"k_slice", "80"}, {"k_residue", "32"}, {"widen_to", "bf16"}},
       {{"partial_dtype", "f16"}},
       {{"epilogue", "separate"}, {"alpha_dtype", "bf16"}, {"out_dtype", "f16"}},
       {{"out_rounding", "zero"}, {"out_dtype", "bf16"}, {"activation", "swiglu_oai"}},

@@ -218,8 +218,8 @@ TEST_CASE("k_width gives a lane's pairs to the halves of an instruction in turn"
       for (int pair = 0; pair < width / 2; ++pair) {
         // PTX: register r of an instruction holds k = 8r + 2 * lane and the next.
         const int position = pair / 2 * 16 + pair % 2 * 8 + 2 * lane;
-        CHECK(path.Source(position) == lane * width + 2 * pair);
-        CHECK(path.Source(position + 1) == lane * width + 2 * pair + 1);
+        CHECK(path.Source(position, 4 * width) == lane * width + 2 * pair);
+        CHECK(path.Source(position + 1, 4 * width) == lane * width + 2 * pair + 1);
       }
     }
   }

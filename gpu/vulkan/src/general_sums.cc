@@ -50,7 +50,8 @@ std::vector<int64_t> Product::Elements(int64_t stride) const {
     const int64_t count = std::min(length, k - first);
     const int64_t positions = path.Positions(count);
     for (int64_t i = 0; i < CeilDiv(positions, step) * step; i += stride) {
-      elements.push_back(i < positions && path.Source(i) < count ? first + path.Source(i) : -1);
+      const int64_t source = path.Source(i, count);
+      elements.push_back(i < positions && source < count ? first + source : -1);
     }
   }
   return elements;

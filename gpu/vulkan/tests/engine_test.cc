@@ -30,7 +30,9 @@ TEST_CASE("every unit and format has the CPU's bits, on random paths and epilogu
     for (const char* profile : {"adversarial", "specials"}) {
       Case input = RandomCase(settings, profile, random);
       if (choice->datapath.algorithm == Algorithm::kT && random() % 3 == 0) {
-        input.settings.Set("k_width", random() % 2 == 0 ? "8" : "32");
+        const auto choice_of_order = random() % 3;
+        input.settings.Set(choice_of_order == 2 ? "k_residue" : "k_width",
+                           choice_of_order == 0 ? "8" : "32");
       }
       CheckEngine(*engine, input);
     }

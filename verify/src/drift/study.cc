@@ -104,7 +104,7 @@ std::vector<Contender> Contenders(const Problem& problem, const Arithmetic& own)
     std::optional<Plan> plan = TryPlan(problem, other);
     if (!plan) {
       other.widen_to.reset();
-      other.path.k_width = 0;
+      other.path.k_width = other.path.k_residue = 0;
       plan = TryPlan(problem, other);
     }
     if (!plan || &unit == own.unit) continue;

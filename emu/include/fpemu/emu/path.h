@@ -20,6 +20,9 @@ struct Path {
   int k_width = 0;
   FloatFormat partial = kF32;  // each partial is rounded to this...
   FloatFormat total = kF32;    // ...and so is each sum of partials
+  // What is left of a slice after whole tiles of this length comes first, in steps of its own, as
+  // in CUTLASS 2. 0: it comes last. Only for algorithm T, and not with k_width.
+  int k_residue = 0;
 
   constexpr int64_t SliceLength(int64_t k) const {
     return k_slice > 0 && k_slice < k ? k_slice : k;
@@ -30,11 +33,19 @@ struct Path {
   }
   // A slice of `length` elements takes this many positions; the others hold zeros.
   constexpr int64_t Positions(int64_t length) const {
+    if (k_residue != 0) return length + ResiduePadding(length);
     const int64_t tile = k_width > 0 ? 4 * k_width : 1;
     return (length + tile - 1) / tile * tile;
   }
-  // Which element of a slice comes at `position`.
-  constexpr int64_t Source(int64_t position) const {
+  // The zeros after the residue fill it up to the longest step. A step of zeros changes nothing.
+  constexpr int64_t ResiduePadding(int64_t length) const { return (32 - length % 32) % 32; }
+  // Which element of a slice comes at `position`; `length` or more for a zero.
+  constexpr int64_t Source(int64_t position, int64_t length) const {
+    if (k_residue != 0) {
+      const int64_t residue = length % k_residue;
+      const int64_t element = position - ResiduePadding(length);
+      return position < residue ? position : element < residue ? length : element;
+    }
     if (k_width == 0) return position;
     const int64_t i = position % (4 * k_width);
     return position - i + i / 2 % 4 * k_width + i / 8 * 2 + i % 2;
@@ -57,7 +68,7 @@ struct SliceInOrder {
   int64_t length;
 
   constexpr Unpacked operator[](int64_t position) const {
-    const int64_t k = path.Source(position);
+    const int64_t k = path.Source(position, length);
     return k < length ? row[first + k] : Unpacked{};
   }
 };
@@ -89,7 +100,7 @@ FPEMU_HOST_DEVICE uint32_t Partial(const Datapath& unit, const Path& path, const
   }
   for (int64_t first = index * length; first < k; first += stride) {
     const int64_t count = first + length < k ? length : k - first;
-    c = path.k_width == 0
+    c = path.k_width == 0 && path.k_residue == 0
             ? RunSteps(unit, a, b, first, first + count, c)
             : RunSteps(unit, SliceInOrder<A>{a, path, first, count},
                        SliceInOrder<B>{b, path, first, count}, 0, path.Positions(count), c);
