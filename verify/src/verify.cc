@@ -123,10 +123,19 @@ bool FindWidenedOutput(const Case& input, Engine& engine, Report& report) {
   return false;
 }
 
+// f16 cannot hold every e8m0 scale. A kernel that widens to it unannounced answers for what is
+// lost.
+bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& arithmetic) {
+  return arithmetic.widen_to == kF16 && !input.settings.Has("widen_to") &&
+         (problem.a.format.scale == kE8M0 || problem.branches.front().b.format.scale == kE8M0);
+}
+
 // For an output that no lossless arithmetic reproduces.
 Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bound, Engine& engine,
                      const VerifyOptions& options, Report& report) {
-  const bool emulated = report.arithmetic.arithmetic != comparison.exact();
+  const Arithmetic& nearest = report.arithmetic.arithmetic;
+  const bool emulated =
+      nearest != comparison.exact() && !MayLoseScales(input, comparison.problem(), nearest);
   const BoundResult result = ApplyBound(comparison, bound, emulated ? kReproduced : 0);
   report.out_of_bound = result.out_of_bound;
   if (result.out_of_bound > 0) report.drift.worst = result.worst;
@@ -165,7 +174,10 @@ Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options
 
   const SearchResult found = Search(comparison, input.settings, declared);
   Adopt(found, report);
-  if (found.proven) {
+  if (found.misses == 0 && MayLoseScales(input, problem, found.best.arithmetic) &&
+      ApplyBound(comparison, bound, 0).out_of_bound > 0) {
+    report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
+  } else if (found.proven) {
     report.verdict = Verdict::kBitExact;
   } else if (found.misses == 0) {
     report.verdict = Verdict::kRounding;
@@ -176,7 +188,8 @@ Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options
   } else {
     report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
   }
-  if (!found.proven) report.bound = {bound.name(), HiddenFault(comparison, bound)};
+  if (report.verdict != Verdict::kBitExact)
+    report.bound = {bound.name(), HiddenFault(comparison, bound)};
   report.map = comparison.Map();
   StudyDrift(problem, sources, options.study_drift, report);
   return report;

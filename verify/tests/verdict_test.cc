@@ -171,6 +171,15 @@ TEST_CASE("a 16-bit output that was saved as f32") {
   CHECK(report.causes.at(0).flags == "--out-dtype bf16");
 }
 
+TEST_CASE("scales that are lost on widening to f16 must be declared") {
+  Case input = Generate(
+      {1, 24, 24, 256, "adversarial", 0, false, Settings(Metadata{{"a_format", "mxfp4"}})});
+  const Metadata kernel = {{"unit", "hopper"}, {"widen_to", "f16"}};
+  CHECK(Name(JudgeEmulated(input, kernel).verdict) == "wrong");
+  input.settings.Set("widen_to", "f16");
+  CHECK(Name(JudgeEmulated(input, kernel).verdict) == "bit-exact");
+}
+
 TEST_CASE("one output is too few to name a unit that was not declared") {
   Case input =
       Generate({1, 1, 1, 2048, "gaussian", 0, false, Settings(Metadata{{"a_format", "f16"}})});
