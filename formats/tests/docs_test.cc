@@ -240,7 +240,7 @@ void KeepParts(const std::string& file, const std::map<std::string, std::string>
     const std::string marker = fmt::format("<!-- generated: {} -->\n", name);
     const size_t start = page.find(marker);
     const size_t end = page.find("<!-- end -->", start);
-    REQUIRE_MESSAGE(end != std::string::npos, file, " lacks the part ", name);
+    REQUIRE_MESSAGE(end != std::string::npos, file, " lacks the part ", marker);
     page.replace(start, end - start, fmt::format("{}\n{}\n", marker, text));
   }
   Keep(file, page);

@@ -90,9 +90,9 @@ TEST_CASE("single faults are named") {
   Tally all;
   for (int i = 0; i < Cases(168); ++i)
     Try({&bugs[i % bugs.size()]}, i, {&all, &by_id[bugs[i % bugs.size()].id]});
-  for (const auto& [id, tally] : by_id) {
-    Print(id, tally);
-    CHECK_MESSAGE(tally.Named() > 0.5, id);
+  for (const auto& entry : by_id) {
+    Print(entry.first, entry.second);
+    CHECK_MESSAGE(entry.second.Named() > 0.5, entry.first);
   }
   Print("all", all);
   CHECK(by_id.size() == 21);

@@ -94,16 +94,16 @@ TEST_CASE("correct kernels pass in any order") {
 }
 
 TEST_CASE("correct kernels pass on 16-bit data and on widely spread scales") {
-  for (const auto& [format, profile] : {std::pair("f16", "positive"),
-                                        {"bf16", "gaussian"},
-                                        {"e4m3", "outliers"},
-                                        {"nvfp4", "adversarial"},
-                                        {"mxfp4", "adversarial"},
-                                        {"bf16", "adversarial"}}) {
-    const Product product(format, profile, 2048);
+  for (const auto& inputs : {std::pair<std::string, std::string>("f16", "positive"),
+                             {"bf16", "gaussian"},
+                             {"e4m3", "outliers"},
+                             {"nvfp4", "adversarial"},
+                             {"mxfp4", "adversarial"},
+                             {"bf16", "adversarial"}}) {
+    const Product product(inputs.first, inputs.second, 2048);
     for (const Eigen::MatrixXf& sums : product.CorrectSums()) {
       const Report report = product.Judge(sums, kF32);
-      CHECK_MESSAGE(report.Passes(), format, " ", profile, " ", ToText(report));
+      CHECK_MESSAGE(report.Passes(), inputs.first, " ", inputs.second, " ", ToText(report));
     }
   }
 }
