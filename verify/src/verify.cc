@@ -174,19 +174,17 @@ Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options
 
   const SearchResult found = Search(comparison, input.settings, declared);
   Adopt(found, report);
-  if (found.misses == 0 && MayLoseScales(input, problem, found.best.arithmetic) &&
-      ApplyBound(comparison, bound, 0).out_of_bound > 0) {
+  if (found.misses > 0 || (MayLoseScales(input, problem, found.best.arithmetic) &&
+                           ApplyBound(comparison, bound, 0).out_of_bound > 0)) {
     report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
   } else if (found.proven) {
     report.verdict = Verdict::kBitExact;
-  } else if (found.misses == 0) {
+  } else {
     report.verdict = Verdict::kRounding;
     report.warnings.push_back(
         fmt::format("{} reproduces every output, but too few tell it from a simpler arithmetic to "
                     "rule out chance. Declare it, or check more outputs or f32 ones.",
                     Describe(found.best.arithmetic)));
-  } else {
-    report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
   }
   if (report.verdict != Verdict::kBitExact)
     report.bound = {bound.name(), HiddenFault(comparison, bound)};
