@@ -225,7 +225,8 @@ class Detective {
   Explanation WithRivalsOf(const FaultRef& lead, Explanation found, const Grid& grid) {
     const FaultRef& other = found.hypothesis.faults[found.hypothesis.faults[0] == lead ? 1 : 0];
     const Bench reverse(grid, base_, {{other}}, {}, suspect_);
-    std::vector<FaultRef> rivals = catalogue_;
+    std::vector<FaultRef> rivals = Fitted(reverse, {FitPrecision});
+    Append(rivals, catalogue_);
     std::erase_if(rivals,
                   [&](const FaultRef& fault) { return fault->causes[0].id == lead->causes[0].id; });
     std::optional<Explanation> rival = Settle(reverse, reverse.Try(rivals, false));
