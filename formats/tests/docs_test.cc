@@ -38,6 +38,7 @@ std::string Word(Enum value, const Row& words) {
 
 std::string FloatFormatTable() {
   std::vector<Row> rows;
+  rows.reserve(kFloatFormats.size());
   for (const FloatFormat& f : kFloatFormats) {
     rows.push_back(
         {Code(f.name),
