@@ -255,9 +255,14 @@ void AddAlphaFaults(const Model& model, Faults& faults) {
 
 Fault GainFault(const Model& model, double gain, double error) {
   if (IsNear(gain, error, NearestPower(gain))) return PowerOfTwoFault(NearestPower(gain));
-  const float alpha = EpilogueInputsAt(model.problem, 0, 0, 0).alpha;
+  const EpilogueInputs inputs = EpilogueInputsAt(model.problem, 0, 0, 0);
   for (const FloatFormat& format : {kBf16, kF16}) {
-    if (IsNear(gain, error, RoundTo(format, alpha) / alpha))
+    // Where the gate is wide open, a dual GEMM's alphas act as one factor too.
+    double rounded = 1;
+    for (const float alpha : {inputs.alpha, inputs.alpha1, inputs.alpha2})
+      rounded *= double{RoundTo(format, alpha)} / alpha;
+    // A sum that truncates shifts the fitted factor a little.
+    if (IsNear(gain, error + std::abs(rounded - 1) / 60, rounded))
       return AlphaRoundingFault(model.problem, format);
   }
   Cause cause = {.id = "global-scale",
