@@ -1,4 +1,4 @@
-// Turns FP4 codes and scales into 16-bit integers, a panel and a chunk of K at a time.
+// Turns FP4 codes and scales into bytes for dot products, a panel and a chunk of K at a time.
 #if defined(FPEMU_CPU_FP4_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_FP4_PACK_INL_H
 #undef FPEMU_CPU_FP4_PACK_INL_H
@@ -7,7 +7,7 @@
 #endif
 
 #include <algorithm>
-#include <limits>
+#include <cmath>
 #include <vector>
 
 #include "cpu/certify.h"
@@ -17,30 +17,72 @@
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
 
-// One step of one panel. An element is worth its integer times a quantum, a power of two.
-//
-// Doubled, an E2M1 value is an integer of at most 12. In a narrow step it is multiplied by its
-// scale in units of the row's smallest, so that all 64 products add up in one int32. In a wide step
-// it is multiplied only by the scale's significand, and each group has a quantum of its own.
+// Doubled, an E2M1 value is an integer of at most 12, so a group's sum of products fits in 16 bits.
+// Duo d of a step is its groups d and d + 2, in the low and the high half of a lane. With blocks of
+// 32, both duos have the same scales.
+inline constexpr int kDuos = kGroups / 2;
+inline constexpr int kDuoWords = 2 * kGroupSize / 4;
+
+// Adds up the products of a duo's words. With VNNI, even words hold four elements of the low group
+// and odd words four of the high one. Elsewhere each word holds two of either.
+class DuoSum {
+ public:
+  HWY_INLINE void Start(Ints sums) {
+    low_ = sums;
+    high_ = HighHalves(sums);
+  }
+
+  HWY_INLINE void Add(bool odd, Ints unsigned_word, Ints signed_word) {
+    if (FPEMU_VNNI) {
+      Ints& sum = odd ? high_ : low_;
+      sum = DotQuads(sum, unsigned_word, signed_word);
+    } else {
+      low_ = BitCast(kI32, BitCast(kI16, low_) + DotBytePairs(unsigned_word, signed_word));
+    }
+  }
+
+  HWY_INLINE Ints Result() const { return FPEMU_VNNI ? JoinHalves(low_, high_) : low_; }
+
+ private:
+  Ints low_;
+  Ints high_;
+};
+
+// One step of one panel.
 struct Fp4Step {
-  HWY_ALIGN int32_t pairs[kGroups * kPairs][kLanes];  // two elements of one group in each
-  HWY_ALIGN double quanta[kGroups][kLanes];           // a narrow step sets only the first
-  HWY_ALIGN int32_t exponents[kGroups][kLanes];       // of the scales
+  // The doubled elements. The instructions want one side unsigned, so A's are 12 too large.
+  HWY_ALIGN int32_t words[kDuos * kDuoWords][kLanes];
+  HWY_ALIGN int32_t offsets[kDuos][kLanes];      // B's sums times -12, which undoes that
+  HWY_ALIGN int32_t multipliers[kDuos][kLanes];  // the scales, in quanta of their row
+};
+
+// What only the slower paths need of a step.
+struct Fp4Details {
+  HWY_ALIGN double units[kGroups][kLanes];     // half of each scale
+  HWY_ALIGN int32_t exponents[kDuos][kLanes];  // of the scales
+  HWY_ALIGN int32_t nonzero[kDuos][kLanes];    // a bit for each element; none if the scale is zero
 };
 
 // Blocks that are all zero have no say in any of these figures.
 struct Fp4Panel {
   Fp4Step steps[kChunkSteps];
-  unsigned wide_steps;  // one bit each
-  int lowest_quantum;   // as an exponent
+  Fp4Details details[kChunkSteps];
+  HWY_ALIGN float quanta[kLanes];  // powers of two
+  // One bit for each step that is wide. In the others, the product of any two multipliers fits in
+  // 16 bits, that of two quanta is a normal f32, and so is any step sum, exactly.
+  unsigned wide_steps;
+  int lowest_quantum;  // as an exponent
   int highest_exponent;
   double largest_norm;  // of a row within the chunk
 };
 
 class Fp4Packer {
  public:
-  explicit Fp4Packer(const Side& side)
+  enum class Role : uint8_t { kA, kB };
+
+  Fp4Packer(const Side& side, Role role)
       : format_(side.operand->format),
+        role_(role),
         stager_(side),
         norm_squared_(RoundUp(side.rows.count, kColumnMultiple)),
         quantum_(norm_squared_.size(), kNoQuantum) {}
@@ -60,105 +102,171 @@ class Fp4Packer {
   RowSizes sizes() const { return {norm_squared_.data(), quantum_.data()}; }
 
  private:
-  // Twice the values of the elements j and j + 4 of eight.
-  static HWY_INLINE Ints DoubledPair(Ints word, int j) {
-    const auto offset =
-        BitCast(kI16, DoubledPlus12(And(ShiftRightSame(word, 4 * j), Set(kI32, 0x000F000F))));
-    return BitCast(kI32, offset - Set(kI16, 0x0C0C));
+  static constexpr int kLargestMultiplier = 181;
+  static constexpr int kLargestQuantum = 63;  // as an exponent, of either sign
+
+  // Writes a duo's words and offsets from the two words of codes of each group. Returns the sums of
+  // the squares.
+  HWY_INLINE Ints ConvertElements(const Ints* low, const Ints* high, int duo, Fp4Step& step) const {
+    const auto twelves = Set(kI8, 12);
+    const auto shift = Set(kI8, role_ == Role::kA ? 12 : 0);
+    DuoSum sums;
+    DuoSum squares;
+    sums.Start(Zero(kI32));
+    squares.Start(Zero(kI32));
+#pragma GCC unroll 8
+    for (int i = 0; i < kDuoWords; ++i) {
+      const bool odd = i % 2 == 1;
+      const Ints x = low[i / 4];
+      const Ints y = high[i / 4];
+      const Ints even_word = FPEMU_VNNI ? x : JoinHalves(x, y);
+      const Ints odd_word = FPEMU_VNNI ? y : JoinHalves(HighHalves(x), HighHalves(y));
+      const Ints codes =
+          And(ShiftRightSame(odd ? odd_word : even_word, i / 2 % 2 * 4), Set(kI32, 0x0F0F0F0F));
+      const auto doubled = BitCast(kI8, DoubledPlus12(codes)) - twelves;
+      Store(BitCast(kI32, doubled + shift), kI32, step.words[duo * kDuoWords + i]);
+      sums.Add(odd, BitCast(kI32, twelves), BitCast(kI32, doubled));
+      squares.Add(odd, BitCast(kI32, Abs(doubled)), BitCast(kI32, Abs(doubled)));
+    }
+    Store(BitCast(kI32, Neg(BitCast(kI16, sums.Result()))), kI32, step.offsets[duo]);
+    return squares.Result();
+  }
+
+  // In the low half, a bit for each element of a group that is not zero.
+  static HWY_INLINE Ints NonzeroBits(const Ints* codes) {
+    const Ints sevens = Set(kI32, 0x77777777);
+    const auto carries = [&](Ints word) HWY_ATTR {
+      return BitCast(kU32, AndNot(sevens, And(word, sevens) + sevens));
+    };
+    const auto bits = Or(carries(codes[0]), hn::ShiftRight<1>(carries(codes[1])));
+    return BitCast(kI32, Or(bits, hn::ShiftRight<18>(bits)));
+  }
+
+  // significand * 2^(exponent - 3) for E4M3. E8M0's NaN becomes finite.
+  template <bool E4m3>
+  static HWY_INLINE Floats ScaleValues(Ints significands, Ints exponents) {
+    const Ints field = E4m3 ? exponents + Set(kI32, 124) : exponents + Set(kI32, 127);
+    if (E4m3) return ConvertTo(kFloat, significands) * BitCast(kFloat, hn::ShiftLeft<23>(field));
+    return BitCast(kFloat, Max(hn::ShiftLeft<23>(Min(field, Set(kI32, 254))), Set(kI32, 1 << 22)));
   }
 
   template <bool E4m3, int BlockSize>
   void Convert(const StagedChunk& chunk, int64_t first_row, Fp4Panel& panel) {
-    // From a scale's exponent to that of the doubled element's unit.
-    const Ints to_quantum = Set(kI32, E4m3 ? -4 : -1);
-    // No step sum leaves int32 while 16 * 12^2 times the sum of squared multipliers stays in it.
-    constexpr int kMostSquares = std::numeric_limits<int32_t>::max() / (kGroupSize * 144);
-    const Ints none = Set(kI32, kNoQuantum);
-    const Ints zero = Zero(kI32);
-    Ints lowest = none;
-    Ints highest = Neg(none);
-    Ints any_nan = zero;
-    Floats norm_squared = Zero(kFloat);
-    panel.wide_steps = 0;
+    const Shorts all_ones = Set(kI16, E4m3 ? 0x7F : 0xFF);
+    const Shorts none = Set(kI16, kNoQuantum);
+    const Shorts zero = Zero(kI16);
+    Shorts lowest = none;
+    Shorts highest = Neg(none);
+    Shorts highest_code = zero;
+    Doubles norm_squared[2] = {Zero(kDouble), Zero(kDouble)};
+    Ints squares[kChunkSteps][kDuos];
     for (int s = 0; s < steps(); ++s) {
       stager_.Prefetch(first_row + kLanes, s);
       Fp4Step& step = panel.steps[s];
+      Fp4Details& details = panel.details[s];
       Ints words[2 * kGroups];
       chunk.LoadCodes(s, words);
       const Ints bytes = chunk.Scales<BlockSize>(s);
-
-      Ints significands[kGroups];
-      Ints exponents[kGroups];
-      Ints smallest = none;
-#pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) {
-        const Ints all_ones = Set(kI32, E4m3 ? 0x7F : 0xFF);
-        const Ints code = And(ShiftRightSame(bytes, g * kGroupSize / BlockSize * 8), all_ones);
-        any_nan = Max(any_nan, code);
-        const Ints field = Max(hn::ShiftRight<3>(code), Set(kI32, 1));
-        exponents[g] = E4m3 ? field - Set(kI32, 7) : code - Set(kI32, 127);
-        const Ints significand =
-            E4m3 ? code + Set(kI32, 8) - hn::ShiftLeft<3>(field) : Set(kI32, 1);
-        const Ints magnitudes = And(Or(words[2 * g], words[2 * g + 1]), Set(kI32, 0x77777777));
-        significands[g] = IfThenZeroElse(magnitudes == zero, significand);
-        const auto dead = significands[g] == zero;
-        smallest = Min(smallest, IfThenElse(dead, none, exponents[g]));
-        highest = Max(highest, IfThenElse(dead, Neg(none), exponents[g]));
-        Store(exponents[g], kI32, step.exponents[g]);
-      }
-      lowest = Min(lowest, smallest);
-
-      Ints multipliers[kGroups];
-      Ints squares = zero;
-#pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) {
-        // A shift that is held back already makes the step wide.
-        multipliers[g] = significands[g] << Min(Max(exponents[g] - smallest, zero), Set(kI32, 10));
-        squares = DotPairs(squares, multipliers[g], multipliers[g]);
-      }
-      const bool wide = !AllFalse(kI32, squares > Set(kI32, kMostSquares));
-      panel.wide_steps |= (wide ? 1U : 0U) << s;
-      smallest = Min(smallest, Set(kI32, 127));
-
-#pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) {
-        const Ints multiplier = wide ? significands[g] : multipliers[g];
-        const auto both = BitCast(kI16, Or(multiplier, hn::ShiftLeft<16>(multiplier)));
-        Ints group_squares = zero;
-#pragma GCC unroll 8
-        for (int i = 0; i < kPairs; ++i) {
-          const Ints pair =
-              BitCast(kI32, BitCast(kI16, DoubledPair(words[2 * g + i / 4], i % 4)) * both);
-          Store(pair, kI32, step.pairs[g * kPairs + i]);
-          group_squares = DotPairs(group_squares, pair, pair);
+#pragma GCC unroll 2
+      for (int d = 0; d < kDuos; ++d) {
+        const Ints* low = words + 2 * d;
+        const Ints* high = words + 2 * (d + kDuos);
+        squares[s][d] = ConvertElements(low, high, d, step);
+        const Ints spread = BlockSize == 16
+                                ? ShiftRightSame(bytes, 8 * d)
+                                : Or(bytes, hn::ShiftLeft<8>(And(bytes, Set(kI32, ~0xFF))));
+        const Shorts code = And(BitCast(kI16, spread), all_ones);
+        highest_code = Max(highest_code, code);
+        const Shorts field = Max(hn::ShiftRight<3>(code), Set(kI16, 1));
+        const Shorts exponent = E4m3 ? field - Set(kI16, 7) : code - Set(kI16, 127);
+        const Shorts significand =
+            E4m3 ? code + Set(kI16, 8) - hn::ShiftLeft<3>(field) : Set(kI16, 1);
+        const Shorts nonzero = IfThenZeroElse(
+            significand == zero, BitCast(kI16, JoinHalves(NonzeroBits(low), NonzeroBits(high))));
+        lowest = Min(lowest, IfThenElse(nonzero == zero, none, exponent));
+        highest = Max(highest, IfThenElse(nonzero == zero, Neg(none), exponent));
+        Store(BitCast(kI32, exponent), kI32, details.exponents[d]);
+        Store(BitCast(kI32, nonzero), kI32, details.nonzero[d]);
+        Store(BitCast(kI32, significand), kI32, step.multipliers[d]);
+#pragma GCC unroll 2
+        for (int g = d; g < kGroups; g += kDuos) {
+          const auto part = [&](auto duo) HWY_ATTR {
+            return g == d ? LowHalves(BitCast(kI32, duo)) : HighHalves(BitCast(kI32, duo));
+          };
+          const Floats scale = ScaleValues<E4m3>(part(significand), part(exponent));
+#pragma GCC unroll 2
+          for (int half = 0; half < 2; ++half) {
+            const Doubles unit = Widen(scale, half) * Set(kDouble, 0.5);
+            Store(unit, kDouble, details.units[g] + half * kLanes / 2);
+            norm_squared[half] =
+                MulAdd(Widen(part(squares[s][d]), half) * unit, unit, norm_squared[half]);
+          }
         }
-        const Ints quantum = (wide ? exponents[g] : smallest) + to_quantum;
-        if (wide || g == 0) {
-          Store(PowersOfTwo(quantum, 0), kDouble, step.quanta[g]);
-          Store(PowersOfTwo(quantum, 1), kDouble, step.quanta[g] + kLanes / 2);
-        }
-        // Tiny scales are overrated and huge ones overflow, so this stays an upper bound.
-        const Ints power = Min(Max(quantum, Set(kI32, -60)), Set(kI32, 127)) + Set(kI32, 127);
-        const Floats unit = BitCast(kFloat, hn::ShiftLeft<23>(power));
-        norm_squared = MulAdd(ConvertTo(kFloat, group_squares) * unit, unit, norm_squared);
       }
     }
-    lowest = lowest + to_quantum;
-    panel.lowest_quantum = GetLane(MinOfLanes(kI32, lowest));
-    panel.highest_exponent = GetLane(MaxOfLanes(kI32, highest));
-    panel.largest_norm = std::sqrt(GetLane(MaxOfLanes(kFloat, norm_squared))) * 1.001;
+
+    const auto lanes = [](Shorts duo, bool most) HWY_ATTR {
+      const Ints low = LowHalves(BitCast(kI32, duo));
+      const Ints high = HighHalves(BitCast(kI32, duo));
+      return most ? Max(low, high) : Min(low, high);
+    };
+    const Ints smallest = lanes(lowest, false);
+    // From a scale's exponent to that of the doubled element's unit.
+    const Ints quanta = smallest + Set(kI32, E4m3 ? -4 : -1);
+    SetMultipliers(smallest, quanta, squares, panel);
+    panel.lowest_quantum = GetLane(MinOfLanes(kI32, quanta));
+    panel.highest_exponent = GetLane(MaxOfLanes(kI32, lanes(highest, true)));
+    panel.largest_norm =
+        std::sqrt(GetLane(MaxOfLanes(kDouble, Max(norm_squared[0], norm_squared[1])))) * 1.001;
 
     int32_t* quantum = quantum_.data() + first_row;
-    StoreU(Min(LoadU(kI32, quantum), lowest), kI32, quantum);
-    const Ints nan_bits = VecFromMask(kI32, any_nan == Set(kI32, E4m3 ? 0x7F : 0xFF));
-    norm_squared = Or(norm_squared, BitCast(kFloat, nan_bits));
+    StoreU(Min(LoadU(kI32, quantum), quanta), kI32, quantum);
+    const Floats nans = BitCast(kFloat, lanes(VecFromMask(kI16, highest_code == all_ones), false));
     for (int half = 0; half < 2; ++half) {
       double* total = norm_squared_.data() + first_row + half * kLanes / 2;
-      StoreU(LoadU(kDouble, total) + Widen(norm_squared, half), kDouble, total);
+      StoreU(LoadU(kDouble, total) + norm_squared[half] + Widen(nans, half), kDouble, total);
+    }
+  }
+
+  // Shifts the significands that Convert left in the multipliers, and marks the wide steps.
+  HWY_INLINE void SetMultipliers(Ints smallest, Ints quanta, const Ints (*squares)[kDuos],
+                                 Fp4Panel& panel) const {
+    // The last power is too large for a narrow step, like any that it stands for.
+    HWY_ALIGN static constexpr uint8_t kPowers[16] = {1, 2, 4, 8, 16, 32, 64, 128, 255};
+    const Ints usable = IfThenElseZero(smallest < Set(kI32, kNoQuantum), quanta);
+    const bool extreme = !AllFalse(kI32, Abs(usable) > Set(kI32, kLargestQuantum));
+    panel.wide_steps = extreme ? ~0U : 0;
+    if (extreme) return;
+    Store(BitCast(kFloat, hn::ShiftLeft<23>(usable + Set(kI32, 127))), kFloat, panel.quanta);
+    const Shorts base = BitCast(kI16, JoinHalves(smallest, smallest));
+    for (int s = 0; s < steps(); ++s) {
+      const Fp4Details& details = panel.details[s];
+      Shorts largest = Zero(kI16);
+      Ints norm_squared = Zero(kI32);
+#pragma GCC unroll 2
+      for (int d = 0; d < kDuos; ++d) {
+        const auto load = [&](const int32_t(*duos)[kLanes])
+                              HWY_ATTR { return BitCast(kI16, Load(kI32, duos[d])); };
+        // A group of zeros may get any multiplier, but must not spoil the rest of its block.
+        const Shorts shift = Min(Max(load(details.exponents) - base, Zero(kI16)), Set(kI16, 8));
+        const Shorts power =
+            And(BitCast(kI16, TableLookupBytes(LoadDup128(kU8, kPowers), BitCast(kU8, shift))),
+                Set(kI16, 0xFF));
+        const Shorts multiplier = load(panel.steps[s].multipliers) * power;
+        Store(BitCast(kI32, multiplier), kI32, panel.steps[s].multipliers[d]);
+        const Shorts live = IfThenZeroElse(load(details.nonzero) == Zero(kI16), multiplier);
+        largest = Max(largest, live);
+        norm_squared = norm_squared + DotPairs(squares[s][d], BitCast(kI32, live * live));
+      }
+      // By the Cauchy-Schwarz inequality, no step sum then exceeds 2^24.
+      const bool narrow = AllFalse(kI16, largest > Set(kI16, kLargestMultiplier)) &&
+                          AllFalse(kI32, norm_squared > Set(kI32, 1 << 24));
+      panel.wide_steps |= (narrow ? 0U : 1U) << s;
     }
   }
 
   BlockFormat format_;
+  Role role_;
   Fp4Stager stager_;
   std::vector<double> norm_squared_;
   std::vector<int32_t> quantum_;

@@ -16,6 +16,8 @@
 #define FPEMU_HAS_SIMD (HWY_TARGET != HWY_SCALAR)
 #undef FPEMU_X86
 #define FPEMU_X86 (HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4)
+#undef FPEMU_VNNI
+#define FPEMU_VNNI (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL)
 
 #if FPEMU_HAS_SIMD
 HWY_BEFORE_NAMESPACE();
@@ -28,9 +30,11 @@ inline constexpr hn::ScalableTag<uint32_t> kU32;
 inline constexpr hn::ScalableTag<int16_t> kI16;
 inline constexpr hn::ScalableTag<int64_t> kI64;
 inline constexpr hn::ScalableTag<uint8_t> kU8;
+inline constexpr hn::ScalableTag<int8_t> kI8;
 inline constexpr hn::ScalableTag<float> kFloat;
 inline constexpr hn::ScalableTag<double> kDouble;
 using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
+using Shorts = hn::Vec<hn::ScalableTag<int16_t>>;
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Doubles = hn::Vec<hn::ScalableTag<double>>;
 
@@ -38,40 +42,59 @@ using Doubles = hn::Vec<hn::ScalableTag<double>>;
 // many rows of an operand as a vector has 32-bit lanes.
 inline constexpr int kLanes = HWY_LANES(int32_t);
 
-// sum + a.low * b.low + a.high * b.high, for the two 16-bit halves of each lane.
-HWY_INLINE Ints DotPairs(Ints sum, Ints a, Ints b) {
-#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3_DL
-  // Highway 1.0.3 checks for this instruction, but does not let the compiler use it.
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-  return sum;
-#elif FPEMU_X86
-  Ints unused = Zero(kI32);
-  return ReorderWidenMulAccumulate(kI32, BitCast(kI16, a), BitCast(kI16, b), sum, unused);
+// The two 16-bit halves of each lane, with their signs.
+HWY_INLINE Ints LowHalves(Ints v) { return hn::ShiftRight<16>(hn::ShiftLeft<16>(v)); }
+HWY_INLINE Ints HighHalves(Ints v) { return hn::ShiftRight<16>(v); }
+
+// The low halves of two vectors, side by side in each lane.
+HWY_INLINE Ints JoinHalves(Ints low, Ints high) {
+#if FPEMU_VNNI
+  const __m512i up = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
+  return Ints{_mm512_mask_shuffle_epi8(low.raw, 0xCCCCCCCCCCCCCCCC, high.raw, up)};
 #else
-  const auto low = [](Ints v) { return hn::ShiftRight<16>(hn::ShiftLeft<16>(v)); };
-  return sum + low(a) * low(b) + hn::ShiftRight<16>(a) * hn::ShiftRight<16>(b);
+  return Or(And(low, Set(kI32, 0xFFFF)), hn::ShiftLeft<16>(high));
+#endif
+}
+
+// a.low * b.low + a.high * b.high, for the two 16-bit halves of each lane.
+HWY_INLINE Ints DotPairs(Ints a, Ints b) {
+#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3
+  return Ints{_mm512_madd_epi16(a.raw, b.raw)};
+#elif FPEMU_X86 && HWY_TARGET == HWY_AVX2
+  return Ints{_mm256_madd_epi16(a.raw, b.raw)};
+#elif FPEMU_X86
+  return Ints{_mm_madd_epi16(a.raw, b.raw)};
+#else
+  return LowHalves(a) * LowHalves(b) + HighHalves(a) * HighHalves(b);
+#endif
+}
+
+// In each 16-bit half, the two products of a's unsigned and b's signed bytes, whose sum must fit.
+HWY_INLINE Shorts DotBytePairs(Ints a, Ints b) {
+#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3
+  return Shorts{_mm512_maddubs_epi16(a.raw, b.raw)};
+#elif FPEMU_X86 && HWY_TARGET == HWY_AVX2
+  return Shorts{_mm256_maddubs_epi16(a.raw, b.raw)};
+#elif FPEMU_X86
+  return Shorts{_mm_maddubs_epi16(a.raw, b.raw)};
+#else
+  const auto x = BitCast(kI16, a);
+  const auto y = BitCast(kI16, b);
+  const auto low = Set(kI16, 0xFF);
+  return And(x, low) * hn::ShiftRight<8>(hn::ShiftLeft<8>(y)) +
+         And(hn::ShiftRight<8>(x), low) * hn::ShiftRight<8>(y);
 #endif
 }
 
 // sum + the four products of a's unsigned and b's signed bytes in each lane. No two neighbouring
 // products may add up to more than 16 bits.
 HWY_INLINE Ints DotQuads(Ints sum, Ints a, Ints b) {
-#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3_DL
+#if FPEMU_VNNI
+  // Highway 1.0.3 checks for this instruction, but does not let the compiler use it.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   return sum;
 #else
-#if FPEMU_X86 && HWY_TARGET == HWY_AVX3
-  const Ints pairs{_mm512_maddubs_epi16(a.raw, b.raw)};
-#elif FPEMU_X86 && HWY_TARGET == HWY_AVX2
-  const Ints pairs{_mm256_maddubs_epi16(a.raw, b.raw)};
-#else
-  const auto x = BitCast(kI16, a);
-  const auto y = BitCast(kI16, b);
-  const auto low = Set(kI16, 0xFF);
-  const Ints pairs = BitCast(kI32, And(x, low) * hn::ShiftRight<8>(hn::ShiftLeft<8>(y)) +
-                                       And(hn::ShiftRight<8>(x), low) * hn::ShiftRight<8>(y));
-#endif
-  return DotPairs(sum, pairs, Set(kI32, 0x00010001));
+  return sum + DotPairs(BitCast(kI32, DotBytePairs(a, b)), Set(kI32, 0x00010001));
 #endif
 }
 

@@ -1,0 +1,234 @@
+// The steps of one chunk of FP4 on one tile of outputs.
+#if defined(FPEMU_CPU_FP4_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FPEMU_CPU_FP4_TILE_INL_H
+#undef FPEMU_CPU_FP4_TILE_INL_H
+#else
+#define FPEMU_CPU_FP4_TILE_INL_H
+#endif
+
+#include <limits>
+
+#include "cpu/fp4_pack-inl.h"
+
+#if FPEMU_HAS_SIMD
+HWY_BEFORE_NAMESPACE();
+namespace fpemu::cpu::HWY_NAMESPACE {
+
+inline constexpr int kTileRows = 4;
+inline constexpr int kTilePanels = 2;
+inline constexpr int kTileColumns = kTilePanels * kLanes;
+inline constexpr int kVectors = kTileRows * kTilePanels;
+
+// Some rows of a panel of A against two panels of B. Vector v is row v / 2 against panel v % 2.
+//
+// `Duos` is 1 where both sides have blocks of 32, so that a step's duos can be added up before they
+// are scaled.
+template <int Duos>
+class Fp4Tile {
+ public:
+  Fp4Tile(const Fp4Panel& a, int first_lane, const Fp4Panel* b, int steps, int64_t stride)
+      : a_(a), b_(b), first_lane_(first_lane), steps_(steps), stride_(stride) {}
+
+  // C = RZ32(C + the step's exact sum), for each step. The thread must round toward zero.
+  HWY_NOINLINE void CutSteps(float* HWY_RESTRICT sums) const {
+    const unsigned wide = wide_steps();
+    Floats quanta[kVectors];
+    if (wide != ~0U) Quanta(quanta);
+    for (int s = 0; s < steps_; ++s) {
+      if ((wide >> s & 1) != 0) {
+        WideStep(s, [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
+          const Floats c = Load(kFloat, sums + Offset(v));
+          Store(Narrow(Widen(c, 0) + lower, Widen(c, 1) + upper), kFloat, sums + Offset(v));
+        });
+        continue;
+      }
+      Ints step[kVectors];
+#pragma GCC unroll 8
+      for (Ints& lanes : step) lanes = Zero(kI32);
+      AddNarrowStep(s, step);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        // The product is exact, so it does not matter whether this is fused.
+        Store(MulAdd(ConvertTo(kFloat, step[v]), quanta[v], Load(kFloat, sums + Offset(v))), kFloat,
+              sums + Offset(v));
+      }
+    }
+  }
+
+  // Adds every step's sum. A product takes part in at most kGroups additions for each step.
+  HWY_NOINLINE void AddSteps(double* HWY_RESTRICT totals) const {
+    const auto add = [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
+      double* total = totals + Offset(v);
+      Store(Load(kDouble, total) + lower, kDouble, total);
+      Store(Load(kDouble, total + kLanes / 2) + upper, kDouble, total + kLanes / 2);
+    };
+    const unsigned wide = wide_steps();
+    for (int s = 0; s < steps_; ++s) {
+      if ((wide >> s & 1) != 0) WideStep(s, add);
+    }
+    if (wide == ~0U) return;
+    Ints sums[kVectors];
+#pragma GCC unroll 8
+    for (Ints& lanes : sums) lanes = Zero(kI32);
+    for (int s = 0; s < steps_; ++s) {
+      if ((wide >> s & 1) == 0) AddNarrowStep(s, sums);
+    }
+    Floats quanta[kVectors];
+    Quanta(quanta);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      add(v, Widen(sums[v], 0) * Widen(quanta[v], 0), Widen(sums[v], 1) * Widen(quanta[v], 1));
+    }
+  }
+
+  // Algorithm G in full. Doubles hold every intermediate exactly.
+  HWY_NOINLINE void AlignSteps(const Datapath& unit, float* HWY_RESTRICT sums) const {
+    Doubles totals[kVectors][2];
+    for (int i = 0; i < 2 * kVectors; ++i)
+      totals[i / 2][i % 2] = Widen(Load(kFloat, sums + Offset(i / 2)), i % 2);
+    for (int s = 0; s < steps_; ++s) {
+      Ints duos[kDuos][kVectors];
+      for (int d = 0; d < kDuos; ++d) DuoSums<1>(s, d, duos[d]);
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints lead = Lead(unit, s, v);
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; ++half) {
+          const Doubles c = totals[v][half];
+          const Doubles c_lead =
+              IfThenZeroElse(c == Zero(kDouble), Max(Binade(c), Set(kDouble, 0x1p-126)));
+          const Doubles to_grid = Inverse(Max(PowersOfTwo(lead, half), c_lead), unit.grid_bits);
+          Doubles sum = Trunc(c * to_grid);
+#pragma GCC unroll 4
+          for (int g = 0; g < kGroups; ++g)
+            sum = sum + Trunc(Term(duos[g % kDuos][v], s, g, v, half) * to_grid);
+          const Doubles result = CutToF32(sum * Inverse(to_grid, 0));
+          totals[v][half] = IfThenElse(Abs(c) < Set(kDouble, 0x1p128), result, c);
+        }
+      }
+    }
+    for (int v = 0; v < kVectors; ++v)
+      Store(Narrow(totals[v][0], totals[v][1]), kFloat, sums + Offset(v));
+  }
+
+ private:
+  int64_t Offset(int v) const { return v / 2 * stride_ + v % 2 * kLanes; }
+  unsigned wide_steps() const { return a_.wide_steps | b_[0].wide_steps | b_[1].wide_steps; }
+
+  // ConvertSum for an f32 accumulator.
+  static HWY_INLINE Doubles CutToF32(Doubles sum) {
+    const Doubles subnormal =
+        Trunc(sum * Set(kDouble, 0x1p149)) * Set(kDouble, 0x1p-149) + Zero(kDouble);
+    const Doubles infinite = CopySign(Set(kDouble, std::numeric_limits<double>::infinity()), sum);
+    return IfThenElse(
+        Abs(sum) < Set(kDouble, 0x1p-126), subnormal,
+        IfThenElse(Abs(sum) < Set(kDouble, 0x1p128), And(sum, FractionMask(23)), infinite));
+  }
+
+  HWY_INLINE void Quanta(Floats* quanta) const {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v)
+      quanta[v] = Set(kFloat, a_.quanta[first_lane_ + v / 2]) * Load(kFloat, b_[v % 2].quanta);
+  }
+
+  // The sums of products of `Count` duos together.
+  template <int Count>
+  HWY_INLINE void DuoSums(int s, int duo, Ints* results) const {
+    DuoSum sums[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      const auto* offsets = b_[v % 2].steps[s].offsets;
+      Shorts start = BitCast(kI16, Load(kI32, offsets[duo]));
+      if (Count == 2) start = start + BitCast(kI16, Load(kI32, offsets[1]));
+      sums[v].Start(BitCast(kI32, start));
+    }
+    const int32_t* a = a_.steps[s].words[duo * kDuoWords] + first_lane_;
+    const int32_t* b0 = b_[0].steps[s].words[duo * kDuoWords];
+    const int32_t* b1 = b_[1].steps[s].words[duo * kDuoWords];
+    const auto add = [&](int i, bool odd) HWY_ATTR {
+      const Ints left = Load(kI32, b0 + i * kLanes);
+      const Ints right = Load(kI32, b1 + i * kLanes);
+#pragma GCC unroll 4
+      for (int r = 0; r < kTileRows; ++r) {
+        const Ints word = Set(kI32, a[i * kLanes + r]);
+        sums[2 * r].Add(odd, word, left);
+        sums[2 * r + 1].Add(odd, word, right);
+      }
+    };
+#pragma GCC unroll 8
+    for (int i = 0; i < Count * kDuoWords; i += 2) {
+      add(i, false);
+      add(i + 1, true);
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) results[v] = sums[v].Result();
+  }
+
+  // Adds the step's sums, in quanta.
+  HWY_INLINE void AddNarrowStep(int s, Ints* sums) const {
+#pragma GCC unroll 2
+    for (int d = 0; d < Duos; ++d) {
+      Ints duos[kVectors];
+      DuoSums<kDuos / Duos>(s, d, duos);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const Shorts multipliers =
+            BitCast(kI16, Set(kI32, a_.steps[s].multipliers[d][first_lane_ + v / 2])) *
+            BitCast(kI16, Load(kI32, b_[v % 2].steps[s].multipliers[d]));
+        sums[v] = sums[v] + DotPairs(duos[v], BitCast(kI32, multipliers));
+      }
+    }
+  }
+
+  // The scaled sum of group g, from the duo that holds it.
+  HWY_INLINE Doubles Term(Ints duo, int s, int g, int v, int half) const {
+    return Widen(g < kDuos ? LowHalves(duo) : HighHalves(duo), half) *
+           Load(kDouble, b_[v % 2].details[s].units[g] + half * kLanes / 2) *
+           Set(kDouble, a_.details[s].units[g][first_lane_ + v / 2]);
+  }
+
+  // Calls use(v, lower, upper) with the two halves of each vector's step sum.
+  template <typename Use>
+  HWY_INLINE void WideStep(int s, const Use& use) const {
+    Ints duos[Duos][kVectors];
+#pragma GCC unroll 2
+    for (int d = 0; d < Duos; ++d) DuoSums<kDuos / Duos>(s, d, duos[d]);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      const auto sum = [&](int half) HWY_ATTR {
+        const auto both = [&](int d) HWY_ATTR {
+          return Term(duos[d][v], s, d, v, half) + Term(duos[d][v], s, d + kDuos, v, half);
+        };
+        return Duos == 1 ? both(0) : both(0) + both(Duos - 1);
+      };
+      use(v, sum(0), sum(1));
+    }
+  }
+
+  // The largest nominal exponent of a group that has a non-zero product.
+  HWY_INLINE Ints Lead(const Datapath& unit, int s, int v) const {
+    const Fp4Details& a = a_.details[s];
+    const Fp4Details& b = b_[v % 2].details[s];
+    const int lane = first_lane_ + v / 2;
+    Shorts lead = Set(kI16, static_cast<int16_t>(unit.min_exponent));
+#pragma GCC unroll 2
+    for (int d = 0; d < kDuos; ++d) {
+      const Ints products = And(Set(kI32, a.nonzero[d][lane]), Load(kI32, b.nonzero[d]));
+      const Shorts nominal = BitCast(kI16, Set(kI32, a.exponents[d][lane])) +
+                             BitCast(kI16, Load(kI32, b.exponents[d]));
+      lead = IfThenElse(BitCast(kI16, products) == Zero(kI16), lead, Max(lead, nominal));
+    }
+    return Max(LowHalves(BitCast(kI32, lead)), HighHalves(BitCast(kI32, lead)));
+  }
+
+  const Fp4Panel& a_;
+  const Fp4Panel* b_;
+  int first_lane_;
+  int steps_;
+  int64_t stride_;
+};
+
+}  // namespace fpemu::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif  // FPEMU_HAS_SIMD
+
+#endif  // the guard
