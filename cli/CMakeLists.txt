@@ -3,6 +3,8 @@ add_executable(fpemu ${sources})
 target_link_libraries(fpemu PRIVATE fpemu::gpu fpemu::verify CLI11::CLI11)
 target_compile_definitions(fpemu PRIVATE FPEMU_VERSION="${PROJECT_VERSION}")
 fpemu_options(fpemu)
+set_target_properties(fpemu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS fpemu)
 
 fpemu_tests(cli fpemu::emu nlohmann_json::nlohmann_json)
 if(FPEMU_TESTS)

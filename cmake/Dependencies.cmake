@@ -1,10 +1,12 @@
-# Installed packages come first; a missing one is built from a pinned release.
+# Installed packages come first; a missing one is built from a pinned release, or from the folder
+# that FETCHCONTENT_SOURCE_DIR_<PACKAGE> names.
 include(FetchContent)
 
 # Makes `target` available. Further arguments are NAME=VALUE options for a build from source.
 macro(fpemu_dependency package target repository tag)
   find_package(${package} QUIET)
   if(NOT TARGET ${target})
+    message(STATUS "${package} is not installed, so it is built from source")
     set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
     foreach(option ${ARGN})
       string(REPLACE "=" ";" option ${option})
@@ -25,15 +27,21 @@ fpemu_dependency(fmt fmt::fmt https://github.com/fmtlib/fmt 10.2.1 FMT_INSTALL=O
 fpemu_dependency(nlohmann_json nlohmann_json::nlohmann_json https://github.com/nlohmann/json v3.11.3)
 fpemu_dependency(ZLIB ZLIB::ZLIB https://github.com/madler/zlib v1.3.1 ZLIB_BUILD_EXAMPLES=OFF)
 if(NOT TARGET ZLIB::ZLIB)
-  add_library(ZLIB::ZLIB ALIAS zlibstatic)
+  # Its own build exports no target, and before 1.3 names no folder of headers.
+  add_library(ZLIB::ZLIB INTERFACE IMPORTED)
+  target_link_libraries(ZLIB::ZLIB INTERFACE zlibstatic)
+  target_include_directories(ZLIB::ZLIB INTERFACE ${zlib_SOURCE_DIR} ${zlib_BINARY_DIR})
 endif()
-fpemu_dependency(Eigen3 Eigen3::Eigen https://gitlab.com/libeigen/eigen 3.4.0
-                 BUILD_TESTING=OFF EIGEN_BUILD_DOC=OFF)
-fpemu_dependency(CLI11 CLI11::CLI11 https://github.com/CLIUtils/CLI11 v2.4.2)
+if(NOT FPEMU_FORMATS_ONLY)
+  fpemu_dependency(Eigen3 Eigen3::Eigen https://gitlab.com/libeigen/eigen 3.4.0
+                   BUILD_TESTING=OFF EIGEN_BUILD_DOC=OFF)
+  fpemu_dependency(CLI11 CLI11::CLI11 https://github.com/CLIUtils/CLI11 v2.4.2)
+endif()
 if(FPEMU_TESTS)
-  fpemu_dependency(doctest doctest::doctest https://github.com/doctest/doctest v2.4.11)
+  fpemu_dependency(doctest doctest::doctest https://github.com/doctest/doctest v2.4.11
+                   DOCTEST_NO_INSTALL=ON)
 endif()
 if(FPEMU_BENCHMARKS)
   fpemu_dependency(benchmark benchmark::benchmark https://github.com/google/benchmark v1.8.5
-                   BENCHMARK_ENABLE_TESTING=OFF)
+                   BENCHMARK_ENABLE_TESTING=OFF BENCHMARK_ENABLE_INSTALL=OFF)
 endif()

@@ -16,6 +16,23 @@ function(fpemu_library name)
   target_include_directories(fpemu_${name} PRIVATE src
                              PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
   fpemu_options(fpemu_${name})
+
+  set_target_properties(fpemu_${name} PROPERTIES EXPORT_NAME ${name})
+  set(export fpemu_cpu)
+  if(name STREQUAL "gpu")
+    set(export fpemu_gpu)
+  endif()
+  install(TARGETS fpemu_${name} EXPORT ${export} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(DIRECTORY include/ TYPE INCLUDE)
+endfunction()
+
+# Every user of Highway is built for the same targets.
+function(fpemu_use_highway target)
+  list(TRANSFORM FPEMU_SIMD_TARGETS PREPEND HWY_ OUTPUT_VARIABLE wanted)
+  list(APPEND wanted HWY_EMU128 HWY_SCALAR)
+  list(JOIN wanted | wanted)
+  target_link_libraries(${target} PRIVATE hwy::hwy)
+  target_compile_definitions(${target} PRIVATE HWY_WANT_AVX3_DL "HWY_DISABLED_TARGETS=(~(${wanted}))")
 endfunction()
 
 # The program <name>_test, from tests/ of the current folder. Each test case is one CTest test.
@@ -45,5 +62,6 @@ function(fpemu_benchmarks name)
   file(GLOB sources CONFIGURE_DEPENDS bench/*.cc)
   add_executable(${name}_bench ${sources})
   target_link_libraries(${name}_bench PRIVATE benchmark::benchmark ${ARGN})
+  target_include_directories(${name}_bench PRIVATE ${PROJECT_SOURCE_DIR}/testing)
   fpemu_options(${name}_bench)
 endfunction()

@@ -1,9 +1,12 @@
 fpemu_library(formats)
 target_link_libraries(fpemu_formats PUBLIC fmt::fmt
-                      PRIVATE hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ZLIB::ZLIB)
+                      PRIVATE OpenMP::OpenMP_CXX ZLIB::ZLIB
+                      $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+fpemu_use_highway(fpemu_formats)
 
-fpemu_tests(formats fpemu::formats hwy::hwy OpenMP::OpenMP_CXX)
+fpemu_tests(formats fpemu::formats OpenMP::OpenMP_CXX)
 if(FPEMU_TESTS)
+  fpemu_use_highway(formats_test)
   # One test compares with the host conversions in these headers.
   find_package(CUDAToolkit QUIET)
   if(CUDAToolkit_FOUND)

@@ -5,7 +5,5 @@ fpemu_tests(gpu fpemu::gpu)
 
 # Each back end adds its sources to fpemu_gpu and a row to the table in src/device.cc.
 foreach(folder cuda vulkan interop)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()

@@ -23,7 +23,7 @@ else()
   set(origin $ORIGIN)
 endif()
 set_target_properties(_core PROPERTIES INSTALL_RPATH ${origin}/lib)
-set_target_properties(fpemu PROPERTIES INSTALL_RPATH ${origin}/../lib)
+set_target_properties(fpemu PROPERTIES INSTALL_RPATH ${origin}/../lib INSTALL_RPATH_USE_LINK_PATH OFF)
 install(TARGETS _core fpemu RUNTIME_DEPENDENCY_SET needed
         LIBRARY DESTINATION fpemu COMPONENT python
         RUNTIME DESTINATION fpemu/bin COMPONENT python)

@@ -1,11 +1,17 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <new>
 
 #include "command.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/simd_targets.h"
+#include "fpemu/gpu/device.h"
 
 namespace fpemu::cli {
 namespace {
@@ -43,11 +49,19 @@ CLI::Option* Declare(CLI::App& app, const Option& option) {
   return added;
 }
 
+std::string Version() {
+  return fmt::format("fpemu {}\nSIMD targets: {} (using {})\nback ends: {}", FPEMU_VERSION,
+                     fmt::join(SimdTargets(), ", "), SimdTargetInUse(),
+                     fmt::join(BuiltBackends(), ", "));
+}
+
 int Run(int argc, char** argv) {
+  const char* simd = std::getenv("FPEMU_SIMD");
+  if (simd != nullptr && *simd != '\0') LimitSimdTarget(simd);
   CLI::App app(
       "Computes the exact bits that a GPU's matrix unit gives, and checks kernels by them.",
       "fpemu");
-  app.set_version_flag("--version", "fpemu " FPEMU_VERSION);
+  app.set_version_flag("--version", Version);
   app.require_subcommand(0, 1);
   const std::vector<Command> commands = AllCommands();
   std::map<std::string, std::map<std::string, CLI::Option*>> declared;

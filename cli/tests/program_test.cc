@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "fpemu/formats/files.h"
+#include "fpemu/formats/simd_targets.h"
 #include "testing.h"
 
 namespace fpemu {
@@ -43,6 +44,25 @@ class Shell {
 
   testing::ScratchFolder folder;
 };
+
+TEST_CASE("the version names the SIMD targets and back ends, and FPEMU_SIMD limits the targets") {
+  const Shell run;
+  const std::vector<std::string> targets = SimdTargets();
+  const std::string version = run("--version").out;
+  CHECK(version.starts_with("fpemu 0."));
+  CHECK_CONTAINS(version, "SIMD targets: " + targets.front());
+  CHECK_CONTAINS(version, targets.back() + " (using " + SimdTargetInUse() + ")\nback ends: cpu");
+  for (const char* api : {"cuda", "vulkan"}) {
+    const bool built =
+        run("list devices").out.find(std::string("built without ") + api) == std::string::npos;
+    CHECK((version.find(api) != std::string::npos) == built);
+  }
+  setenv("FPEMU_SIMD", targets.back().c_str(), 1);
+  CHECK_CONTAINS(run("--version").out, "(using " + targets.back() + ")");
+  setenv("FPEMU_SIMD", "mmx", 1);
+  CHECK_CONTAINS(run.Refusal("--version"), "SIMD target");
+  unsetenv("FPEMU_SIMD");
+}
 
 TEST_CASE("generate emulate and verify work together") {
   const Shell run;

@@ -3,76 +3,28 @@
 #include <benchmark/benchmark.h>
 #include <cblas.h>
 #include <fmt/core.h>
-#include <hwy/targets.h>
+#include <omp.h>
+#include <unistd.h>
 
-#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <thread>
 
+#include "blas.h"
 #include "fpemu/emu/engine.h"
 #include "fpemu/emu/generate.h"
 #include "fpemu/emu/parallel.h"
-#include "fpemu/emu/row_reader.h"
+#include "fpemu/formats/files.h"
+#include "fpemu/formats/simd_targets.h"
+#include "timing.h"
 
 namespace fpemu {
 namespace {
 
-double BestSeconds(const std::function<void()>& work) {
-  using Clock = std::chrono::steady_clock;
+double Seconds(const std::function<void()>& work) {
   // The other library's threads spin for a while after their last job.
-  std::this_thread::sleep_for(std::chrono::milliseconds(60));
-  double best = 1e9;
-  double total = 0;
-  for (int run = 0; run < 3 || (total < 0.3 && run < 30); ++run) {
-    const Clock::time_point start = Clock::now();
-    work();
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    best = std::min(best, seconds);
-    total += seconds;
-  }
-  return best;
-}
-
-template <typename T>
-std::vector<T> Widened(const Problem& problem, const Operand& operand, int64_t rows) {
-  const RowReader reader(operand, {operand.format}, problem.k);
-  const int fraction_bits = reader.reading().fraction_bits();
-  std::vector<T> values(problem.batch * rows * problem.k);
-  ParallelFor(problem.batch * rows, [&](int64_t r, int /*thread*/) {
-    std::ranges::transform(
-        reader.Read(r / rows, r % rows), values.begin() + r * problem.k,
-        [&](const Unpacked& x) { return static_cast<T>(ValueOf(x, fraction_bits)); });
-  });
-  return values;
-}
-
-template <typename T>
-double BlasSeconds(const Problem& problem) {
-  const auto m = static_cast<int>(problem.m);
-  const auto n = static_cast<int>(problem.n);
-  const auto k = static_cast<int>(problem.k);
-  const std::vector<T> a = Widened<T>(problem, problem.a, m);
-  std::vector<std::vector<T>> bs;
-  for (const Branch& branch : problem.branches) bs.push_back(Widened<T>(problem, branch.b, n));
-  std::vector<T> out(problem.m * n);
-  return BestSeconds([&] {
-    for (int64_t l = 0; l < problem.batch; ++l) {
-      for (const std::vector<T>& b : bs) {
-        const T* x = a.data() + l * m * k;
-        const T* y = b.data() + l * n * k;
-        if constexpr (std::is_same_v<T, double>) {
-          cblas_dgemm(CblasRowMajor, CblasNoTrans, CblasTrans, m, n, k, 1, x, k, y, k, 0,
-                      out.data(), n);
-        } else if (n == 1) {
-          cblas_sgemv(CblasRowMajor, CblasNoTrans, m, k, 1, x, k, y, 1, 0, out.data(), 1);
-        } else {
-          cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, m, n, k, 1, x, k, y, k, 0,
-                      out.data(), n);
-        }
-      }
-    }
-  });
+  std::this_thread::sleep_for(std::chrono::milliseconds(150));
+  return BestSeconds(work);
 }
 
 // Compares 64 outputs from all over the result with the scalar reference.
@@ -87,23 +39,72 @@ bool AgreesWithReference(const Problem& problem, const Arithmetic& arithmetic, c
   return true;
 }
 
+double EmulationSeconds(benchmark::State& state, const Case& input, const std::string& unit) {
+  const Arithmetic arithmetic = ArithmeticOf({{}, Settings().Set("unit", unit)});
+  Tensor out;
+  const double seconds =
+      Seconds([&] { out = Emulate(Resolve(input), arithmetic, *MakeCpuEngine()); });
+  if (!AgreesWithReference(Resolve(input), arithmetic, out)) state.SkipWithError("wrong bits");
+  return seconds;
+}
+
+// `fpemu emulate` from a file to a file.
+double ProcessSeconds(benchmark::State& state, const Case& input, const std::string& unit) {
+  namespace fs = std::filesystem;
+  const std::string stem = fs::temp_directory_path() / fmt::format("fpemu_bench_{}_", getpid());
+  WriteTensors(stem + "in", {input.tensors, input.settings.values()});
+  const std::string command = fmt::format(
+      "'{0}' emulate '{1}in' --unit {2} -o '{1}out' >/dev/null",
+      (fs::read_symlink("/proc/self/exe").parent_path() / "fpemu").string(), stem, unit);
+  bool failed = false;
+  const double seconds = Seconds([&] { failed |= std::system(command.c_str()) != 0; });
+  if (failed ||
+      !AgreesWithReference(Resolve(input), ArithmeticOf({{}, Settings().Set("unit", unit)}),
+                           ReadTensors(stem + "out").tensors.at("out"))) {
+    state.SkipWithError("the program failed, or gave wrong bits");
+  }
+  fs::remove(stem + "in");
+  fs::remove(stem + "out");
+  return seconds;
+}
+
+void UseThreads(int threads) {
+  omp_set_num_threads(threads);
+  openblas_set_num_threads(threads);
+}
+
+// The counters are the speeds on all threads relative to those on one.
+void MeasureScaling(benchmark::State& state, const GenerateOptions& options,
+                    const std::vector<std::string>& units) {
+  const Case input = Generate(options);
+  const std::function<void()> peer = BlasProducts(Resolve(input), false);
+  const int threads = ThreadCount();
+  const auto speed_up = [&](const std::function<double()>& seconds) {
+    UseThreads(1);
+    const double alone = seconds();
+    UseThreads(threads);
+    return alone / seconds();
+  };
+  for ([[maybe_unused]] auto iteration : state) {
+    state.counters["SGEMM"] = speed_up([&] { return Seconds(peer); });
+    state.SetIterationTime(Seconds(peer));
+    for (const std::string& unit : units)
+      state.counters[unit] = speed_up([&] { return EmulationSeconds(state, input, unit); });
+  }
+  state.SetLabel("x the speed on one thread");
+}
+
 // One set of inputs on several units. The counters are speeds relative to the peer.
+template <auto OurSeconds>
 void Measure(benchmark::State& state, const GenerateOptions& options,
              const std::vector<std::string>& units) {
-  Case input = Generate(options);
+  const Case input = Generate(options);
   const bool doubles = options.profile == "outliers";
-  const double peer =
-      doubles ? BlasSeconds<double>(Resolve(input)) : BlasSeconds<float>(Resolve(input));
+  const double peer = Seconds(BlasProducts(Resolve(input), doubles));
   for ([[maybe_unused]] auto iteration : state) {
     state.SetIterationTime(peer);
-    for (const std::string& unit : units) {
-      const Arithmetic arithmetic = ArithmeticOf({{}, Settings({{"unit", unit}})});
-      Tensor out;
-      const double seconds =
-          BestSeconds([&] { out = Emulate(Resolve(input), arithmetic, *MakeCpuEngine()); });
-      if (!AgreesWithReference(Resolve(input), arithmetic, out)) state.SkipWithError("wrong bits");
-      state.counters[unit] = peer / seconds;
-    }
+    for (const std::string& unit : units)
+      state.counters[unit] = peer / OurSeconds(state, input, unit);
   }
   state.SetLabel(fmt::format("x the speed of {}", doubles          ? "DGEMM"
                                                   : options.n == 1 ? "SGEMV"
@@ -111,7 +112,8 @@ void Measure(benchmark::State& state, const GenerateOptions& options,
 }
 
 void Register(const std::string& work, const std::vector<Shape>& shapes, const Metadata& settings,
-              const std::vector<std::string>& profiles, const std::vector<std::string>& units) {
+              const std::vector<std::string>& profiles, const std::vector<std::string>& units,
+              decltype(&MeasureScaling) measure = Measure<EmulationSeconds>) {
   for (const std::string& profile : profiles) {
     for (const Shape& shape : shapes) {
       const GenerateOptions options = {
@@ -119,7 +121,7 @@ void Register(const std::string& work, const std::vector<Shape>& shapes, const M
           work.ends_with("dual"),          Settings(settings)};
       const std::string name = fmt::format("{}/{}/{}x{}x{}x{}", work, profile, options.batch,
                                            options.m, options.n, options.k);
-      benchmark::RegisterBenchmark(name.c_str(), Measure, options, units)
+      benchmark::RegisterBenchmark(name.c_str(), measure, options, units)
           ->Iterations(1)
           ->UseManualTime()
           ->Unit(benchmark::kMillisecond);
@@ -141,6 +143,12 @@ void RegisterAll() {
                                 {"a_recipe", "mx_aiter_even"},
                                 {"b_layout", "aiter_data_16x16"},
                                 {"sfb_layout", "aiter_scale"}};
+  const std::vector<Shape> large = {{1024, 4096, 7168}};
+  Register("process_nvfp4", large, {}, {"gaussian"}, fp4_units, Measure<ProcessSeconds>);
+  Register("process_mxfp4", large, {{"a_format", "mxfp4"}}, {"gaussian"}, fp4_units,
+           Measure<ProcessSeconds>);
+  Register("scaling_nvfp4", large, {}, {"gaussian"}, fp4_units, MeasureScaling);
+  Register("scaling_f16", large, {{"a_format", "f16"}}, {"gaussian"}, {"hopper"}, MeasureScaling);
   Register("nvfp4_gemm", gemm, nvfp4, all, fp4_units);
   Register("nvfp4_dual", dual, nvfp4, all, fp4_units);
   Register("mxfp4_gemm", gemm, mxfp4, {"gaussian", "outliers"}, fp4_units);
@@ -149,10 +157,10 @@ void RegisterAll() {
            fp4_units);
   Register("nvfp4_gemv", gemv, nvfp4, {"gaussian", "leaderboard"}, fp4_units);
   Register("f16", {{2048, 3072, 2048}},
-           {{"a_format", "f16"}, {"b_layout", "transposed"}, {"out_dtype", "f16"}}, {"leaderboard"},
-           {"hopper", "ada"});
+           {{"a_format", "f16"}, {"b_layout", "transposed"}, {"out_dtype", "f16"}},
+           {"gaussian", "leaderboard"}, {"hopper", "ada"});
   Register("other", {{512, 1024, 2048}}, {{"a_format", "bf16"}}, {"gaussian"},
-           {"exact", "fp32", "cdna3"});
+           {"hopper", "exact", "fp32", "cdna3"});
   Register("other_fp8", {{512, 1024, 2048}}, {{"a_format", "e4m3"}}, {"gaussian"},
            {"hopper", "blackwell", "hopper_mma"});
   Register("other_nvfp4", {{512, 1024, 2048}}, {}, {"gaussian", "adversarial"},
@@ -162,15 +170,14 @@ void RegisterAll() {
 }  // namespace
 }  // namespace fpemu
 
-// FPEMU_BENCH_AVX2=1 keeps the engine off AVX-512.
+// FPEMU_SIMD=avx2 keeps the engine off AVX-512, as it does the program.
 int main(int argc, char** argv) {
-  if (std::getenv("FPEMU_BENCH_AVX2") != nullptr) hwy::DisableTargets(HWY_AVX2 - 1);
-  const int64_t targets = hwy::SupportedTargets();
-  openblas_set_num_threads(fpemu::ThreadCount());
+  if (const char* simd = std::getenv("FPEMU_SIMD")) fpemu::LimitSimdTarget(simd);
+  fpemu::UseThreads(fpemu::ThreadCount());
   benchmark::AddCustomContext("time",
                               "the peer's; each unit's figure is its speed relative to that");
   benchmark::AddCustomContext("threads", std::to_string(fpemu::ThreadCount()));
-  benchmark::AddCustomContext("SIMD", hwy::TargetName(targets & -targets));
+  benchmark::AddCustomContext("SIMD", fpemu::SimdTargetInUse());
   benchmark::AddCustomContext("OpenBLAS", openblas_get_config());
   benchmark::Initialize(&argc, argv);
   fpemu::RegisterAll();

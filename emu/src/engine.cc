@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 
 #include "fpemu/emu/parallel.h"
 
@@ -57,21 +58,26 @@ Tensor Emulate(const Problem& problem, const Arithmetic& arithmetic, Engine& eng
                const Progress& progress) {
   const NewTensor out(DTypeOf(problem.out_format), problem.out_shape);
   const int bytes = out.tensor.item_bytes();
+  const auto store = bytes == 2 ? StoreLine<uint16_t> : StoreLine<uint32_t>;
   const int64_t step = problem.out_placement.column.modes[0].stride;
-  std::vector<uint32_t> codes;
+  const std::vector<Window> windows = Windows(problem);
+  const int64_t most = std::ranges::max(windows, {}, &Window::size).size();
+  // Left untouched, so that its pages are first met by many threads.
+  const auto codes = std::make_unique_for_overwrite<uint32_t[]>(most);
   int64_t done = 0;
-  for (const Window& window : Windows(problem)) {
+  for (const Window& window : windows) {
     if (progress) progress("emulating", static_cast<double>(done) / problem.outputs());
-    codes.resize(window.size());
-    engine.Run(problem, arithmetic, window, codes);
-    for (int64_t line = 0; line < window.lines(); ++line) {
-      const Position at = window.LineStart(line);
-      uint8_t* to = out.data + problem.out_placement.Offset(at.batch, at.row, at.column) * bytes;
-      (bytes == 2 ? StoreLine<uint16_t>
-                  : StoreLine<uint32_t>)(std::span(codes).subspan(line * window.columns.count,
-                                                                  window.columns.count),
-                                         step, to);
-    }
+    engine.Run(problem, arithmetic, window, std::span(codes.get(), window.size()));
+    const int64_t width = window.columns.count;
+    const int64_t together = std::max<int64_t>(1, (int64_t{1} << 16) / width);
+    ParallelFor((window.lines() + together - 1) / together, [&](int64_t i, int /*thread*/) {
+      for (int64_t line = i * together; line < std::min((i + 1) * together, window.lines());
+           ++line) {
+        const Position at = window.LineStart(line);
+        store({codes.get() + line * width, static_cast<size_t>(width)}, step,
+              out.data + problem.out_placement.Offset(at.batch, at.row, at.column) * bytes);
+      }
+    });
     done += window.size();
   }
   return out.tensor;

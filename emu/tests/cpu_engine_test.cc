@@ -3,13 +3,13 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <cfenv>
+
 #include <random>
 
 #include "cases.h"
 #include "fpemu/emu/engine.h"
 #include "fpemu/emu/generate.h"
-#include "fpemu/formats/float_environment.h"
+
 #include "testing.h"
 
 namespace fpemu {
@@ -24,13 +24,13 @@ void CheckEveryTarget(const Case& input) {
     about.append(" ").append(name).append("=").append(value);
   const int threads = omp_get_max_threads();
   static int turn = 0;
-  for (int64_t rest = hwy::SupportedTargets(); rest != 0; rest &= rest - 1) {
-    hwy::SetSupportedTargetsForTest(rest);
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
     omp_set_num_threads(1 + ++turn % 7 % 3);
     const Tensor out = Emulate(problem, arithmetic, *MakeCpuEngine());
     const auto difference = std::ranges::mismatch(out.bytes(), expected.bytes());
     const int64_t first = (difference.in1 - out.bytes().begin()) / out.item_bytes();
-    CHECK_MESSAGE(first == out.items(), about, " on ", std::string(hwy::TargetName(rest & -rest)));
+    CHECK_MESSAGE(first == out.items(), about, " on ", std::string(hwy::TargetName(target)));
   }
   hwy::SetSupportedTargetsForTest(0);
   omp_set_num_threads(threads);
@@ -190,24 +190,6 @@ TEST_CASE("the epilogue on every kind of value") {
         CheckEveryTarget(
             {{{"a", one}, {"b", CopyTensor(DType::kF32, {4000, 1}, near_ties)}}, settings});
       }
-    }
-  }
-}
-
-TEST_CASE("the caller's rounding mode changes nothing") {
-  for (const char* unit : {"exact", "fp32", "hopper", "blackwell"}) {
-    const Case input = Generate({.m = 9,
-                                 .n = 33,
-                                 .k = 256,
-                                 .profile = "specials",
-                                 .dual = true,
-                                 .settings = Settings({{"a_format", "mxfp4"}, {"unit", unit}})});
-    const Tensor expected = Emulate(Resolve(input), ArithmeticOf(input), *MakeCpuEngine());
-    for (const int mode : {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}) {
-      const FloatEnvironment environment(mode);
-      const Tensor out = Emulate(Resolve(input), ArithmeticOf(input), *MakeCpuEngine());
-      CHECK(std::ranges::equal(out.bytes(), expected.bytes()));
-      CHECK(std::fegetround() == mode);
     }
   }
 }

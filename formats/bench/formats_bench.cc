@@ -4,12 +4,12 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <chrono>
 #include <functional>
 #include <random>
 
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/formats/layout.h"
+#include "timing.h"
 
 namespace fpemu {
 namespace {
@@ -26,20 +26,6 @@ const Tensor& Input() {
     return x.tensor;
   }();
   return kInput;
-}
-
-double BestSeconds(const std::function<void()>& work) {
-  using Clock = std::chrono::steady_clock;
-  double best = 1e9;
-  double total = 0;
-  for (int run = 0; run < 2 || total < 0.1; ++run) {
-    const Clock::time_point start = Clock::now();
-    work();
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    best = std::min(best, seconds);
-    total += seconds;
-  }
-  return best;
 }
 
 // The better of one memcpy, and one for each thread.

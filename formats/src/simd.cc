@@ -1,7 +1,5 @@
 #include "simd.h"
 
-// Arrays of vectors need a size that is known when compiling.
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV | HWY_SSSE3)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "simd.cc"
 #include <hwy/foreach_target.h>  // before highway.h

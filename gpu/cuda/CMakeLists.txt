@@ -50,7 +50,8 @@ target_compile_definitions(fpemu_gpu PUBLIC FPEMU_HAS_CUDA)
 # lets the program start without a driver.
 target_include_directories(fpemu_gpu SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 get_target_property(runtime CUDA::cudart_static IMPORTED_LOCATION)
-target_link_libraries(fpemu_gpu PRIVATE ${runtime} ${CMAKE_DL_LIBS})
+target_link_libraries(fpemu_gpu PRIVATE $<BUILD_INTERFACE:${runtime}>
+                      $<INSTALL_INTERFACE:CUDA::cudart_static> ${CMAKE_DL_LIBS})
 
 fpemu_tests(cuda fpemu::gpu fpemu_test_cases CUDA::toolkit)
 if(TARGET CUDA::cublas)

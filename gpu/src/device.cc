@@ -90,6 +90,14 @@ std::vector<DeviceInfo> ListDevices() {
   return devices;
 }
 
+std::vector<std::string> BuiltBackends() {
+  std::vector<std::string> names;
+  for (const Api& api : kApis) {
+    if (!api.backend || api.backend() != nullptr) names.emplace_back(api.name);
+  }
+  return names;
+}
+
 std::unique_ptr<Engine> MakeEngine(std::string_view device) {
   const NamedDevice named = ParseDevice(device);
   return named.backend ? named.backend->make_engine(named.index) : MakeCpuEngine();

@@ -3,25 +3,14 @@
 #include <benchmark/benchmark.h>
 #include <malloc.h>
 
-#include <chrono>
 #include <fstream>
 
 #include "fpemu/emu/generate.h"
 #include "fpemu/verify/verify.h"
+#include "timing.h"
 
 namespace fpemu {
 namespace {
-
-double BestSeconds(const std::function<void()>& work) {
-  double best = 1e9;
-  for (int run = 0; run < 3; ++run) {
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    best = std::min(
-        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  return best;
-}
 
 double StatusMiB(const std::string& key) {
   std::ifstream status("/proc/self/status");

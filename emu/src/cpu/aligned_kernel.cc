@@ -1,6 +1,4 @@
 // The units that align single products: algorithms T, H, R and R8, on any format.
-#include "cpu/targets.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/aligned_kernel.cc"
 #include <hwy/foreach_target.h>

@@ -48,7 +48,7 @@ std::vector<Task> Tasks(const Window& window) {
   const auto pieces = [](const Range& range, int64_t size) {
     return (range.count + size - 1) / size;
   };
-  int64_t height = RoundUp((down.count + pieces(down, 256) - 1) / pieces(down, 256), kRowMultiple);
+  int64_t height = RoundUp((down.count + pieces(down, 512) - 1) / pieces(down, 512), kRowMultiple);
   int64_t width = 512;
   const int64_t threads = ThreadCount();
   while (height > 32 || width > 64) {

@@ -1,6 +1,4 @@
 // The epilogue on vectors, operation for operation as epilogue.h has it.
-#include "cpu/targets.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/epilogue_kernel.cc"
 #include <hwy/foreach_target.h>

@@ -1,6 +1,4 @@
 // FP4 by FP4 under algorithm G and as the exact sum: which path each tile of outputs may take.
-#include "cpu/targets.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/fp4_kernel.cc"
 #include <hwy/foreach_target.h>

@@ -1,6 +1,4 @@
 // An ordinary matrix product: in f32 for the unit `fp32`, and in doubles for `exact`.
-#include "cpu/targets.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/product_kernel.cc"
 #include <hwy/foreach_target.h>

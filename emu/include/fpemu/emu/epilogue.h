@@ -55,8 +55,10 @@ constexpr double InverseFactorial(int n) {
 }
 
 // e^x, rounded to nearest from a double that is good to about 2^-52. It takes only double additions
-// and multiplications, so it has the same bits on every device. x lies in [-104, 89).
-constexpr float ExpInRange(float x) {
+// and multiplications, so it has the same bits on every device.
+constexpr float Exp(float x) {
+  if (!(x < 89.0F)) return x * std::numeric_limits<float>::infinity();
+  if (x < -104.0F) return 0;
   const int n = static_cast<int>(x * kLog2E + 200.5) - 200;  // NOLINT(bugprone-incorrect-roundings)
   const double r = (x - n * kLn2High) - n * kLn2Low;
   // The Taylor series up to r^13, split into even and odd powers.
@@ -68,11 +70,6 @@ constexpr float ExpInRange(float x) {
     odd = InverseFactorial(power + 1) + s * odd;
   }
   return static_cast<float>((1 + (r + s * (even + r * odd))) * PowerOfTwo(n));
-}
-
-constexpr float Exp(float x) {
-  if (!(x < 89.0F)) return x * std::numeric_limits<float>::infinity();
-  return x < -104.0F ? 0 : ExpInRange(x);
 }
 
 // g / (1 + e^(-slope * g)) * (u + shift), with g = min(gate, limit) and u = up clamped to ±limit.

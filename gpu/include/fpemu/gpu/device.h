@@ -22,6 +22,9 @@ struct DeviceInfo {
 // The CPU and every GPU. A back end with no usable GPU has one entry, which says why.
 std::vector<DeviceInfo> ListDevices();
 
+// "cpu", and "cuda" and "vulkan" if this build has them. No driver is asked.
+std::vector<std::string> BuiltBackends();
+
 std::unique_ptr<Engine> MakeEngine(std::string_view device);
 
 struct KernelOptions {
