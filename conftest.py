@@ -1,10 +1,12 @@
+"""Fixtures for the Python tests that drive the program."""
+
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = Path(__file__).resolve().parent
 PROGRAM = Path(os.environ.get("FPEMU_PROGRAM", ROOT / "build/release/fpemu")).resolve()
 
 

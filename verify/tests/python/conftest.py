@@ -1,1 +1,0 @@
-../../../formats/tests/python/conftest.py
