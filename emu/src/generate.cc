@@ -7,6 +7,7 @@
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
@@ -196,6 +197,7 @@ void AddOperand(const GenerateOptions& options, const std::string& name, const B
 std::span<const Profile> Profiles() { return kProfiles; }
 
 Case Generate(const GenerateOptions& options) {
+  const FloatEnvironment environment;
   if (const std::optional<std::string> like = options.settings.Get("like")) {
     GenerateOptions plain = options;
     plain.dual |= FindPreset(*like).Takes("b1");

@@ -8,6 +8,7 @@
 #include "fpemu/emu/unit.h"
 #include "fpemu/formats/block_format.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
@@ -19,6 +20,7 @@ using Check = std::function<std::string(std::string_view)>;
 
 template <typename T>
 std::optional<T> ParseNumber(std::string_view text) {
+  const FloatEnvironment environment;
   T number{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;

@@ -5,6 +5,7 @@
 
 #include "containers.h"
 #include "fpemu/formats/files.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "model_config.h"
 #include "recorded.h"
@@ -209,6 +210,7 @@ class Recognizer {
 }  // namespace
 
 Checkpoint OpenCheckpoint(const std::string& argument) {
+  const FloatEnvironment environment;
   const TensorSource source = ParseTensorSource(argument);
   Container container;
   fs::path folder;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "fpemu/formats/block_quantizer.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "recorded.h"
 #include "rescale.h"
@@ -357,6 +358,7 @@ void CheckOptions(const ConversionOptions& options) {
 
 Outcome QuantizeCheckpoint(const Checkpoint& source, const fs::path& output,
                            ConversionOptions options, const Progress& progress) {
+  const FloatEnvironment environment;
   if (options.recipe == nullptr) Fail("quantizing needs a recipe");
   if (options.convention == nullptr) {
     if (CanonicalName(output.extension().string()) == ".gguf") {
@@ -372,6 +374,7 @@ Outcome QuantizeCheckpoint(const Checkpoint& source, const fs::path& output,
 
 Outcome ConvertCheckpoint(const Checkpoint& source, const fs::path& output,
                           const ConversionOptions& options, const Progress& progress) {
+  const FloatEnvironment environment;
   if (options.convention == nullptr) Fail("converting needs a convention");
   CheckOptions(options);
   RefuseProblems(source);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "recorded.h"
 
@@ -148,6 +149,7 @@ class Inspector {
 }  // namespace
 
 std::vector<Defect> Inspect(const Checkpoint& checkpoint, const Progress& progress) {
+  const FloatEnvironment environment;
   Inspector inspector(checkpoint);
   const std::vector<Weight>& weights = checkpoint.weights;
   for (size_t i = 0; i < weights.size(); ++i) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "checkpoint_writer.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/inspection.h"
 #include "fpemu/formats/names.h"
 #include "json.h"
@@ -79,6 +80,7 @@ std::vector<std::string> ConventionNames(const Checkpoint& checkpoint) {
 }  // namespace
 
 std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defect>& defects) {
+  const FloatEnvironment environment;
   std::map<std::string, size_t> formats;
   size_t plain = 0;
   for (const Weight& weight : checkpoint.weights) ++(weight.format ? formats[weight.type] : plain);
@@ -117,6 +119,7 @@ std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defec
 }
 
 std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defect>& defects) {
+  const FloatEnvironment environment;
   Json json = {{"schema", 1},
                {"kind", checkpoint.kind},
                {"conventions", ConventionNames(checkpoint)},

@@ -1,5 +1,6 @@
 // The two jobs that treat each weight or tensor by itself: dequantize and relayout.
 #include "checkpoint_writer.h"
+#include "fpemu/formats/float_environment.h"
 #include "recorded.h"
 
 namespace fpemu {
@@ -54,6 +55,7 @@ StoredTensor Current(const TensorFile& file, const std::string& name,
 
 Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::path& output,
                              DType dtype, const Progress& progress) {
+  const FloatEnvironment environment;
   RefuseProblems(source);
   const bool folder = !output.has_filename() || std::filesystem::is_directory(output);
   CheckpointWriter writer(source, output, folder ? OutputKind::kFolder : OutputKind::kFile);

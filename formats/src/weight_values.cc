@@ -3,6 +3,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/ggml_blocks.h"
 #include "recorded.h"
 
@@ -61,6 +62,7 @@ bool HasValues(const Weight& weight) {
 }
 
 Tensor LoadValues(const Weight& weight) {
+  const FloatEnvironment environment;
   if (!HasValues(weight)) Fail("{} is {}, which fpemu does not decode", weight.name, weight.type);
   if (weight.format) return Dequantize(LoadQuantized(weight));
   return weight.type == kQ8 ? ValuesOfQ8(weight) : weight.data.tensor;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "drift/wording.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/verify/report.h"
 
 namespace fpemu {
@@ -85,6 +86,7 @@ Json FindingJson(const Finding& finding) {
 }  // namespace
 
 std::string ToJson(const Report& report) {
+  const FloatEnvironment environment;
   const bool bounded = report.verdict != Verdict::kBitExact;
   const Json json = {
       {"schema", 1},

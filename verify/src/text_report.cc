@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "drift/wording.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/verify/report.h"
 #include "text.h"
@@ -102,6 +103,7 @@ std::string Describe(const Arithmetic& arithmetic) {
 }
 
 std::string ToText(const Report& report) {
+  const FloatEnvironment environment;
   std::string text = fmt::format("{}: {}\n", Name(report.verdict), Headline(report));
   const auto line = [&](std::string_view label, const std::string& content) {
     text += fmt::format("  {:<11} {}\n", label, Printable(content));

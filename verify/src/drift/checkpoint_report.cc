@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "drift/checkpoint_tables.h"
+#include "fpemu/formats/float_environment.h"
 #include "text.h"
 
 namespace fpemu {
@@ -119,6 +120,7 @@ TextTable SnrTable(const CheckpointDrift& drift, size_t most) {
 }
 
 std::string ToText(const CheckpointDrift& drift) {
+  const FloatEnvironment environment;
   constexpr size_t kMostTensors = 10;
   constexpr size_t kMostColumns = 6;
   constexpr size_t kMostSkipped = 3;
@@ -142,6 +144,7 @@ std::string ToText(const CheckpointDrift& drift) {
 }
 
 std::string ToJson(const CheckpointDrift& drift) {
+  const FloatEnvironment environment;
   constexpr size_t kMostWorst = 10;
   Json json = {{"schema", 1},
                {"path", drift.path},

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "drift/checkpoint_tables.h"
+#include "fpemu/formats/float_environment.h"
 #include "html/charts.h"
 #include "text.h"
 
@@ -117,10 +118,12 @@ Markup Body(const CheckpointDrift& drift, std::string_view command) {
 }  // namespace html
 
 std::string ToHtml(const CheckpointDrift& drift, std::string_view command) {
+  const FloatEnvironment environment;
   return html::Page("fpemu drift: " + drift.path, html::Body(drift, command));
 }
 
 std::string ToHtmlFragment(const CheckpointDrift& drift, std::string_view command) {
+  const FloatEnvironment environment;
   return html::Fragment(html::Body(drift, command)).str();
 }
 

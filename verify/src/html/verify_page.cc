@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "drift/wording.h"
+#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/verify/groups.h"
 #include "fpemu/verify/html.h"
@@ -222,20 +223,24 @@ Markup Body(const GroupedReport& report, std::string_view command) {
 }  // namespace html
 
 std::string ToHtml(const GroupedReport& report, std::string_view command) {
+  const FloatEnvironment environment;
   return html::Page(fmt::format("fpemu verify: {}", Name(report.worst().verdict)),
                     html::Body(report, command));
 }
 
 std::string ToHtmlFragment(const GroupedReport& report, std::string_view command) {
+  const FloatEnvironment environment;
   return html::Fragment(html::Body(report, command)).str();
 }
 
 std::string ToHtml(const Report& report, std::string_view command) {
+  const FloatEnvironment environment;
   return html::Page(fmt::format("fpemu verify: {}", Name(report.verdict)),
                     html::Body(report, command));
 }
 
 std::string ToHtmlFragment(const Report& report, std::string_view command) {
+  const FloatEnvironment environment;
   return html::Fragment(html::Body(report, command)).str();
 }
 
