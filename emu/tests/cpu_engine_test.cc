@@ -114,18 +114,50 @@ TEST_CASE("the largest sums that the integer lanes must hold") {
     }
     CheckEveryTarget(input);
   }
-  // Significands just below 2, so that sixteen products and C need more than 32 bits.
+  // Significands just below 2, on both sides of where sixteen products and C need more than 32
+  // bits.
+  const auto row = [](uint16_t code) {
+    return CopyTensor(DType::kF16, {1, 64}, std::vector<uint16_t>(64, code));
+  };
   for (const char* unit : {"hopper", "ampere", "cdna3"}) {
-    const Tensor row = CopyTensor(DType::kF16, {1, 64}, std::vector<uint16_t>(64, 0x3FFF));
-    CheckEveryTarget(
-        {{{"a", row}, {"b", row}, {"acc", CopyTensor(DType::kF32, {1, 1}, std::vector{1.99F})}},
-         Settings({{"unit", unit}, {"out_dtype", "f32"}})});
+    for (const uint16_t code : {0x3FBF, 0x3FC0, 0x3FC1, 0x3FC2, 0x3FD0, 0x3FFF}) {
+      CheckEveryTarget({{{"a", row(code)},
+                         {"b", row(0x3FFF)},
+                         {"acc", CopyTensor(DType::kF32, {1, 1}, std::vector{1.999F})}},
+                        Settings({{"unit", unit}, {"out_dtype", "f32"}})});
+    }
+  }
+}
+
+TEST_CASE("FP4 step sums on both sides of what an f32 holds") {
+  std::mt19937 random(11);
+  for (int high = 0x48; high < 0x68; ++high) {
+    // One small scale keeps the lowest bits of each sum alive, and all products have one sign.
+    Case input = WithScales(9, "nvfp4", 256, [&](int64_t i) { return i % 4 == 0 ? 0x39 : high; });
+    for (const char* name : {"a", "b"}) {
+      Tensor& codes = input.tensors.at(name);
+      std::vector<uint8_t> bytes(codes.items());
+      for (uint8_t& pair : bytes) pair = random() % 4 == 0 ? 0x71 : 0x77;
+      codes = CopyTensor(codes.dtype, codes.shape, bytes);
+    }
+    CheckEveryTarget(input);
+  }
+}
+
+TEST_CASE("a step of zeros leaves a small accumulator alone beside large factors") {
+  std::mt19937 random(7);
+  const Tensor zeros = CopyTensor(DType::kF32, {5, 16}, std::vector<float>(80));
+  for (int highest = 20; highest < 70; highest += 2) {
+    CheckEveryTarget({{{"a", zeros},
+                       {"b", RandomFloats({19, 16}, highest - 1, highest, random)},
+                       {"acc", RandomFloats({5, 19}, -70, -66, random)}},
+                      Settings({{"unit", "hopper"}, {"a_format", "tf32"}, {"b_format", "tf32"}})});
   }
 }
 
 TEST_CASE("both sides of the exponent range of the float kernels") {
   std::mt19937 random(3);
-  for (const int centre : {-70, -64, -52, -37, -35, -33, 47, 50, 53, 62, 64}) {
+  for (const int centre : {-70, -64, -52, -37, -35, -33, 24, 26, 47, 50, 53, 62, 64}) {
     for (const char* unit : {"hopper", "cdna3", "exact"}) {
       CheckEveryTarget({{{"a", RandomFloats({5, 40}, centre - 2, centre + 2, random)},
                          {"b", RandomFloats({19, 40}, centre - 2, centre + 2, random)}},
