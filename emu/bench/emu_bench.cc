@@ -173,6 +173,12 @@ void RegisterAll() {
 // FPEMU_SIMD=avx2 keeps the engine off AVX-512, as it does the program.
 int main(int argc, char** argv) {
   if (const char* simd = std::getenv("FPEMU_SIMD")) fpemu::LimitSimdTarget(simd);
+  if (openblas_get_corename() == std::string_view("Prescott")) {
+    fmt::print(stderr,
+               "OpenBLAS does not know this processor, and would be an easy peer. "
+               "Set OPENBLAS_CORETYPE to SkylakeX for AVX-512, or to Haswell for AVX2.\n");
+    return 1;
+  }
   fpemu::UseThreads(fpemu::ThreadCount());
   benchmark::AddCustomContext("time",
                               "the peer's; each unit's figure is its speed relative to that");

@@ -53,7 +53,9 @@ std::vector<Task> Tasks(const Window& window) {
   const int64_t threads = ThreadCount();
   while (height > 32 || width > 64) {
     const int64_t count = window.batches.count * pieces(down, height) * pieces(across, width);
-    if (count >= 8 * threads || (count % threads == 0 && across.count % width == 0)) break;
+    // Among many threads some run slower, so even equal blocks must come several to a thread.
+    const bool even = count % threads == 0 && across.count % width == 0;
+    if (count >= (even ? std::min<int64_t>(threads, 4) : 8) * threads) break;
     if (width > 64 && 2 * width > height) {
       width /= 2;
     } else {

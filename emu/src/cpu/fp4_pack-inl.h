@@ -37,7 +37,7 @@ class DuoSum {
       Ints& sum = odd ? high_ : low_;
       sum = DotQuads(sum, unsigned_word, signed_word);
     } else {
-      low_ = BitCast(kI32, BitCast(kI16, low_) + DotBytePairs(unsigned_word, signed_word));
+      low_ = BitCast(kI32, Chained(BitCast(kI16, low_) + DotBytePairs(unsigned_word, signed_word)));
     }
   }
 

@@ -86,6 +86,16 @@ HWY_INLINE Shorts DotBytePairs(Ints a, Ints b) {
 #endif
 }
 
+// Keeps GCC from turning a chain of integer additions into a tree, whose leaves would not fit in
+// the registers.
+template <typename V>
+HWY_INLINE V Chained(V sum) {
+#if FPEMU_X86
+  asm("" : "+v"(sum.raw));
+#endif
+  return sum;
+}
+
 // sum + the four products of a's unsigned and b's signed bytes in each lane. No two neighbouring
 // products may add up to more than 16 bits.
 HWY_INLINE Ints DotQuads(Ints sum, Ints a, Ints b) {
