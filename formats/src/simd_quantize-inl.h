@@ -173,7 +173,8 @@ void EncodeFrom(const Encoding& encoding, const uint8_t* x, int64_t count, const
         BitCast(Unsigned(), encoder.Code(divides ? Div(odd, factor) : Mul(odd, factor)));
     if (packs) {
       const hn::Rebind<uint8_t, Words> bytes;
-      StoreU(TruncateTo(bytes, Or(low, hn::ShiftLeft<4>(high))), bytes, codes + pair);
+      // Not TruncateTo, which gives wrong bytes on AVX3_DL in Highway 1.0.3.
+      StoreU(U8FromU32(Or(low, hn::ShiftLeft<4>(high))), bytes, codes + pair);
     } else {
       const hn::Rebind<uint16_t, Words> pairs;
       StoreU(TruncateTo(pairs, Or(low, hn::ShiftLeft<8>(high))), pairs,
