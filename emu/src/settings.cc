@@ -74,8 +74,8 @@ Check Count(bool allow_none) {
 }
 
 std::string PositiveFloat(std::string_view value) {
-  std::string text(value);
-  std::erase(text, ' ');
+  std::string text = CanonicalName(value);
+  std::ranges::replace(text, '_', '-');  // as in 1e-3
   const std::optional<float> number = ParseNumber<float>(text);
   if (!number || !std::isfinite(*number) || *number <= 0) {
     Fail("\"{}\" is not a positive number such as 7 or 1.702", value);

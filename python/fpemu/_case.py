@@ -29,6 +29,17 @@ def checked_settings(given: Mapping[str, Any]) -> dict[str, str]:
     return _core.checked({name: setting_text(v) for name, v in given.items() if v is not None})
 
 
+def _spelled_as_settings(named: Mapping[str, Any]) -> dict[str, Any]:
+    """`K_Slice` and `k-slice` become `k_slice`. The names of arrays stay as they are."""
+    spelled: dict[str, Any] = {}
+    for name, value in named.items():
+        plain = name.strip().lower().replace("-", "_")
+        if plain in spelled and plain in SETTINGS:
+            raise Error(f"{plain} is given twice. Keep one.")
+        spelled[plain if plain in SETTINGS else name] = value
+    return spelled
+
+
 def _is_numbers(value: object) -> bool:
     items = value if isinstance(value, list | tuple) and value else [value]
     return all(isinstance(item, numbers.Real) for item in items)
@@ -62,6 +73,7 @@ class Case:
 
     @staticmethod
     def of(positional: Sequence[Any], named: Mapping[str, Any]) -> "Case":
+        named = _spelled_as_settings(named)
         if "rtol" in named or "atol" in named:
             raise Error("there is no tolerance to choose: leave out rtol and atol")
         if not positional and isinstance(named.get("data"), list | tuple):

@@ -58,6 +58,15 @@ def test_require():
         fpemu.assert_gemm(out, **case, require="bit-exact")
 
 
+def test_settings_may_be_spelled_otherwise():
+    case = fpemu.generate(16, 16, 1024, **{"A-Format": "BF16"}, profile="outliers")
+    expected = fpemu.emulate(**case, unit="hopper", k_slice=256, out_dtype="f32")
+    typed = {"Unit": "H100", "K-Slice": 256, "OUT_DTYPE": np.float32}
+    assert fpemu.emulate(**case, **typed).tobytes() == expected.tobytes()
+    with pytest.raises(fpemu.Error, match="k_slice is given twice"):
+        fpemu.emulate(**case, **typed, k_slice=128)
+
+
 def test_the_unit_and_the_path_are_found():
     case = fpemu.generate(48, 64, 1024, a_format="bf16", profile="outliers")
     report = fpemu.verify(fpemu.emulate(**case, unit="a100", k_slice=256), **case)

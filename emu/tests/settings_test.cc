@@ -1,0 +1,56 @@
+#include "fpemu/emu/settings.h"
+
+#include <algorithm>
+
+#include "fpemu/emu/like.h"
+#include "fpemu/emu/unit.h"
+#include "fpemu/formats/layout.h"
+#include "fpemu/formats/names.h"
+#include "fpemu/formats/recipe.h"
+#include "testing.h"
+
+namespace fpemu {
+namespace {
+
+using testing::ErrorOf;
+
+std::string Shouted(std::string_view name) {
+  std::string text = " ";
+  for (const char c : name) text += c == '_' ? '-' : static_cast<char>(std::toupper(c));
+  return text + "\r\n";
+}
+
+TEST_CASE("every setting and value means the same in capitals, with dashes and between blanks") {
+  std::vector<std::string> values = {"32",   "1.5",  "1e-3",       "none", "silu_clamped",
+                                     "last", "zero", "swiglu_oai", "fma",  "torch.float8_e4m3fn"};
+  for (const auto& names : {NamesOf(Units()), NamesOf(Layouts()), NamesOf(Recipes()),
+                            NamesOf(Presets()), NamesOf(kBlockFormats)}) {
+    values.insert(values.end(), names.begin(), names.end());
+  }
+  for (const Unit& unit : Units())
+    values.insert(values.end(), unit.aliases.begin(), unit.aliases.end());
+  for (const Setting& setting : SettingTable()) {
+    int taken = 0;
+    for (const std::string& value : values) {
+      Settings plain;
+      if (!ErrorOf([&] { plain.Set(setting.name, value); }).empty()) continue;
+      INFO(setting.name, "=", value);
+      ++taken;
+      CHECK((Settings().Set(Shouted(setting.name), Shouted(value)).values() == plain.values()));
+      CHECK(
+          (Settings(Metadata{{Shouted(setting.name), Shouted(value)}}).values() == plain.values()));
+    }
+    CHECK_MESSAGE(taken > 0, setting.name);
+  }
+}
+
+TEST_CASE("a setting that could mean two things is refused") {
+  for (const char* number : {"1 5", "1,5"}) {
+    CHECK_CONTAINS(ErrorOf([&] { Settings().Set("a_amax", number); }), "not a positive number");
+  }
+  CHECK(Settings(Metadata{{"Unit", "H100"}, {"unit", "hopper"}}).Get("unit") == "hopper");
+  CHECK_CONTAINS(ErrorOf([] { Settings(Metadata{{"Unit", "ada"}, {"unit", "hopper"}}); }), "twice");
+}
+
+}  // namespace
+}  // namespace fpemu
