@@ -4,7 +4,7 @@ target_link_libraries(fpemu_formats PUBLIC fmt::fmt
                       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 fpemu_use_highway(fpemu_formats)
 
-fpemu_tests(formats fpemu::formats OpenMP::OpenMP_CXX)
+fpemu_tests(formats fpemu::formats OpenMP::OpenMP_CXX ZLIB::ZLIB)
 if(FPEMU_TESTS)
   fpemu_use_highway(formats_test)
   # One test compares with the host conversions in these headers.

@@ -76,6 +76,7 @@ int RunAudit(const Arguments& arguments) {
   for (const auto& file : {json, output}) {
     if (file) RefuseToOverwrite(*file, arguments.All("case"));
   }
+  RefuseSameFile(arguments, "json", "output");
   const Case input = CaseOf(arguments);
   const AuditReport report =
       Audit(input, tolerance, *EngineOf(arguments), ProgressBar().progress());

@@ -111,11 +111,12 @@ int RunConvert(const Arguments& arguments) {
 
 int RunInspect(const Arguments& arguments) {
   const auto json = arguments.Get("json");
-  if (json) RefuseToOverwrite(*json, arguments.All("input"));
+  const bool prints_json = json == "-";
+  if (json && !prints_json) RefuseToOverwrite(*json, arguments.All("input"));
   const Checkpoint checkpoint = OpenCheckpoint(arguments.All("input").back());
   const std::vector<Defect> defects = Inspect(checkpoint, ProgressBar().progress());
-  if (json) WriteTextFile(*json, InspectionJson(checkpoint, defects));
-  fmt::print("{}", InspectionText(checkpoint, defects));
+  if (json && !prints_json) WriteTextFile(*json, InspectionJson(checkpoint, defects));
+  fmt::print("{}", (prints_json ? InspectionJson : InspectionText)(checkpoint, defects));
   return defects.empty() ? kPassed : kFailed;
 }
 
@@ -178,7 +179,8 @@ std::vector<Command> FormatCommands() {
        RunConvert},
       {"inspect",
        "Show what a file or checkpoint holds, and what is wrong with it",
-       {input, {"--json", "FILE", "Also write the report as JSON"}},
+       {input,
+        {"--json", "FILE", "Also write the report as JSON; - prints it in place of the text"}},
        RunInspect},
       {"layout",
        "Explain a layout, draw it, or write its index code",

@@ -88,7 +88,8 @@ int Run(int argc, char** argv) {
     std::vector<std::string> words(argv, argv + argc);
     words.front() = "fpemu";
     const int status = command.run(Arguments(std::move(given), std::move(words)));
-    if (std::fflush(stdout) != 0) Fail("cannot write to standard output");
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      Fail("cannot write to standard output");
     return status;
   }
   std::fputs(app.help().c_str(), stderr);

@@ -10,6 +10,18 @@
 
 namespace fpemu::cli {
 
+// Fails if two options would write one file.
+inline void RefuseSameFile(const Arguments& arguments, const char* first, const char* second) {
+  const auto resolved = [&](const char* option) {
+    return std::filesystem::weakly_canonical(std::filesystem::current_path() /
+                                             arguments.All(option).back());
+  };
+  if (arguments.Has(first) && arguments.Has(second) && resolved(first) == resolved(second)) {
+    Fail("--{} and --{} both name {}. Give each its own file.", first, second,
+         arguments.All(second).back());
+  }
+}
+
 class ReportFiles {
  public:
   static Option JsonOption() {
@@ -26,8 +38,7 @@ class ReportFiles {
         command_(ShellCommand(arguments.words())) {
     if (json_) RefuseToOverwrite(*json_, inputs);
     if (html_) RefuseToOverwrite(*html_, inputs);
-    if (json_ && html_ && Resolved(*json_) == Resolved(*html_))
-      Fail("--json and --html both name {}. Give each its own file.", *html_);
+    RefuseSameFile(arguments, "json", "html");
   }
 
   bool any() const { return json_ || html_; }
@@ -44,10 +55,6 @@ class ReportFiles {
   }
 
  private:
-  static std::filesystem::path Resolved(const std::string& path) {
-    return std::filesystem::weakly_canonical(std::filesystem::current_path() / path);
-  }
-
   std::optional<std::string> json_;
   std::optional<std::string> html_;
   std::string command_;

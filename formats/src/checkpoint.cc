@@ -212,21 +212,18 @@ class Recognizer {
 Checkpoint OpenCheckpoint(const std::string& argument) {
   const FloatEnvironment environment;
   const TensorSource source = ParseTensorSource(argument);
-  Container container;
-  fs::path folder;
-  if (source.name.empty()) {
-    container = ReadContainer(source.path);
-    const fs::path beside = fs::absolute(source.path).parent_path();
-    if ((source.path.extension() == ".json" || source.path.filename() == "model.safetensors") &&
-        fs::exists(beside / "config.json")) {
-      folder = beside;
-    }
-    if (fs::is_directory(source.path)) folder = source.path;
-  } else {
-    container = {ReadTensorSources({argument}), "one tensor", {source.path}};
+  if (!source.name.empty()) {
+    return RecognizeWeights({ReadTensorSources({argument}), "one tensor", {source.path}},
+                            source.path, {});
   }
-  Checkpoint checkpoint{source.path, container.kind, container.files, container.metadata,
-                        ReadModelConfig(folder)};
+  Container container = ReadContainer(source.path);
+  return RecognizeWeights(std::move(container), source.path,
+                          ReadModelConfig(ModelFolder(source.path)));
+}
+
+Checkpoint RecognizeWeights(Container container, const fs::path& path, ModelConfig config) {
+  Checkpoint checkpoint{path, container.kind, container.files, container.metadata,
+                        std::move(config)};
   checkpoint.container = std::make_shared<const Container>(std::move(container));
   Recognizer(checkpoint).Run();
   return checkpoint;

@@ -1,7 +1,6 @@
 #include "checkpoint_writer.h"
 
 #include <algorithm>
-#include <list>
 
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
@@ -19,6 +18,14 @@ bool TravelsWithModel(const fs::directory_entry& entry) {
   return entry.is_regular_file() && !name.starts_with('.') && !NamesTensorFile(name) &&
          !kOtherWeights.contains(entry.path().extension()) && !name.ends_with(".index.json") &&
          name != "config.json" && name != "hf_quant_config.json";
+}
+
+void CopyOtherFiles(const fs::path& from, OutputFolder& to) {
+  for (const auto& entry : fs::directory_iterator(from)) {
+    if (TravelsWithModel(entry)) {
+      to.Add(entry.path().filename()).Write(0, MapAnyFile(entry.path()).span);
+    }
+  }
 }
 
 void FillFile(OutputFile& file, FilePlan plan, const std::vector<CheckpointWriter::Fill>& fills,
@@ -43,14 +50,9 @@ Tensor Narrowed(const Tensor& f32, DType dtype) {
 CheckpointWriter::CheckpointWriter(const Checkpoint& source, fs::path output, OutputKind kind)
     : source_(source), output_(std::move(output)), kind_(kind) {
   if (output_.empty()) Fail("the name of the output is empty");
-  if (kind_ == OutputKind::kFile && CanonicalName(output_.extension().string()) == ".gguf")
-    kind_ = OutputKind::kGguf;
-  std::vector<std::string> inputs(source.files.begin(), source.files.end());
-  inputs.push_back(source.path);
+  if (kind_ == OutputKind::kFile && ExtensionOf(output_) == ".gguf") kind_ = OutputKind::kGguf;
+  RefuseToOverwrite(output_, {source.path});
   std::error_code error;
-  for (const std::string& input : inputs) {
-    if (fs::equivalent(output_, input, error)) RefuseToOverwrite(output_, {input});
-  }
   if (kind_ == OutputKind::kFolder && fs::exists(output_, error) &&
       !(fs::is_directory(output_) && fs::is_empty(output_))) {
     Fail("{} exists and is not an empty folder. Remove it, or choose another name.",
@@ -111,20 +113,18 @@ void CheckpointWriter::Write(const QuantizedLayers& layers, const Progress& prog
   };
   if (kind_ == OutputKind::kFolder) return WriteFolder(layers, on_written);
   const Shard& all = shards_[0];
-  FilePlan plan = kind_ == OutputKind::kGguf
-                      ? PlanGguf(all.tensors, metadata_, source_.container->gguf_entries)
-                      : PlanFile(output_, all.tensors, metadata_);
+  FilePlan plan = About("cannot write " + output_.string(), [&] {
+    return kind_ == OutputKind::kGguf
+               ? PlanGguf(all.tensors, metadata_, source_.container->gguf_entries)
+               : PlanFile(output_, all.tensors, metadata_);
+  });
   OutputFile file(output_);
   FillFile(file, std::move(plan), all.fills, on_written);
   file.Commit();
 }
 
-// The shards have no names while they are written. At the end they are gathered in a hidden folder,
-// which one rename turns into the output.
 void CheckpointWriter::WriteFolder(const QuantizedLayers& layers,
                                    const std::function<void(int64_t)>& on_written) {
-  fs::path folder = fs::weakly_canonical(fs::absolute(output_));
-  if (!folder.has_filename()) folder = folder.parent_path();
   TextFiles texts = ConfigFiles(source_.config, layers);
   std::vector<std::string> names;
   std::map<std::string, std::string> index;
@@ -138,28 +138,18 @@ void CheckpointWriter::WriteFolder(const QuantizedLayers& layers,
   }
   if (shards_.size() > 1) texts["model.safetensors.index.json"] = ShardIndex(index, bytes_);
 
-  std::list<OutputFile> files;
+  OutputFolder folder(output_);
+  for (const auto& [name, text] : texts) folder.Add(name).Write(0, text);
+  if (!source_.config.folder.empty()) CopyOtherFiles(source_.config.folder, folder);
+  // Readers join the metadata of all shards, so the first carries it.
+  Metadata metadata = metadata_;
+  auto name = names.begin();
   for (const auto& [number, shard] : shards_) {
-    files.emplace_back(output_ / names[files.size()], folder.parent_path());
-    FillFile(files.back(), PlanSafetensors(shard.tensors, metadata_), shard.fills, on_written);
+    FillFile(folder.Add(*name++), PlanSafetensors(shard.tensors, metadata), shard.fills,
+             on_written);
+    metadata = {*metadata_.find("format")};
   }
-  const fs::path staging = TemporaryName(folder.parent_path());
-  try {
-    fs::create_directory(staging);
-    auto name = names.begin();
-    for (OutputFile& file : files) file.CommitAs(staging / *name++);
-    for (const auto& [file, text] : texts) WriteTextFile(staging / file, text);
-    if (!source_.config.folder.empty()) {
-      for (const auto& entry : fs::directory_iterator(source_.config.folder)) {
-        if (TravelsWithModel(entry)) fs::copy_file(entry.path(), staging / entry.path().filename());
-      }
-    }
-    fs::rename(staging, folder);
-  } catch (const std::exception& error) {
-    std::error_code ignored;
-    fs::remove_all(staging, ignored);
-    Fail("cannot write {}: {}", output_.string(), error.what());
-  }
+  folder.Commit();
 }
 
 void RefuseProblems(const Checkpoint& source) {
@@ -179,23 +169,9 @@ std::vector<std::string> OtherSchemes(const Checkpoint& source) {
   return layers;
 }
 
-std::string Counted(size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
-std::string FirstNames(const std::vector<std::string>& names) {
-  if (names.size() <= 2) return ListNames(names, "and");
-  return fmt::format("{} and {} more", names[0], names.size() - 1);
-}
-
 std::string UndecodedMessage(const std::vector<std::string>& names) {
   return fmt::format("copied as raw bytes, since fpemu does not decode that type: {}",
                      FirstNames(names));
-}
-
-bool IsTransposedInFloats(const Checkpoint& source, const Weight& weight) {
-  return source.config.model_type == "gpt_oss" && weight.shape.size() == 3 &&
-         weight.name.ends_with("_proj");
 }
 
 }  // namespace fpemu

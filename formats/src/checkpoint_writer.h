@@ -4,6 +4,7 @@
 #include "fpemu/formats/conversion.h"
 #include "model_config.h"
 #include "tensor_writer.h"
+#include "wording.h"
 
 namespace fpemu {
 
@@ -54,10 +55,6 @@ void RefuseProblems(const Checkpoint& source);
 // The layers in FP8 or integers with scales of their own, which fpemu copies and does not decode.
 std::vector<std::string> OtherSchemes(const Checkpoint& source);
 
-// "1 weight", "3 weights".
-std::string Counted(size_t count, std::string_view noun);
-// "a", "a and b", "a and 5 more".
-std::string FirstNames(const std::vector<std::string>& names);
 std::string UndecodedMessage(const std::vector<std::string>& names);
 
 }  // namespace fpemu

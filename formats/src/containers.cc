@@ -4,8 +4,21 @@
 
 namespace fpemu {
 
+void CheckHeaderBytes(std::string_view what, uint64_t bytes) {
+  if (bytes > kMaxHeaderBytes) Fail("its {} is over the limit of {} bytes", what, kMaxHeaderBytes);
+}
+
+void CheckTensorCount(uint64_t count) {
+  if (count > kMaxTensors) Fail("one file may hold at most {} tensors", kMaxTensors);
+}
+
+void CheckName(std::string_view name) {
+  if (std::ssize(name) <= kMaxNameBytes) return;
+  Fail("the name \"{}...\" is over the limit of {} bytes", name.substr(0, 40), kMaxNameBytes);
+}
+
 void CheckRank(uint64_t rank) {
-  if (rank > kMaxRank) Fail("a tensor has {} dimensions; the limit is {}", rank, kMaxRank);
+  if (rank > kMaxRank) Fail("a tensor has too many dimensions; the limit is {}", kMaxRank);
 }
 
 Tensor ViewOf(const Bytes& file, uint64_t offset, DType dtype, const Shape& shape) {
@@ -17,10 +30,8 @@ Tensor ViewOf(const Bytes& file, uint64_t offset, DType dtype, const Shape& shap
 }
 
 void AddTensor(TensorFile& file, const std::string& name, Tensor tensor) {
-  if (std::ssize(name) > kMaxNameBytes) {
-    Fail("the name \"{:.40}...\" has {} bytes; the limit is {}", name, name.size(), kMaxNameBytes);
-  }
-  if (std::ssize(file.tensors) >= kMaxTensors) Fail("it has more than {} tensors", kMaxTensors);
+  CheckName(name);
+  CheckTensorCount(file.tensors.size() + 1);
   if (!file.tensors.emplace(name, std::move(tensor)).second) {
     Fail("it has two tensors called \"{}\"", name);
   }

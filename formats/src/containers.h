@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "fpemu/formats/block_format.h"
+#include "fpemu/formats/checkpoint.h"
 #include "fpemu/formats/tensor.h"
 #include "mapped_file.h"
 
@@ -26,13 +26,17 @@ const GgmlType& GgmlTypeOf(const BlockFormat& format);
 struct Container : TensorFile {
   std::string kind;
   std::vector<std::filesystem::path> files;
+  std::filesystem::path index;                        // of the shards, if they have one
   std::map<std::string, int> shards;                  // of each tensor, where there are several
   std::map<std::string, const GgmlType*> ggml_types;  // these tensors are U8 streams of blocks
   std::vector<std::string> gguf_entries;              // the metadata, as it is encoded
   std::set<std::string> untyped;                      // NumPy's opaque bytes, held as U8
 };
 
+// A file, an index of shards or a folder.
 Container ReadContainer(const std::filesystem::path& path);
+// The folder whose config.json belongs to `path`; empty for a lone file.
+std::filesystem::path ModelFolder(const std::filesystem::path& path);
 
 // The parsers. Their tensors are views of `file`, and their messages do not name it. `stem` is the
 // name for a tensor that has none.
@@ -40,17 +44,28 @@ Container ParseContainer(const Bytes& file, const std::string& stem);
 TensorFile ParseSafetensors(const Bytes& file);
 Container ParseGguf(const Bytes& file);
 void AddNpy(Container& container, const std::string& name, const Bytes& file);
-// Finds a member of the archive by the part of its name below the top folder.
-using MemberReader = std::function<std::optional<Bytes>(const std::string&)>;
+// How many bytes a .npy needs, given enough of them to hold its header.
+uint64_t NpyBytes(const Bytes& start);
+// ZipArchive::Read, by the part of a name below the top folder.
+using MemberReader = std::function<std::optional<Bytes>(const std::string&, uint64_t most)>;
 TensorFile ParseTorch(const MemberReader& read, const std::string& stem);
+
+Checkpoint RecognizeWeights(Container container, const std::filesystem::path& path,
+                            ModelConfig config);
 
 // Replaces the FP4 stream X by the codes X and the scales X_scale.
 void SplitGgmlStream(Container& container, const std::string& name);
+void SplitGgmlStreams(Container& container);
 
 // A row-major view of `file` from `offset` on. Fails if the file ends too soon.
 Tensor ViewOf(const Bytes& file, uint64_t offset, DType dtype, const Shape& shape);
 // Fails on a name that is taken and past the limits.
 void AddTensor(TensorFile& file, const std::string& name, Tensor tensor);
+
+// These fail past the limits of limits.h.
+void CheckHeaderBytes(std::string_view what, uint64_t bytes);
+void CheckTensorCount(uint64_t count);
+void CheckName(std::string_view name);
 void CheckRank(uint64_t rank);
 
 // Reads little-endian values one after another. Fails at the end of the bytes.

@@ -39,6 +39,11 @@ const Convention& FindConvention(std::string_view name) {
   FailUnknownName("convention", name, NamesOf(kConventions));
 }
 
+bool IsTransposedInFloats(const Checkpoint& source, const Weight& weight) {
+  return source.config.model_type == "gpt_oss" && weight.shape.size() == 3 &&
+         weight.name.ends_with("_proj");
+}
+
 std::string LayerName(const std::string& weight_name) {
   return weight_name.substr(0, weight_name.size() - (weight_name.ends_with(".weight") ? 7 : 0));
 }

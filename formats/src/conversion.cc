@@ -37,7 +37,7 @@ OutputKind KindFor(const Convention* convention, const fs::path& output) {
   if (convention == nullptr) return OutputKind::kFile;
   if (convention->name != "gguf")
     return NamesTensorFile(output) ? OutputKind::kFile : OutputKind::kFolder;
-  if (NamesTensorFile(output) && CanonicalName(output.extension().string()) != ".gguf") {
+  if (NamesTensorFile(output) && ExtensionOf(output) != ".gguf") {
     Fail("GGUF is one file. Give the output the extension .gguf, not {}.",
          output.extension().string());
   }
@@ -361,7 +361,7 @@ Outcome QuantizeCheckpoint(const Checkpoint& source, const fs::path& output,
   const FloatEnvironment environment;
   if (options.recipe == nullptr) Fail("quantizing needs a recipe");
   if (options.convention == nullptr) {
-    if (CanonicalName(output.extension().string()) == ".gguf") {
+    if (ExtensionOf(output) == ".gguf") {
       options.convention = &FindConvention("gguf");
     } else if (!source.config.folder.empty() && !NamesTensorFile(output)) {
       options.convention = &ConventionFor(*options.recipe);

@@ -1,16 +1,11 @@
-// Tells the kinds of file apart, and joins the shards of a model.
+// Tells the kinds of file apart.
 #include "fpemu/formats/files.h"
 
-#include <algorithm>
-
-#include "fpemu/formats/names.h"
-#include "json.h"
+#include "fpemu/formats/limits.h"
 #include "zip.h"
 
 namespace fpemu {
 namespace {
-
-namespace fs = std::filesystem;
 
 Container ParseZip(const Bytes& file, const std::string& stem) {
   ZipArchive archive(file);
@@ -18,108 +13,23 @@ Container ParseZip(const Bytes& file, const std::string& stem) {
   for (const std::string& name : names) {
     const std::string folder = name.substr(0, name.find('/') + 1);
     if (name != folder + "data.pkl") continue;
-    return {ParseTorch([&](const std::string& part) { return archive.Read(folder + part); }, stem),
-            "PyTorch"};
+    const auto read = [&](const std::string& part, uint64_t most) {
+      return archive.Read(folder + part, most);
+    };
+    return {ParseTorch(read, stem), "PyTorch"};
   }
   Container container{{}, "NumPy"};
   for (const std::string& name : names) {
     if (!name.ends_with(".npy")) {
-      Fail("this zip archive holds \"{:.200}\", so it is neither .npz nor .pt. Unpack it.", name);
+      Fail("this zip archive holds {}, so it is neither .npz nor .pt. Unpack it.", Quoted(name));
     }
-    const Bytes member = archive.Read(name).value();
-    About(name.substr(0, 200), [&] { AddNpy(container, name.substr(0, name.size() - 4), member); });
+    // The header comes first, so that nothing is unpacked only to be refused or passed over.
+    const Bytes start = archive.Read(name, kMaxNpyHeaderBytes + 12).value();
+    const Bytes member =
+        archive.Read(name, About(Quoted(name), [&] { return NpyBytes(start); })).value();
+    About(Quoted(name), [&] { AddNpy(container, name.substr(0, name.size() - 4), member); });
   }
   return container;
-}
-
-Container ReadFile(const fs::path& path) {
-  const Bytes file = MapFile(path);
-  Container container = About(path.string(), [&] { return ParseContainer(file, path.stem()); });
-  container.files = {path};
-  return container;
-}
-
-Container JoinShards(const std::vector<fs::path>& paths) {
-  Container joined;
-  for (const fs::path& path : paths) {
-    Container shard = ReadFile(path);
-    for (auto& [name, tensor] : shard.tensors) {
-      if (const auto [other, added] = joined.shards.emplace(name, joined.files.size()); !added) {
-        Fail("\"{}\" is in both {} and {}. Name one file, or remove the one that does not belong.",
-             name, joined.files[other->second].string(), path.string());
-      }
-    }
-    if (joined.files.empty()) joined.gguf_entries = shard.gguf_entries;
-    joined.kind = shard.kind;
-    joined.files.push_back(path);
-    joined.tensors.merge(shard.tensors);
-    joined.metadata.merge(shard.metadata);
-    joined.ggml_types.merge(shard.ggml_types);
-  }
-  return joined;
-}
-
-Container ReadIndex(const fs::path& path) {
-  const Json index = ReadJsonFile(path);
-  const auto map = index.find("weight_map");
-  if (map == index.end() || !map->is_object() || map->empty()) {
-    Fail("{} has no \"weight_map\", so it is no index of shards. Name the model's folder.",
-         path.string());
-  }
-  std::set<fs::path> shards;
-  for (const Json& entry : *map) {
-    const fs::path shard =
-        fs::path(entry.is_string() ? entry.get<std::string>() : "").lexically_normal();
-    if (shard.empty() || shard.is_absolute() || *shard.begin() == "..") {
-      Fail("{} names the shard {:.200}, which is not a file inside its folder", path.string(),
-           entry.dump());
-    }
-    shards.insert(path.parent_path() / shard);
-  }
-  Container joined = JoinShards({shards.begin(), shards.end()});
-  for (auto entry = map->begin(); entry != map->end(); ++entry) {
-    if (!joined.tensors.contains(entry.key())) {
-      Fail("{} lists \"{:.200}\" in {}, but no shard has it", path.string(), entry.key(),
-           entry->dump());
-    }
-  }
-  return joined;
-}
-
-// llama.cpp's gguf-split calls the parts NAME-00001-of-00003.gguf, and so on.
-Container WithOtherParts(Container part, const fs::path& path) {
-  const auto entry = part.metadata.find("split.count");
-  if (part.kind != "GGUF" || entry == part.metadata.end()) return part;
-  const auto count = static_cast<uint16_t>(std::strtoul(entry->second.c_str(), nullptr, 10));
-  const std::string ending = fmt::format("-of-{:05}.gguf", count);
-  const std::string name = path.string();
-  if (count < 2 || !name.ends_with(ending) || name.size() < ending.size() + 5) return part;
-  std::vector<fs::path> paths;
-  for (int i = 1; i <= count; ++i) {
-    paths.emplace_back(
-        fmt::format("{}{:05}{}", name.substr(0, name.size() - ending.size() - 5), i, ending));
-  }
-  return JoinShards(paths);
-}
-
-Container ReadFolder(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (!entry.path().filename().string().starts_with('.')) files.push_back(entry.path());
-  }
-  std::ranges::sort(files);
-  // The usual names first, since other files may lie beside them.
-  for (const std::string_view ending :
-       {"/model.safetensors", ".safetensors.index.json", "/model.gguf", ".safetensors", ".gguf",
-        ".bin.index.json", "/pytorch_model.bin"}) {
-    std::vector<fs::path> found = files;
-    std::erase_if(found, [&](const fs::path& file) { return !file.string().ends_with(ending); });
-    if (found.empty()) continue;
-    if (found.size() == 1) return ReadContainer(found[0]);
-    if (ending.ends_with(".json")) Fail("{} has several indexes. Name one.", folder.string());
-    return JoinShards(found);
-  }
-  Fail("the folder {} has no .safetensors, .gguf or pytorch_model.bin file", folder.string());
 }
 
 }  // namespace
@@ -151,16 +61,9 @@ Container ParseContainer(const Bytes& file, const std::string& stem) {
       "are, as in NAME=FILE:f16:128x64.");
 }
 
-Container ReadContainer(const fs::path& path) {
-  std::error_code error;
-  if (fs::is_directory(path, error)) return ReadFolder(path);
-  if (path.extension() == ".json") return ReadIndex(path);
-  return WithOtherParts(ReadFile(path), path);
-}
-
-TensorFile ReadTensors(const fs::path& path) {
+TensorFile ReadTensors(const std::filesystem::path& path) {
   Container container = ReadContainer(path);
-  for (const auto& [name, type] : std::map(container.ggml_types)) SplitGgmlStream(container, name);
+  SplitGgmlStreams(container);
   return {std::move(container.tensors), std::move(container.metadata)};
 }
 

@@ -53,7 +53,14 @@ int64_t Aligned(uint64_t offset, uint64_t alignment) {
   return static_cast<int64_t>((offset + alignment - 1) / alignment * alignment);
 }
 
-std::string_view ReadString(Cursor& cursor) { return cursor.Take(cursor.Read<uint64_t>()); }
+std::string_view TakeOfHeader(Cursor& cursor, uint64_t bytes) {
+  CheckHeaderBytes("header", std::max(cursor.position() + bytes, bytes));
+  return cursor.Take(bytes);
+}
+
+std::string_view ReadString(Cursor& cursor) {
+  return TakeOfHeader(cursor, cursor.Read<uint64_t>());
+}
 
 void AppendString(std::string& bytes, std::string_view text) {
   AppendBytes(bytes, uint64_t{text.size()});
@@ -64,9 +71,9 @@ void AppendString(std::string& bytes, std::string_view text) {
 void Skip(Cursor& cursor, uint32_t type, uint64_t count, int depth) {
   if (type >= std::size(kValueTypes)) Fail("its metadata has the unknown type {}", type);
   if (depth > kMaxNesting) Fail("its metadata is nested more than {} deep", kMaxNesting);
-  if (count > kMaxHeaderBytes) Fail("its metadata has an array of {} values", count);
+  CheckHeaderBytes("header", count);
   if (kValueTypes[type]) {
-    cursor.Take(count * Info(*kValueTypes[type]).item_bytes);
+    TakeOfHeader(cursor, count * Info(*kValueTypes[type]).item_bytes);
     return;
   }
   for (uint64_t i = 0; i < count; ++i) {
@@ -76,7 +83,6 @@ void Skip(Cursor& cursor, uint32_t type, uint64_t count, int depth) {
       const auto inner = cursor.Read<uint32_t>();
       Skip(cursor, inner, cursor.Read<uint64_t>(), depth + 1);
     }
-    if (cursor.position() > kMaxHeaderBytes) Fail("its header is over {} bytes", kMaxHeaderBytes);
   }
 }
 
@@ -99,7 +105,8 @@ bool DescribesFile(std::string_view key) {
 }
 
 TensorHeading ReadHeading(Cursor& cursor) {
-  TensorHeading tensor{std::string(ReadString(cursor).substr(0, kMaxNameBytes + 1)), DType::kU8};
+  TensorHeading tensor{std::string(ReadString(cursor)), DType::kU8};
+  CheckName(tensor.name);
   const auto rank = cursor.Read<uint32_t>();
   CheckRank(rank);
   tensor.shape.resize(rank);
@@ -149,16 +156,13 @@ Container ParseGguf(const Bytes& file) {
     Fail("its GGUF version is {}; fpemu reads little-endian files of versions 2 and 3", version);
   }
   const auto [tensors, entries] = cursor.Read<std::array<uint64_t, 2>>();
-  if (std::max(tensors, entries) > kMaxTensors) {
-    Fail("it claims {} tensors and {} metadata entries; the limit is {}", tensors, entries,
-         kMaxTensors);
-  }
+  CheckTensorCount(tensors);
+  if (entries > kMaxTensors) Fail("its metadata is over the limit of {} entries", kMaxTensors);
   Container container;
   uint64_t alignment = kAlignment;
   for (uint64_t i = 0; i < entries; ++i) {
     const uint64_t start = cursor.position();
     const std::string_view key = ReadString(cursor);
-    if (cursor.position() > kMaxHeaderBytes) Fail("its header is over {} bytes", kMaxHeaderBytes);
     const std::string& value = container.metadata[std::string(key)] = ReadValue(cursor);
     if (key == kAlignmentKey) alignment = std::strtoull(value.c_str(), nullptr, 10);
     if (DescribesFile(key)) continue;
@@ -173,8 +177,12 @@ Container ParseGguf(const Bytes& file) {
     headings.emplace_back(std::move(heading), std::min(cursor.Read<uint64_t>(), uint64_t{1} << 62));
   }
   const uint64_t data = Aligned(cursor.position(), alignment);
+  int64_t bytes = 0;
   for (const auto& [tensor, offset] : headings) {
     AddTensor(container, tensor.name, ViewOf(file, data + offset, tensor.dtype, tensor.shape));
+    // Tensors that shared their bytes could make a small file any amount of work.
+    bytes += tensor.byte_count();
+    if (bytes > file.size()) Fail("the file is damaged: its tensors overlap");
     if (tensor.ggml_type != nullptr) container.ggml_types[tensor.name] = tensor.ggml_type;
   }
   return container;
@@ -187,6 +195,10 @@ void SplitGgmlStream(Container& container, const std::string& name) {
   container.ggml_types.erase(type);
   container.tensors[name] = split.codes;
   AddTensor(container, name + "_scale", split.scales);
+}
+
+void SplitGgmlStreams(Container& container) {
+  for (const auto& [name, type] : std::map(container.ggml_types)) SplitGgmlStream(container, name);
 }
 
 FilePlan PlanGguf(const std::vector<TensorHeading>& tensors, const Metadata& metadata,
@@ -215,6 +227,7 @@ FilePlan PlanGguf(const std::vector<TensorHeading>& tensors, const Metadata& met
     plan.Place(tensor, start);
     end = start + tensor.byte_count();
   }
+  CheckHeaderBytes("header", plan.header.size());
   plan.header.resize(Aligned(plan.header.size(), kAlignment));
   for (auto& [name, range] : plan.ranges) range.start += std::ssize(plan.header);
   // ggml reads whole aligned pieces, so every tensor is followed by its padding.

@@ -1,10 +1,11 @@
 #include <algorithm>
+#include <set>
 
-#include "checkpoint_writer.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/inspection.h"
 #include "fpemu/formats/names.h"
 #include "json.h"
+#include "wording.h"
 
 namespace fpemu {
 namespace {
@@ -137,7 +138,7 @@ std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defec
     json["weights"].push_back(entry);
   }
   for (const auto& [id, text] : defects) json["findings"].push_back({{"id", id}, {"text", text}});
-  return FormatJsonFile(json);
+  return FormatJson(json);
 }
 
 }  // namespace fpemu

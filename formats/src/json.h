@@ -11,8 +11,10 @@ using Json = nlohmann::json;
 // Parses an object, within the limits of limits.h.
 Json ParseJsonObject(std::string_view text);
 
-// A configuration file as Python, Windows or an editor saves it. Python's NaN and Infinity are held
-// as marked strings, which FormatJsonFile turns back.
+std::string FormatJson(const Json& json);
+
+// A configuration file. Python's NaN and Infinity are held as marked strings, which FormatJsonFile
+// turns back.
 Json ReadJsonFile(const std::filesystem::path& path);
 std::string FormatJsonFile(const Json& json);
 

@@ -10,7 +10,7 @@
 
 namespace fpemu {
 
-Bytes MapFile(const std::filesystem::path& path) {
+Bytes MapAnyFile(const std::filesystem::path& path) {
   // O_NONBLOCK keeps a named pipe from making the call wait.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) Fail("cannot read {}: {}", path.string(), std::strerror(errno));
@@ -22,11 +22,20 @@ Bytes MapFile(const std::filesystem::path& path) {
                                  : "a pipe or a device. Save its contents to a file first.");
   }
   const auto size = static_cast<size_t>(status.st_size);
-  if (size == 0) Fail("{} is empty (0 bytes). Write or download it again.", path.string());
+  if (size == 0) return {};
   void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  if (address == MAP_FAILED) Fail("cannot map {}: {}", path.string(), std::strerror(errno));
-  Bytes bytes{{static_cast<const uint8_t*>(address), size},
-              std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+  if (address == MAP_FAILED) {
+    Fail("cannot map the {} bytes of {}: {}", size, path.string(),
+         errno == ENOMEM ? "the address space is too small. Raise `ulimit -v`."
+                         : std::strerror(errno));
+  }
+  return {{static_cast<const uint8_t*>(address), size},
+          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+}
+
+Bytes MapFile(const std::filesystem::path& path) {
+  Bytes bytes = MapAnyFile(path);
+  if (bytes.size() == 0) Fail("{} is empty (0 bytes). Write or download it again.", path.string());
   if (bytes.text().starts_with("version https://git-lfs")) {
     Fail("{} is a Git LFS pointer, not the file itself. Run `git lfs pull`.", path.string());
   }

@@ -21,7 +21,9 @@ struct Bytes {
   }
 };
 
-// Maps a file for reading. Fails on an empty file and on a Git LFS pointer.
+// Maps a file for reading.
+Bytes MapAnyFile(const std::filesystem::path& path);
+// Also fails on an empty file and on a Git LFS pointer.
 Bytes MapFile(const std::filesystem::path& path);
 
 // Runs `action`, and puts `subject` in front of the message of any Error.
@@ -32,6 +34,11 @@ auto About(std::string_view subject, const Action& action) {
   } catch (const Error& error) {
     Fail("{}: {}", subject, error.what());
   }
+}
+
+// A name from a file, for a message.
+inline std::string Quoted(std::string_view name) {
+  return fmt::format("\"{}\"", name.substr(0, 200));
 }
 
 [[noreturn]] inline void FailTruncated(uint64_t needed, uint64_t present) {

@@ -9,8 +9,9 @@ namespace {
 namespace fs = std::filesystem;
 
 Json ReadIfThere(const fs::path& folder, const char* name) {
-  return !folder.empty() && fs::exists(folder / name) ? ReadJsonFile(folder / name)
-                                                      : Json::object();
+  // A link to nothing is an unfinished download, and must not pass for a model with no such file.
+  if (folder.empty() || !fs::exists(fs::symlink_status(folder / name))) return Json::object();
+  return ReadJsonFile(folder / name);
 }
 
 // Null where a key is missing.
@@ -151,7 +152,7 @@ TextFiles ConfigFiles(const ModelConfig& source, const QuantizedLayers& layers) 
 }
 
 std::string ShardIndex(const std::map<std::string, std::string>& files_of_tensors, int64_t bytes) {
-  return FormatJsonFile({{"metadata", {{"total_size", bytes}}}, {"weight_map", files_of_tensors}});
+  return FormatJson({{"metadata", {{"total_size", bytes}}}, {"weight_map", files_of_tensors}});
 }
 
 }  // namespace fpemu

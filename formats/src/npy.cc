@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fpemu/formats/files.h"
+#include "fpemu/formats/limits.h"
 #include "tensor_writer.h"
 
 namespace fpemu {
@@ -39,16 +40,23 @@ Tensor ByteSwapped(const Tensor& tensor) {
   return swapped.tensor;
 }
 
-}  // namespace
+struct Header {
+  DType dtype;
+  Shape shape;
+  bool fortran;
+  bool big_endian;
+  bool untyped;
+  uint64_t end;
+};
 
-void AddNpy(Container& container, const std::string& name, const Bytes& file) {
-  constexpr uint64_t kLongestHeader = 1 << 16;
+Header ReadHeader(const Bytes& file) {
   Cursor cursor(file.text());
   if (cursor.Take(6) != "\x93NUMPY") Fail("this is not a .npy file");
   const bool short_length = cursor.Take(2)[0] == 1;
   const uint64_t length = short_length ? cursor.Read<uint16_t>() : cursor.Read<uint32_t>();
-  if (length > kLongestHeader)
-    Fail("its header has {} bytes; the limit is {}", length, kLongestHeader);
+  if (length > kMaxNpyHeaderBytes) {
+    Fail("its header is over the limit of {} bytes", kMaxNpyHeaderBytes);
+  }
   const std::string_view header = cursor.Take(length);
 
   std::string_view type = ValueOf(header, "descr");
@@ -61,17 +69,28 @@ void AddNpy(Container& container, const std::string& name, const Bytes& file) {
         "dictionary with numpy.savez.",
         type);
   }
-  Shape shape = ShapeIn(header);
   const bool fortran = ValueOf(header, "fortran_order").starts_with("True");
-  if (fortran) std::ranges::reverse(shape);
-  Tensor tensor = ViewOf(file, cursor.position(), known->second, shape);
-  if (type[0] == '>') tensor = ByteSwapped(tensor);
-  if (fortran) {
+  return {known->second, ShapeIn(header), fortran, type[0] == '>', code == "V1", cursor.position()};
+}
+
+}  // namespace
+
+uint64_t NpyBytes(const Bytes& start) {
+  const Header header = ReadHeader(start);
+  return header.end + Tensor{header.dtype, header.shape}.byte_count();
+}
+
+void AddNpy(Container& container, const std::string& name, const Bytes& file) {
+  Header header = ReadHeader(file);
+  if (header.fortran) std::ranges::reverse(header.shape);
+  Tensor tensor = ViewOf(file, header.end, header.dtype, header.shape);
+  if (header.big_endian) tensor = ByteSwapped(tensor);
+  if (header.fortran) {
     std::ranges::reverse(tensor.shape);
     std::ranges::reverse(tensor.strides);
   }
   AddTensor(container, name, tensor);
-  if (code == "V1") container.untyped.insert(name);
+  if (header.untyped) container.untyped.insert(name);
 }
 
 // FP8 and packed FP4 are written as bytes.

@@ -14,10 +14,20 @@ namespace fpemu {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+// A hidden name in `folder` that nothing else uses.
 fs::path TemporaryName(const fs::path& folder) {
   std::random_device random;
   return folder / fmt::format(".fpemu-{:08x}{:08x}.partial", random(), random());
 }
+
+[[noreturn]] void FailToWrite(const fs::path& path) {
+  Fail("cannot write {}: {}", path.string(),
+       errno == ENOENT ? "its folder does not exist" : std::strerror(errno));
+}
+
+}  // namespace
 
 OutputFile::OutputFile(const fs::path& path) : path_(path) {
   if (path.empty()) Fail("the name of the output file is empty");
@@ -35,7 +45,7 @@ OutputFile::OutputFile(const fs::path& path) : path_(path) {
     OpenIn(fs::absolute(path_).parent_path());
     if (exists) fchmod(descriptor_, target.st_mode & 0777);
   }
-  if (descriptor_ < 0) FailWriting();
+  if (descriptor_ < 0) FailToWrite(path_);
 }
 
 OutputFile::OutputFile(fs::path path, const fs::path& workspace) : path_(std::move(path)) {
@@ -54,21 +64,16 @@ void OutputFile::OpenIn(const fs::path& folder) {
   if (descriptor_ >= 0) return;
 #endif
   descriptor_ = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
-  if (descriptor_ < 0) FailWriting();
+  if (descriptor_ < 0) FailToWrite(path_);
   named_ = true;
 }
 
-void OutputFile::FailWriting() const {
-  Fail("cannot write {}: {}", path_.string(),
-       errno == ENOENT ? "its folder does not exist" : std::strerror(errno));
-}
-
 void OutputFile::Write(int64_t offset, std::span<const uint8_t> bytes) {
-  if (offset != position_ && lseek(descriptor_, offset, SEEK_SET) < 0) FailWriting();
+  if (offset != position_ && lseek(descriptor_, offset, SEEK_SET) < 0) FailToWrite(path_);
   position_ = offset + std::ssize(bytes);
   while (!bytes.empty()) {
     const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) FailWriting();
+    if (written < 0 && errno != EINTR) FailToWrite(path_);
     if (written > 0) bytes = bytes.subspan(written);
   }
 }
@@ -82,14 +87,42 @@ void OutputFile::CommitAs(const fs::path& path) {
   if (!named_) {
     const std::string unnamed = fmt::format("/proc/self/fd/{}", descriptor_);
     if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
-      FailWriting();
+      FailToWrite(path_);
     }
     named_ = true;
   }
   // A network file system may report a full disk only on closing.
-  if (close(std::exchange(descriptor_, -1)) != 0) FailWriting();
-  if (rename(temporary_.c_str(), path.c_str()) != 0) FailWriting();
+  if (close(std::exchange(descriptor_, -1)) != 0) FailToWrite(path_);
+  if (rename(temporary_.c_str(), path.c_str()) != 0) FailToWrite(path_);
   named_ = false;
+}
+
+OutputFolder::OutputFolder(fs::path path)
+    : path_(std::move(path)), resolved_(fs::weakly_canonical(fs::absolute(path_))) {
+  if (!resolved_.has_filename()) resolved_ = resolved_.parent_path();
+  hidden_ = TemporaryName(resolved_.parent_path());
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  fs::remove_all(hidden_, ignored);
+}
+
+OutputFile& OutputFolder::Add(const std::string& name) {
+  // A file with no name lasts only while it is open, and a process may have only so many open.
+  if (std::ssize(files_) >= sysconf(_SC_OPEN_MAX) / 2) Gather();
+  return files_.emplace_back(path_ / name, resolved_.parent_path());
+}
+
+void OutputFolder::Gather() {
+  if (mkdir(hidden_.c_str(), 0777) != 0 && errno != EEXIST) FailToWrite(path_);
+  for (OutputFile& file : files_) file.CommitIn(hidden_);
+  files_.clear();
+}
+
+void OutputFolder::Commit() {
+  Gather();
+  if (rename(hidden_.c_str(), resolved_.c_str()) != 0) FailToWrite(path_);
 }
 
 }  // namespace fpemu

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <list>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace fpemu {
@@ -21,11 +23,11 @@ class OutputFile {
   void Write(int64_t offset, std::span<const uint8_t> bytes);
   void Write(int64_t offset, std::string_view text);
   void Commit() { CommitAs(path_); }
-  void CommitAs(const std::filesystem::path& path);
+  void CommitIn(const std::filesystem::path& folder) { CommitAs(folder / path_.filename()); }
 
  private:
   void OpenIn(const std::filesystem::path& folder);
-  [[noreturn]] void FailWriting() const;
+  void CommitAs(const std::filesystem::path& path);
 
   std::filesystem::path path_;
   std::filesystem::path temporary_;  // empty for a device or a pipe, which is written directly
@@ -34,7 +36,26 @@ class OutputFile {
   int64_t position_ = 0;
 };
 
-// A hidden name in `folder` that nothing else uses.
-std::filesystem::path TemporaryName(const std::filesystem::path& folder);
+// A folder that appears with all its files or not at all. They have no names while they are
+// written. At the end they are gathered in a hidden folder, which one rename turns into the output.
+class OutputFolder {
+ public:
+  explicit OutputFolder(std::filesystem::path path);
+  OutputFolder(const OutputFolder&) = delete;
+  OutputFolder& operator=(const OutputFolder&) = delete;
+  ~OutputFolder();
+
+  // The file must be complete before the next is added.
+  OutputFile& Add(const std::string& name);
+  void Commit();
+
+ private:
+  void Gather();
+
+  std::filesystem::path path_;
+  std::filesystem::path resolved_;
+  std::filesystem::path hidden_;
+  std::list<OutputFile> files_;
+};
 
 }  // namespace fpemu

@@ -1,7 +1,6 @@
 #include "pickle.h"
 
 #include <algorithm>
-#include <map>
 
 #include "containers.h"
 #include "fpemu/formats/limits.h"
@@ -191,30 +190,29 @@ class Machine {
     Top()->items.insert(Top()->items.end(), items.begin(), items.end());
   }
 
+  // Python numbers what it remembers in order, so an index cannot run ahead of the values.
   void Remember(size_t index) {
+    if (index > values_.size()) FailDamaged();
+    if (index >= memo_.size()) memo_.resize(index + 1);
     memo_[index] = Top();
-    if (memo_.size() > values_.size()) FailDamaged();
   }
 
   void Recall(size_t index) {
-    const auto found = memo_.find(index);
-    if (found == memo_.end()) FailDamaged();
-    stack_.push_back(found->second);
+    if (index >= memo_.size() || memo_[index] == nullptr) FailDamaged();
+    stack_.push_back(memo_[index]);
   }
 
   Cursor cursor_;
   std::deque<PickleValue>& values_;
   std::vector<PickleValue*> stack_;
   std::vector<size_t> marks_;
-  std::map<size_t, PickleValue*> memo_;
+  std::vector<PickleValue*> memo_;
 };
 
 }  // namespace
 
 Pickle::Pickle(std::string_view bytes) {
-  if (std::ssize(bytes) > kMaxHeaderBytes) {
-    Fail("its pickle has {} bytes; the limit is {}", bytes.size(), kMaxHeaderBytes);
-  }
+  CheckHeaderBytes("pickle", bytes.size());
   root_ = Machine(bytes, values_).Run();
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "containers.h"
-#include "fpemu/formats/limits.h"
 #include "fpemu/formats/names.h"
 #include "json.h"
 #include "tensor_writer.h"
@@ -62,7 +61,7 @@ Metadata MetadataIn(const Json& entry) {
   Metadata metadata;
   if (!entry.is_object() && !entry.is_null()) Fail("its {} is not an object", kMetadataKey);
   for (const auto& [key, value] : entry.items()) {
-    if (!value.is_string()) Fail("the metadata \"{:.80}\" is not a string", key);
+    if (!value.is_string()) Fail("the metadata {} is not a string", Quoted(key));
     metadata[key] = value.get<std::string>();
   }
   return metadata;
@@ -88,6 +87,15 @@ void CheckCoverage(const TensorMap& tensors, std::span<const uint8_t> data) {
   }
 }
 
+// Replacing the bytes that JSON cannot hold could make two names one.
+void CheckUtf8(const std::string& name) {
+  try {
+    Json(name).dump();
+  } catch (const Json::type_error&) {
+    Fail("the name \"{}\" is not UTF-8, which safetensors needs. Rename the tensor.", name);
+  }
+}
+
 }  // namespace
 
 TensorFile ParseSafetensors(const Bytes& file) {
@@ -95,19 +103,18 @@ TensorFile ParseSafetensors(const Bytes& file) {
   if (file.span[8] != '{') Fail("this is not a safetensors file");
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, file.span.data(), 8);
-  if (header_bytes > kMaxHeaderBytes) {
-    Fail("its header claims {} bytes; the limit is {}", header_bytes, kMaxHeaderBytes);
-  }
+  CheckHeaderBytes("header", header_bytes);
   const uint64_t data_start = 8 + header_bytes;
   if (data_start > file.span.size()) FailTruncated(data_start, file.size());
 
   TensorFile result;
   const Json header = ParseJsonObject(file.text().substr(8, header_bytes));
+  CheckTensorCount(header.size() - header.count(kMetadataKey));
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() == kMetadataKey) {
       result.metadata = MetadataIn(*entry);
     } else {
-      AddTensor(result, entry.key(), About(fmt::format("tensor \"{:.200}\"", entry.key()), [&] {
+      AddTensor(result, entry.key(), About("tensor " + Quoted(entry.key()), [&] {
                   return TensorIn(*entry, file, data_start);
                 }));
     }
@@ -130,6 +137,7 @@ FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& met
   int64_t end = 0;
   for (auto& [name, dtype, shape, ggml] : tensors) {
     if (name == kMetadataKey) Fail("no tensor can be called {}. Rename it.", name);
+    CheckUtf8(name);
     plan.Place({name, dtype, shape}, end);
     const int64_t start = std::exchange(end, end + ItemCount(shape) * Info(dtype).item_bytes);
     if (dtype == DType::kF4) {
@@ -141,6 +149,7 @@ FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& met
   std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
+  CheckHeaderBytes("header", length);
   plan.header = std::string(reinterpret_cast<const char*>(&length), 8) + text;
   for (auto& [name, range] : plan.ranges) range.start += std::ssize(plan.header);
   return plan;

@@ -70,8 +70,9 @@ Tensor ReadRaw(const fs::path& path, DType dtype, Shape shape) {
   }
   const Tensor wanted{dtype, shape};
   if (wanted.byte_count() != file.size()) {
-    Fail("{} has {} bytes, but {} takes {}. Check the dtype and the shape.", path.string(),
-         file.size(), Describe(wanted), wanted.byte_count());
+    Fail("{} has {} bytes, but {} takes {}. Check the dtype and the shape{}.", path.string(),
+         file.size(), Describe(wanted), wanted.byte_count(),
+         file.size() < wanted.byte_count() ? ", and that the file is not truncated" : "");
   }
   return ViewOf(file, 0, dtype, shape);
 }
@@ -147,7 +148,7 @@ class Reader {
 
   TensorFile Rest(const fs::path& path) {
     Container& file = Open(path);
-    for (const auto& [name, type] : std::map(file.ggml_types)) SplitGgmlStream(file, name);
+    SplitGgmlStreams(file);
     TensorFile rest{{}, file.metadata};
     for (const auto& [name, tensor] : file.tensors) {
       if (!taken_.contains({&file, name})) rest.tensors[name] = Typed(file, name, {}, path);
@@ -222,10 +223,10 @@ Shape ParseShape(std::string_view text) {
     int64_t size = -1;
     rest.remove_prefix(std::from_chars(rest.data(), rest.data() + rest.size(), size).ptr -
                        rest.data());
-    if (size < 0) Fail("\"{}\" is not a list of whole numbers such as 128x64 or 128,64", text);
+    if (size < 0) Fail("{} is not a list of whole numbers such as 128x64 or 128,64", Quoted(text));
     shape.push_back(size);
+    CheckRank(shape.size());
   }
-  CheckRank(shape.size());
   ItemCount(shape);
   return shape;
 }
@@ -268,24 +269,6 @@ TensorFile ReadTensorSources(const std::vector<std::string>& arguments,
     merger.Add(file.metadata, path);
   }
   return merger.Take();
-}
-
-void RefuseToOverwrite(const fs::path& output, const std::vector<std::string>& arguments) {
-  for (const std::string& argument : arguments) {
-    std::error_code error;
-    const fs::path input = ParseTensorSource(argument).path;
-    if (!fs::exists(output, error)) return;
-    std::vector<fs::path> files = {input};
-    if (fs::is_directory(input, error) || input.extension() == ".json" ||
-        input.extension() == ".gguf") {
-      files = ReadContainer(input).files;
-      files.push_back(input);
-    }
-    if (std::ranges::any_of(files,
-                            [&](auto& file) { return fs::equivalent(output, file, error); })) {
-      Fail("the output {} is also an input. Choose another name.", output.string());
-    }
-  }
 }
 
 }  // namespace fpemu

@@ -21,20 +21,27 @@ void FailNameTaken(const std::string& name) {
 }
 
 void FilePlan::Place(const TensorHeading& tensor, int64_t start) {
+  CheckName(tensor.name);
+  CheckRank(tensor.shape.size());
+  CheckTensorCount(ranges.size() + 1);
   if (!ranges.emplace(tensor.name, Range{start, tensor.byte_count()}).second) {
     FailNameTaken(tensor.name);
   }
 }
 
+std::string ExtensionOf(const std::filesystem::path& path) {
+  return CanonicalName(path.extension().string());
+}
+
 bool NamesTensorFile(const std::filesystem::path& path) {
   static const std::set<std::string> kExtensions = {".safetensors", ".npy", ".npz", ".pt",
                                                     ".pth",         ".bin", ".gguf"};
-  return kExtensions.contains(CanonicalName(path.extension().string()));
+  return kExtensions.contains(ExtensionOf(path));
 }
 
 FilePlan PlanFile(const std::filesystem::path& path, const std::vector<TensorHeading>& tensors,
                   const Metadata& metadata) {
-  const std::string extension = CanonicalName(path.extension().string());
+  const std::string extension = ExtensionOf(path);
   if (extension == ".gguf") return PlanGguf(tensors, metadata);
   if (extension == ".pt" || extension == ".pth") return PlanTorch(tensors, metadata);
   if (extension == ".npz") {
@@ -93,7 +100,8 @@ void WriteWhole(const std::filesystem::path& path, const FilePlan& plan, const T
 }
 
 void WriteTensors(const std::filesystem::path& path, const TensorFile& file) {
-  WriteWhole(path, PlanFile(path, HeadingsOf(file.tensors), file.metadata), file.tensors);
+  const auto plan = [&] { return PlanFile(path, HeadingsOf(file.tensors), file.metadata); };
+  WriteWhole(path, About("cannot write " + path.string(), plan), file.tensors);
 }
 
 void WriteTextFile(const std::filesystem::path& path, std::string_view text) {

@@ -31,7 +31,7 @@ struct FilePlan {
   };
   using Ranges = std::map<std::string, Range>;
 
-  // Fails if the name is taken.
+  // Fails if the name is taken, and past the limits, where the file could not be read again.
   void Place(const TensorHeading& tensor, int64_t start);
 
   std::string header;
@@ -50,6 +50,8 @@ std::string NpyHeader(const TensorHeading& tensor);
 // The plan for the kind of file that the extension names.
 FilePlan PlanFile(const std::filesystem::path& path, const std::vector<TensorHeading>& tensors,
                   const Metadata& metadata);
+// In lower case, with its dot.
+std::string ExtensionOf(const std::filesystem::path& path);
 // Whether the extension is that of a file of tensors.
 bool NamesTensorFile(const std::filesystem::path& path);
 

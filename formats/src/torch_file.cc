@@ -51,7 +51,8 @@ const PickleValue& Item(const PickleValue& value, size_t index) {
 
 std::string GlobalName(const PickleValue& value) {
   if (value.type != kGlobal) Fail("its pickle does not describe a tensor");
-  return fmt::format("{:.100}.{:.100}", Item(value, 0).text, Item(value, 1).text);
+  return fmt::format("{}.{}", Item(value, 0).text.substr(0, 100),
+                     Item(value, 1).text.substr(0, 100));
 }
 
 int64_t SizeIn(const PickleValue& value) {
@@ -76,17 +77,20 @@ DType DTypeIn(const PickleValue& value) {
 
 class Collector {
  public:
-  Collector(const MemberReader& read, const std::string& stem) : read_(read), stem_(stem) {}
+  Collector(const MemberReader& read, const std::string& stem, int64_t most_visits)
+      : read_(read), stem_(stem), most_visits_(most_visits) {}
 
   TensorFile Take() { return std::move(file_); }
 
   // Tensors in containers are named by their keys and positions, joined with dots.
   void Visit(const PickleValue& value, const std::string& name, int depth) {
     if (depth > kMaxNesting) Fail("its contents are nested more than {} deep", kMaxNesting);
-    if (++visits_ > kMaxHeaderValues) Fail("it has more than {} values", kMaxHeaderValues);
+    if (++visits_ > most_visits_) {
+      Fail("its pickle repeats its containers until they hold more than {} values", most_visits_);
+    }
     if (value.type == kSequence) {
       for (size_t i = 0; i < value.items.size(); ++i) {
-        Visit(*value.items[i], Join(name, std::to_string(i)), depth + 1);
+        VisitItem(*value.items[i], name, std::to_string(i), depth);
       }
     } else if (value.type == kDictionary) {
       VisitPairs(value, 0, name, depth);
@@ -96,11 +100,12 @@ class Collector {
   }
 
  private:
-  static std::string Join(const std::string& name, std::string_view key) {
-    if (std::ssize(name) + std::ssize(key) > kMaxNameBytes) {
-      Fail("a name has more than {} bytes", kMaxNameBytes);
-    }
-    return name.empty() ? std::string(key) : fmt::format("{}.{}", name, key);
+  void VisitItem(const PickleValue& item, const std::string& name, const std::string& key,
+                 int depth) {
+    if (item.items.empty()) return Visit(item, name, depth + 1);  // it holds nothing to name
+    const std::string joined = name.empty() ? key : fmt::format("{}.{}", name, key);
+    CheckName(joined);
+    Visit(item, joined, depth + 1);
   }
 
   static std::optional<std::string> TextOf(const PickleValue& value) {
@@ -114,11 +119,12 @@ class Collector {
 
   void VisitPairs(const PickleValue& value, size_t first, const std::string& name, int depth) {
     for (size_t i = first; i + 1 < value.items.size(); i += 2) {
+      if (!value.items[i + 1]->items.empty()) CheckName(value.items[i]->text);
       const std::string key = TextOf(*value.items[i]).value_or(std::to_string((i - first) / 2));
       if (depth == 0 && std::ssize(file_.metadata) < kMaxTensors) {
         if (const auto text = TextOf(*value.items[i + 1])) file_.metadata[key] = *text;
       }
-      Visit(*value.items[i + 1], Join(name, key), depth + 1);
+      VisitItem(*value.items[i + 1], name, key, depth);
     }
   }
 
@@ -148,15 +154,17 @@ class Collector {
 
   // The arguments are storage, offset, shape, strides, two for autograd, the dtype where the
   // storage has none, and flags.
-  Tensor Rebuild(const PickleValue& arguments, bool names_dtype) const {
+  Tensor Rebuild(const PickleValue& arguments, bool names_dtype) {
     const PickleValue& storage = Item(Item(arguments, 0), 0);
     const DType dtype = DTypeIn(names_dtype ? Item(arguments, 6) : Item(storage, 1));
     const size_t flags = names_dtype ? 7 : 6;
     if (arguments.items.size() > flags && !Item(arguments, flags).items.empty()) {
       Fail("it is a lazily negated or conjugated view. Save tensor.clone() instead.");
     }
-    const std::optional<Bytes> bytes = read_(fmt::format("data/{:.200}", Item(storage, 2).text));
+    const std::string key(Item(storage, 2).text.substr(0, 200));
+    const std::optional<Bytes> bytes = read_("data/" + key, UINT64_MAX);
     if (!bytes) Fail("its storage is missing from the archive");
+    if (storages_.insert(key).second) repeated_bytes_ -= bytes->size();
     Tensor tensor{dtype, SizesIn(Item(arguments, 2)), SizesIn(Item(arguments, 3)),
                   bytes->span.data(), bytes->owner};
     if (tensor.shape.size() != tensor.strides.size()) Fail("its strides do not fit its shape");
@@ -169,8 +177,10 @@ class Collector {
       room = steps > 0 && tensor.strides[i] > room / steps ? -1 : room - steps * tensor.strides[i];
     }
     if (room < 0) Fail("it reaches past the end of its storage");
-    if (tensor.byte_count() > std::max(bytes->size(), kMaxUnpackedBytes)) {
-      Fail("it expands to more than {} GiB, the limit", kMaxUnpackedBytes >> 30);
+    repeated_bytes_ += tensor.byte_count();
+    if (repeated_bytes_ > kMaxUnpackedBytes) {
+      Fail("with it, the file's views expand to more than {} GiB beyond their storages, the limit",
+           kMaxUnpackedBytes >> 30);
     }
     tensor.data += offset * tensor.item_bytes();
     return tensor;
@@ -178,8 +188,11 @@ class Collector {
 
   const MemberReader& read_;
   const std::string& stem_;
+  int64_t most_visits_;
   TensorFile file_;
   int64_t visits_ = 0;
+  std::set<std::string> storages_;
+  int64_t repeated_bytes_ = 0;
 };
 
 // Pieces of a pickle of protocol 2.
@@ -220,11 +233,12 @@ std::string PickledTensor(const TensorHeading& tensor, const std::string& key) {
 }  // namespace
 
 TensorFile ParseTorch(const MemberReader& read, const std::string& stem) {
-  if (const auto order = read("byteorder"); order && order->text() != "little") {
+  if (const auto order = read("byteorder", 16); order && order->text() != "little") {
     Fail("it was saved on a big-endian machine, which is not supported");
   }
-  const Bytes bytes = read("data.pkl").value();
-  Collector collector(read, stem);
+  const Bytes bytes = read("data.pkl", kMaxHeaderBytes + 1).value();
+  Collector collector(read, stem,
+                      std::min(kMaxHeaderValues, kMaxValuesPerPickleByte * bytes.size()));
   collector.Visit(Pickle(bytes.text()).root(), "", 0);
   return collector.Take();
 }
@@ -239,6 +253,7 @@ FilePlan PlanTorch(const std::vector<TensorHeading>& tensors, const Metadata& me
     members.push_back({fmt::format("archive/data/{}", i), "", tensors[i]});
   }
   members[0].text = pickle + "u.";
+  CheckHeaderBytes("pickle", members[0].text.size());
   return PlanZip(std::move(members));
 }
 

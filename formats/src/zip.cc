@@ -18,6 +18,7 @@ constexpr uint32_t kInExtraField = 0xFFFFFFFF;
 constexpr uint16_t kVersion64 = 45;
 constexpr uint16_t kStored = 0;
 constexpr uint16_t kDeflated = 8;
+constexpr uint64_t kMembersBesideTensors = 16;  // the pickle of a .pt, its version and so on
 
 void Expect(Cursor& cursor, std::string_view signature) {
   if (cursor.Take(4) != signature) Fail("the zip archive is damaged");
@@ -43,10 +44,11 @@ std::pair<Cursor, uint64_t> FindDirectory(std::string_view file) {
           Cursor(file, end + 10).Read<uint16_t>()};
 }
 
-Bytes Inflate(std::string_view packed, uint64_t size, uint32_t crc) {
+// The first `size` of the `whole` bytes. Only all of them can be checked.
+Bytes Inflate(std::string_view packed, uint64_t size, uint64_t whole, uint32_t crc) {
   constexpr uint64_t kBytesAtOnce = 1 << 30;
   constexpr uint64_t kBestRatio = 1032;  // of any deflate stream
-  if (size / kBestRatio > packed.size()) Fail("its size is impossible: the archive is damaged");
+  if (whole / kBestRatio > packed.size()) Fail("its size is impossible: the archive is damaged");
   const NewTensor output(DType::kU8, {static_cast<int64_t>(size)});
   z_stream stream = {};
   int status = inflateInit2(&stream, -MAX_WBITS);
@@ -58,7 +60,8 @@ Bytes Inflate(std::string_view packed, uint64_t size, uint32_t crc) {
     status = inflate(&stream, Z_NO_FLUSH);
   }
   inflateEnd(&stream);
-  if (status != Z_STREAM_END || stream.total_out != size || crc32_z(0, output.data, size) != crc) {
+  if (stream.total_out != size ||
+      (size == whole && (status != Z_STREAM_END || crc32_z(0, output.data, size) != crc))) {
     Fail("its compressed data is damaged. Copy or download the file again.");
   }
   return {output.tensor.bytes(), output.tensor.owner};
@@ -125,7 +128,9 @@ void FinishZip(const std::vector<ZipMember>& members, OutputFile& output,
 
 ZipArchive::ZipArchive(Bytes file) : file_(std::move(file)) {
   auto [cursor, count] = FindDirectory(file_.text());
-  if (count > kMaxTensors) Fail("it has {} members; the limit is {}", count, kMaxTensors);
+  CheckTensorCount(count - std::min(count, kMembersBesideTensors));
+  const uint64_t directory = cursor.position();
+  uint64_t packed = 0;
   uint64_t unpacked = 0;
   for (uint64_t i = 0; i < count; ++i) {
     Expect(cursor, kDirectoryEntry);
@@ -147,12 +152,16 @@ ZipArchive::ZipArchive(Bytes file) : file_(std::move(file)) {
       }
     }
     cursor.Take(comment_bytes);
+    CheckHeaderBytes("list of members", cursor.position() - directory);
+    // Members that shared their bytes could make a small file any amount of work.
+    packed += std::min<uint64_t>(entry.packed_size, file_.size());
+    if (packed > file_.span.size()) Fail("the zip archive is damaged: its members overlap");
     if (entry.method != kStored) unpacked += std::min<uint64_t>(entry.size, kMaxUnpackedBytes + 1);
     if (unpacked > kMaxUnpackedBytes) {
       Fail("it unpacks to more than {} GiB, the limit. Save it without compression.",
            kMaxUnpackedBytes >> 30);
     }
-    if (!entries_.emplace(name, entry).second) Fail("it has two members called \"{:.200}\"", name);
+    if (!entries_.emplace(name, entry).second) Fail("it has two members called {}", Quoted(name));
   }
 }
 
@@ -162,26 +171,28 @@ std::vector<std::string> ZipArchive::names() const {
   return names;
 }
 
-std::optional<Bytes> ZipArchive::Read(const std::string& name) {
+std::optional<Bytes> ZipArchive::Read(const std::string& name, uint64_t most) {
   const auto found = entries_.find(name);
   if (found == entries_.end()) return std::nullopt;
   Entry& entry = found->second;
-  if (entry.unpacked) return entry.unpacked;
-  return entry.unpacked = About(fmt::format("member \"{:.200}\"", name), [&]() -> Bytes {
-           if ((entry.flags & 1) != 0) Fail("it is encrypted");
-           Cursor cursor(file_.text(), entry.header);
-           Expect(cursor, kLocalHeader);
-           cursor.Take(22);
-           const auto [name_bytes, extra_bytes] = cursor.Read<std::array<uint16_t, 2>>();
-           cursor.Take(name_bytes + extra_bytes);
-           const uint64_t start = cursor.position();
-           const std::string_view packed = cursor.Take(entry.packed_size);
-           if (entry.method == kStored)
-             return {file_.span.subspan(start, packed.size()), file_.owner};
-           if (entry.method != kDeflated)
-             Fail("its compression method {} is not deflate", entry.method);
-           return Inflate(packed, entry.size, entry.crc);
-         });
+  if (!entry.contents || entry.contents->span.size() < std::min(most, entry.size)) {
+    entry.contents = About("member " + Quoted(name), [&] { return Unpack(entry, most); });
+  }
+  return entry.contents;
+}
+
+Bytes ZipArchive::Unpack(const Entry& entry, uint64_t most) const {
+  if ((entry.flags & 1) != 0) Fail("it is encrypted");
+  Cursor cursor(file_.text(), entry.header);
+  Expect(cursor, kLocalHeader);
+  cursor.Take(22);
+  const auto [name_bytes, extra_bytes] = cursor.Read<std::array<uint16_t, 2>>();
+  cursor.Take(name_bytes + extra_bytes);
+  const uint64_t start = cursor.position();
+  const std::string_view packed = cursor.Take(entry.packed_size);
+  if (entry.method == kStored) return {file_.span.subspan(start, packed.size()), file_.owner};
+  if (entry.method != kDeflated) Fail("its compression method {} is not deflate", entry.method);
+  return Inflate(packed, std::min(most, entry.size), entry.size, entry.crc);
 }
 
 FilePlan PlanZip(std::vector<ZipMember> members) {

@@ -11,7 +11,8 @@ class ZipArchive {
   explicit ZipArchive(Bytes file);
 
   std::vector<std::string> names() const;
-  std::optional<Bytes> Read(const std::string& name);
+  // A compressed member is unpacked no further than `most` bytes, so the result may end there.
+  std::optional<Bytes> Read(const std::string& name, uint64_t most = UINT64_MAX);
 
  private:
   struct Entry {
@@ -21,8 +22,10 @@ class ZipArchive {
     uint64_t packed_size;
     uint64_t size;
     uint64_t header;
-    std::optional<Bytes> unpacked;
+    std::optional<Bytes> contents;
   };
+
+  Bytes Unpack(const Entry& entry, uint64_t most) const;
 
   Bytes file_;
   std::map<std::string, Entry> entries_;

@@ -1,11 +1,6 @@
 #include "fpemu/formats/checkpoint.h"
 
-#include <set>
-
-#include "fpemu/formats/conversion.h"
-#include "fpemu/formats/files.h"
-#include "fpemu/formats/inspection.h"
-#include "helpers.h"
+#include "toy_model.h"
 
 namespace fpemu {
 namespace {
@@ -20,62 +15,6 @@ std::map<std::string, std::vector<double>> AllValues(const fs::path& path) {
     values[LayerName(weight.name)] = Values(tensor);
   });
   return values;
-}
-
-Outcome Convert(const fs::path& from, const fs::path& to, std::string_view convention,
-                bool requantize = false) {
-  return ConvertCheckpoint(OpenCheckpoint(from), to,
-                           {&FindConvention(convention), nullptr, requantize});
-}
-
-std::set<std::string> DefectIds(const fs::path& path) {
-  std::set<std::string> ids;
-  for (const Defect& defect : Inspect(OpenCheckpoint(path))) ids.insert(defect.id);
-  return ids;
-}
-
-// A model in two shards, with a fused pair across them.
-class Model {
- public:
-  Model() {
-    fs::create_directory(folder_ / "floats");
-    WriteTensors(folder_ / "floats/a.safetensors",
-                 {{{"m.embed_tokens.weight", Gaussian(DType::kBf16, {8, 64})},
-                   {"m.norm.weight", Gaussian(DType::kBf16, {64})},
-                   {"m.gate_proj.weight", Gaussian(DType::kBf16, {96, 128}, 2, 0.02)}}});
-    WriteTensors(folder_ / "floats/b.safetensors",
-                 {{{"m.up_proj.weight", Gaussian(DType::kBf16, {96, 128}, 3, 0.1)},
-                   {"m.ragged.weight", Gaussian(DType::kBf16, {4, 24})}}});
-    WriteTextFile(folder_ / "floats/config.json",
-                  R"({"model_type": "toy", "limit": [0, Infinity], "a": "NaN"})");
-    WriteTextFile(folder_ / "floats/tokenizer.json", "{}");
-  }
-
-  fs::path operator/(std::string_view name) const { return folder_ / name; }
-
-  fs::path Quantized(std::string_view name, std::string_view recipe,
-                     QuantizeOptions scale = {}) const {
-    QuantizeCheckpoint(OpenCheckpoint(folder_ / "floats"), folder_ / name,
-                       {.recipe = &FindRecipe(recipe), .scale = scale});
-    return folder_ / name;
-  }
-
-  // The tensors of `from` in one file, after `change`.
-  fs::path Changed(const fs::path& from, const std::function<void(TensorMap&)>& change) const {
-    TensorFile file = ReadTensors(from);
-    change(file.tensors);
-    WriteTensors(folder_ / "changed.safetensors", file);
-    return folder_ / "changed.safetensors";
-  }
-
- private:
-  ScratchFolder folder_;
-};
-
-void SetByte(Tensor& tensor, int64_t index, uint8_t byte) {
-  std::vector<uint8_t> bytes(tensor.bytes().begin(), tensor.bytes().end());
-  bytes[index] = byte;
-  tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
 }
 
 TEST_CASE("each library's checkpoint dequantizes to that library's bits, and has no problems") {
@@ -160,11 +99,6 @@ TEST_CASE("a model keeps its shards, its other files and its plain layers") {
   DequantizeCheckpoint(checkpoint, model / "back/", DType::kF32);
   CHECK((AllValues(model / "back") == AllValues(model / "nv")));
   CHECK(OpenCheckpoint(model / "back").config.quant_method.empty());
-
-  std::string utf16 = "\xFF\xFE";
-  for (const char c : Contents(model / "nv/config.json")) utf16 += {c, '\0'};
-  WriteTextFile(model / "nv/config.json", utf16);
-  CHECK(OpenCheckpoint(model / "nv").config.model_type == "toy");
 }
 
 TEST_CASE("MXFP4 goes through every convention and keeps every value") {
@@ -232,60 +166,6 @@ TEST_CASE("a job that is stopped or refused leaves nothing, and changes no input
                  "also an input");
   CHECK_CONTAINS(ErrorOf([&] { ConvertCheckpoint(source, model / "floats", options); }),
                  "not an empty folder");
-}
-
-TEST_CASE("inspect finds each fault, and only that one") {
-  using Ids = std::set<std::string>;
-  const Model model;
-  const auto scalar = [](double value) { return FloatTensor(DType::kF32, {}, {value}); };
-  for (const auto& [recipe, suffix] :
-       {std::pair{"nv_modelopt", ".weight_scale_2"}, {"nv_ct", ".weight_global_scale"}}) {
-    const fs::path good = model.Quantized(recipe, recipe);
-    const std::string up = std::string("m.up_proj") + suffix;
-    const std::string gate = std::string("m.gate_proj") + suffix;
-    const auto ids = [&](const std::function<void(TensorMap&)>& change) {
-      return DefectIds(model.Changed(good, change));
-    };
-    CHECK(ids([](TensorMap&) {}).empty());
-    CHECK(ids([](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 5, 0x7F); }) ==
-          Ids{"nan-scale"});
-    CHECK(ids([](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 5, 0xB8); }) ==
-          Ids{"negative-scale"});
-    CHECK(ids([&](TensorMap& t) { t[up] = t[gate] = scalar(1 / Values(t[up])[0]); }) ==
-          Ids{"inverted-global-scale"});
-    CHECK(ids([&](TensorMap& t) { t[up] = scalar(1.01 * Values(t[up])[0]); }) ==
-          Ids{"fused-scale"});
-    CHECK(ids([&](TensorMap& t) { t[up] = t[gate] = scalar(0); }) == Ids{"bad-global-scale"});
-    CHECK(ids([](TensorMap& t) { t.erase("m.up_proj.weight_scale"); }) == Ids{"broken-weight"});
-    CHECK(ids([](TensorMap& t) {
-            t["m.up_proj.weight_scale"] = RandomBytes(DType::kE4M3, {128, 8});
-          }) == Ids{"broken-weight"});
-    CHECK_CONTAINS(ErrorOf([&] { Convert(model / "changed.safetensors", model / "x", "gguf"); }),
-                   "swizzled");
-  }
-  CHECK(DefectIds(model.Quantized("clipped", "nv_modelopt", {.amax = 0.2F})) ==
-        Ids{"saturated-scale"});
-  fs::copy_file(model / "nv_ct/config.json", model / "nv_modelopt/config.json",
-                fs::copy_options::overwrite_existing);
-  CHECK(DefectIds(model / "nv_modelopt") == Ids{"config-mismatch"});
-  const fs::path mx = model.Quantized("mx", "mx_aiter_even");
-  CHECK(DefectIds(model.Changed(mx, [](TensorMap& t) {
-          SetByte(t["m.up_proj.weight_scale"], 5, 255);
-        })) == Ids{"nan-scale"});
-  CHECK(DefectIds(model.Changed(mx, [](TensorMap& t) {
-          SetByte(t["m.up_proj.weight_scale"], 5, 254);
-        })) == Ids{"saturated-scale"});
-}
-
-TEST_CASE(
-    "uniform weights, nearly half of whose blocks have the top scale, are not called saturated") {
-  const ScratchFolder folder;
-  std::vector<double> values = Values(RandomBytes(DType::kI16, {256, 256}));
-  for (double& value : values) value /= 1e6;
-  WriteTensors(folder / "x", {{{"x", FloatTensor(DType::kBf16, {256, 256}, values)}}});
-  QuantizeCheckpoint(OpenCheckpoint(folder / "x"), folder / "q",
-                     {.recipe = &FindRecipe("nv_modelopt")});
-  CHECK(DefectIds(folder / "q").empty());
 }
 
 TEST_CASE("a quantized file records enough to be dequantized, under every recipe and layout") {

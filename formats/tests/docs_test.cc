@@ -214,17 +214,22 @@ std::string ConventionTable() {
 }
 
 std::string LimitTable() {
-  return Table({"What", "Limit"},
-               {{"A JSON header, a pickle or GGUF metadata",
-                 fmt::format("{} MB", kMaxHeaderBytes / 1'000'000)},
-                {"Values in a JSON text or a pickle",
-                 fmt::format("{} million", kMaxHeaderValues / 1'000'000)},
-                {"Nesting", fmt::format("{} levels", kMaxNesting)},
-                {"Dimensions of a tensor", std::to_string(kMaxRank)},
-                {"Tensors in one file", std::to_string(kMaxTensors)},
-                {"A tensor's name", fmt::format("{} bytes", kMaxNameBytes)},
-                {"What a compressed `.npz`, or an expanded view in a `.pt`, unpacks to",
-                 fmt::format("{} GiB", kMaxUnpackedBytes >> 30)}});
+  return Table(
+      {"What", "Limit"},
+      {{"A JSON header, a pickle or GGUF metadata",
+        fmt::format("{} MB", kMaxHeaderBytes / 1'000'000)},
+       {"The header of a `.npy`", fmt::format("{} KiB", kMaxNpyHeaderBytes >> 10)},
+       {"Values in a JSON text or a pickle",
+        fmt::format("{} million", kMaxHeaderValues / 1'000'000)},
+       {"Values of a pickle, counted as often as its containers repeat them",
+        fmt::format("{} for each of its bytes", kMaxValuesPerPickleByte)},
+       {"Nesting", fmt::format("{} levels", kMaxNesting)},
+       {"Dimensions of a tensor", std::to_string(kMaxRank)},
+       {"Tensors, or GGUF metadata entries, in one file", std::to_string(kMaxTensors)},
+       {"Shards of a model", std::to_string(kMaxShards)},
+       {"A tensor's name", fmt::format("{} bytes", kMaxNameBytes)},
+       {"What a compressed archive unpacks to, or the views of a `.pt` add to their storages",
+        fmt::format("{} GiB", kMaxUnpackedBytes >> 30)}});
 }
 
 void Keep(const std::string& file, const std::string& text) {

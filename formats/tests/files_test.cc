@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "crafted.h"
 #include "fpemu/formats/safetensors.h"
 #include "helpers.h"
 
@@ -13,9 +14,7 @@ using testing::ErrorOf;
 using testing::ScratchFolder;
 
 std::string Safetensors(const std::string& header, size_t data_bytes) {
-  const uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), 8) + header +
-         std::string(data_bytes, 'x');
+  return crafted::Sized(header) + std::string(data_bytes, 'x');
 }
 
 std::string ErrorReading(const std::string& contents) {
@@ -108,10 +107,6 @@ TEST_CASE("files that are not what they should be are named for what they are") 
   CHECK_CONTAINS(error(entry("F4", "[3]", "[0,2]"), 2), "even");
   CHECK_CONTAINS(error(entry("U8", "[-1]", "[0,2]"), 2), "list of sizes");
   CHECK_CONTAINS(error(entry("U8", "[4294967296,4294967296]", "[0,0]"), 0), "no tensor can have");
-  CHECK_CONTAINS(error(entry("U8", "[1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1]", "[0,1]"), 1),
-                 "the limit is 16");
-  CHECK_CONTAINS(error(std::string(100000, '['), 0), "nested more than 64");
-  CHECK_CONTAINS(ErrorReading(std::string("\0\0\0\x40\0\0\0\0{}", 10)), "the limit is 100000000");
 }
 
 TEST_CASE("arguments supply, rename and retype tensors") {
@@ -152,27 +147,32 @@ TEST_CASE("shapes as people type them") {
   }
 }
 
-TEST_CASE("shards are joined, and an index may not leave its folder") {
+TEST_CASE("nothing is written that could not be read again") {
   const ScratchFolder folder;
-  const Tensor tensor = RandomBytes(DType::kU8, {4});
-  fs::create_directory(folder / "model");
-  WriteSafetensors(folder / "model/1.safetensors", {{{"a", tensor}}});
-  WriteSafetensors(folder / "model/2.safetensors", {{{"b", tensor}}});
-  WriteSafetensors(folder / "outside.safetensors", {{{"b", tensor}}});
-  CHECK(ReadTensors(folder / "model").tensors.size() == 2);
-  const fs::path index = folder / "model/model.safetensors.index.json";
-  const auto error = [&](const std::string& second) {
-    WriteTextFile(index, "\xEF\xBB\xBF{\"weight_map\":\r\n{\"a\":\"1.safetensors\",\"b\":\"" +
-                             second + "\"}}\r\n");
-    return ErrorOf([&] { ReadTensors(folder / "model").tensors.at("b"); });
-  };
-  CHECK(error("2.safetensors").empty());
-  CHECK_CONTAINS(ErrorOf([&] { RefuseToOverwrite(folder / "model/2.safetensors", {index}); }),
-                 "also an input");
-  CHECK_CONTAINS(error("../outside.safetensors"), "not a file inside its folder");
-  CHECK_CONTAINS(error(folder / "outside.safetensors"), "not a file inside its folder");
-  CHECK_CONTAINS(error("1.safetensors"), "no shard has it");
-  CHECK_CONTAINS(error("3.safetensors"), "cannot read");
+  const Tensor tensor = RandomBytes(DType::kI8, {1});
+  for (const char* name : {"x.safetensors", "x.npz", "x.pt", "x.gguf"}) {
+    const auto error = [&](const TensorMap& tensors) {
+      return ErrorOf([&] { WriteTensors(folder / name, {tensors}); });
+    };
+    CHECK_CONTAINS(error({{std::string(1025, 'n'), tensor}}), "limit of 1024 bytes");
+    CHECK_CONTAINS(error({{"a", RandomBytes(DType::kI8, Shape(17, 1))}}), "the limit is 16");
+  }
+  CHECK_CONTAINS(ErrorOf([&] {
+                   WriteTensors(folder / "x", {{{"\xFE", tensor}, {"\xFF", tensor}}});
+                 }),
+                 "not UTF-8");
+  CHECK(fs::is_empty(folder.path()));
+}
+
+TEST_CASE("a compressed member is checked, whether it is shorter or longer than a header can be") {
+  for (const size_t size : {100, 100'000}) {
+    const std::string npy =
+        crafted::Npy("|u1", fmt::format("({},)", size)) + std::string(size, 'x');
+    std::string archive = crafted::Zip({{"a.npy", npy, true}});
+    CHECK(ErrorReading(archive).empty());
+    archive[archive.rfind("PK\1\2") + 16] ^= 1;  // its checksum
+    CHECK_CONTAINS(ErrorReading(archive), "compressed data is damaged");
+  }
 }
 
 TEST_CASE("a failed write leaves the old file and nothing else") {

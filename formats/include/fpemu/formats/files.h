@@ -41,7 +41,7 @@ TensorFile ReadTensorSources(const std::vector<std::string>& arguments,
 // The file appears whole or not at all.
 void WriteTextFile(const std::filesystem::path& path, std::string_view text);
 
-// Fails if writing `output` would replace one of the files that `arguments` name.
+// Fails if `output` would replace or hide a file that is read for `arguments`, such as a shard.
 void RefuseToOverwrite(const std::filesystem::path& output,
                        const std::vector<std::string>& arguments);
 
