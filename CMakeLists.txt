@@ -3,6 +3,7 @@ project(fpemu VERSION 0.1.0 LANGUAGES CXX)
 
 option(FPEMU_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FPEMU_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(FPEMU_FUZZERS "Build the fuzzers, as the preset fuzz does" OFF)
 
 option(FPEMU_FORMATS_ONLY "Build only fpemu::formats" OFF)
 # The kernels size their tiles when compiling, which rules out SVE and RVV. SSSE3 cannot round.
@@ -29,5 +30,8 @@ if(NOT FPEMU_FORMATS_ONLY)
   foreach(folder emu gpu verify cli python)
     add_subdirectory(${folder})
   endforeach()
+endif()
+if(FPEMU_FUZZERS)
+  add_subdirectory(fuzz)
 endif()
 include(cmake/Install.cmake)

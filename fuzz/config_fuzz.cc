@@ -1,0 +1,36 @@
+// One JSON text, as a model's two configuration files and as its index of shards.
+#include <fstream>
+
+#include "fpemu/formats/files.h"
+#include "harness.h"
+#include "model_config.h"
+
+namespace fpemu::fuzz {
+namespace {
+
+void Try(std::string_view input) {
+  const std::filesystem::path& folder = Scratch();
+  if (!std::filesystem::exists(folder / "index.json")) {
+    std::filesystem::create_symlink("config.json", folder / "index.json");
+    std::filesystem::create_symlink("config.json", folder / "hf_quant_config.json");
+    WriteTensors(folder / "a", {{{"a", NewTensor(DType::kU8, {1}).tensor}}});
+    WriteTensors(folder / "b", {{{"b", NewTensor(DType::kU8, {1}).tensor}}});
+  }
+  std::ofstream(folder / "config.json", std::ios::binary) << input;
+  const ModelConfig config = ReadModelConfig(folder);
+  Accepts([&] { ReadContainer(folder / "index.json"); });
+  const Convention& convention = Conventions()[input.size() % Conventions().size()];
+  std::ofstream(folder / "written") << ConfigFiles(config, {&convention, {"a"}}).at("config.json");
+  std::filesystem::rename(folder / "written", folder / "config.json");
+  if (!Accepts([&] { ReadModelConfig(folder); })) {
+    throw std::logic_error("fpemu cannot read the configuration that it wrote");
+  }
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  return Run(data, size, Try);
+}
+
+}  // namespace fpemu::fuzz
