@@ -27,6 +27,9 @@ inline constexpr int kDuoWords = 2 * kGroupSize / 4;
 // and odd words four of the high one. Elsewhere each word holds two of either.
 class DuoSum {
  public:
+  // An implicit constructor would not be compiled for the target.
+  HWY_INLINE DuoSum() { Start(Zero(kI32)); }
+
   HWY_INLINE void Start(Ints sums) {
     low_ = sums;
     high_ = HighHalves(sums);
@@ -112,8 +115,7 @@ class Fp4Packer {
     const auto shift = Set(kI8, role_ == Role::kA ? 12 : 0);
     DuoSum sums;
     DuoSum squares;
-    sums.Start(Zero(kI32));
-    squares.Start(Zero(kI32));
+
 #pragma GCC unroll 8
     for (int i = 0; i < kDuoWords; ++i) {
       const bool odd = i % 2 == 1;

@@ -123,7 +123,7 @@ class Stager {
 // One chunk of one panel.
 struct StagedChunk {
   HWY_ALIGN uint8_t codes[kChunk / 2 * kLanes];
-  Ints scale_words[kChunkSteps];
+  HWY_ALIGN int32_t scale_words[kChunkSteps][kLanes];
 
   // Two words of eight elements for each group.
   HWY_INLINE void LoadCodes(int step, Ints* words) const {
@@ -134,9 +134,9 @@ struct StagedChunk {
   // The step's scale bytes, from the lowest byte of each lane up.
   template <int BlockSize>
   HWY_INLINE Ints Scales(int step) const {
-    return BlockSize == 16
-               ? scale_words[step]
-               : And(ShiftRightSame(scale_words[step / 2], step % 2 * 16), Set(kI32, 0xFFFF));
+    return BlockSize == 16 ? Load(kI32, scale_words[step])
+                           : And(ShiftRightSame(Load(kI32, scale_words[step / 2]), step % 2 * 16),
+                                 Set(kI32, 0xFFFF));
   }
 };
 
@@ -167,7 +167,11 @@ class Fp4Stager {
     const int pieces = kChunk / block_ / 16;
     scales_.Stage(first_row, pieces, scales);
     codes_.Stage(first_row, 2 * steps_, chunk.codes);
-    for (int i = 0; i < pieces; ++i) LoadWords(scales + i * 16 * kLanes, chunk.scale_words + 4 * i);
+    for (int i = 0; i < pieces; ++i) {
+      Ints words[4];
+      LoadWords(scales + i * 16 * kLanes, words);
+      for (int j = 0; j < 4; ++j) Store(words[j], kI32, chunk.scale_words[4 * i + j]);
+    }
   }
 
   int steps() const { return steps_; }
