@@ -20,14 +20,6 @@ F16_SHAPES = [
     *((s, s, s) for s in (128, 256, 512, 1024, 2048)),
 ]
 FP8_SHAPES = [*F16_SHAPES[:2], (128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]
-MXFP4_SHAPES = [
-    (4, 2880, 512),
-    (16, 2112, 7168),
-    (32, 4096, 512),
-    (32, 2880, 512),
-    (64, 7168, 2048),
-    (256, 3072, 1536),
-]
 
 
 def judge(title: str, *arguments: Any, **case: Any) -> fpemu.Report:
@@ -74,7 +66,7 @@ def mxfp4_inputs(m: int, n: int, k: int, layout: str = "linear") -> tuple[Any, A
 
 def mxfp4(options: argparse.Namespace) -> bool:
     reports = []
-    for m, n, k in MXFP4_SHAPES:
+    for m, n, k in triton_kernels.MXFP4_SHAPES:
         # On realistic MXFP4 every unit gives the exact sum. Widely spread scales tell them apart.
         spread = fpemu.generate(
             m, n, k, profile="adversarial", arrays="torch", device="cuda", like="triton.dot_scaled"

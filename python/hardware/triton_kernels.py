@@ -4,6 +4,16 @@ import torch
 import triton
 import triton.language as tl
 
+# M, N and K of the MXFP4 leaderboard.
+MXFP4_SHAPES = [
+    (4, 2880, 512),
+    (16, 2112, 7168),
+    (32, 4096, 512),
+    (32, 2880, 512),
+    (64, 7168, 2048),
+    (256, 3072, 1536),
+]
+
 # Each planted bug, and the cause that fpemu should name.
 BUGS = {
     "B's nibbles swapped": "nibble-order",

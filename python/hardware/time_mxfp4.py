@@ -1,6 +1,7 @@
 """Times a plain tl.dot_scaled kernel on the MXFP4 shapes, by the method of cuda_bench.
 
-It needs PyTorch, Triton and a GPU. A is already quantized, which favours this kernel.
+It needs PyTorch, Triton and a GPU. A is already quantized and nothing is masked along K, which
+favours this kernel.
 """
 
 import os
@@ -11,16 +12,18 @@ from functools import partial
 import torch
 import triton
 import triton.language as tl
+from triton_kernels import MXFP4_SHAPES
 
-SHAPES = [
-    (4, 2880, 512),
-    (16, 2112, 7168),
-    (32, 4096, 512),
-    (32, 2880, 512),
-    (64, 7168, 2048),
-    (256, 3072, 1536),
+# M, N and K of a tile, warps and stages. Each is the fastest for some shape, among about 150.
+CONFIGS = [
+    (16, 16, 256, 2, 5),
+    (16, 16, 256, 4, 3),
+    (16, 32, 256, 4, 3),
+    (16, 64, 128, 4, 3),
+    (32, 32, 128, 4, 3),
+    (32, 128, 128, 4, 3),
+    (64, 128, 64, 4, 3),
 ]
-TILES = [(16, 32, 512), (16, 64, 256), (64, 64, 128)]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -82,17 +85,20 @@ def operand(rows: int, k: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor
 
 
 def main() -> None:
-    for m, n, k in SHAPES:
+    for m, n, k in MXFP4_SHAPES:
         a, sfa, a_values = operand(m, k)
         b, sfb, b_values = operand(n, k)
         times = {}
-        for tile in TILES:
+        for config in CONFIGS:
+            *tile, warps, stages = config
             out = torch.zeros(m, n, dtype=torch.bfloat16, device="cuda")
             kernel = matmul[triton.cdiv(m, tile[0]), triton.cdiv(n, tile[1])]
-            times[tile] = microseconds(partial(kernel, a, sfa, b, sfb, out, m, n, k, *tile))
+            arguments = a, sfa, b, sfb, out, m, n, k, *tile
+            work = partial(kernel, *arguments, num_warps=warps, num_stages=stages)
+            times[config] = microseconds(work)
             torch.testing.assert_close(out, (a_values @ b_values.T).bfloat16())
         best = min(times, key=times.__getitem__)
-        print(f"{m}x{n}x{k}: {times[best]:.1f} us with tiles of {best}")
+        print(f"{m}x{n}x{k}: {times[best]:.1f} us with {best}")
 
 
 if __name__ == "__main__":
