@@ -1,8 +1,10 @@
 // run: a production kernel, perhaps checked in the other GPU API.
+#include <algorithm>
 #include <cstdio>
 
 #include "case_options.h"
 #include "command.h"
+#include "fpemu/emu/groups.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/gpu/cross_check.h"
@@ -11,33 +13,39 @@
 namespace fpemu::cli {
 namespace {
 
-void Save(const std::string& output, const Case& input, const KernelRun& run) {
-  const Case result = WithRun(input, run);
+void Save(const std::string& output, const Case& input, const std::vector<CrossCheck>& runs,
+          const TensorMap& outputs) {
+  const KernelInfo& kernel = runs.front().kernel;
+  for (const CrossCheck& run : runs) {
+    if (run.kernel.arithmetic == kernel.arithmetic) continue;
+    Fail("a file declares one arithmetic, but the groups need the {} and the {}. Run them apart.",
+         kernel.name, run.kernel.name);
+  }
+  const Case result = WithOutputs(input, kernel.arithmetic, outputs);
   WriteTensors(output, {result.tensors, result.settings.values()});
-  fmt::print("{}: \"out\" is {}, from the {}, by {}\n", output, Describe(run.out), run.kernel.name,
-             Describe(run.kernel.arithmetic));
+  for (const auto& [name, out] : outputs) {
+    fmt::print("{}: \"{}\" is {}, from the {}, by {}\n", output, name, Describe(out), kernel.name,
+               Describe(kernel.arithmetic));
+  }
 }
 
-int Summarize(const CrossCheck& check, const std::string& device, const std::string& checker) {
-  if (!check.copy_reason.empty()) {
-    fmt::print(stderr, "fpemu: the data was copied through the host, because {}\n",
-               check.copy_reason);
+// There is a check for each group that has rows.
+int Summarize(const Case& input, const std::vector<CrossCheck>& checks, const std::string& device,
+              const std::string& checker) {
+  if (const std::string& reason = checks.front().copy_reason; !reason.empty()) {
+    fmt::print(stderr, "fpemu: the data was copied through the host, because {}\n", reason);
   }
-  const std::string kernel = fmt::format("  kernel: {} ({})\n  arithmetic: {}\n", check.kernel.name,
-                                         device, Describe(check.kernel.arithmetic));
-  if (!check.first) {
-    fmt::print("bit-exact: {} reproduces all {} outputs in every bit\n{}", checker, check.outputs,
-               kernel);
-    return kPassed;
+  const std::vector<Case> groups = IsGrouped(input) ? SplitGroups(input) : std::vector{input};
+  auto check = checks.begin();
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (IsEmptyGroup(groups[i])) continue;
+    if (IsGrouped(input)) fmt::print("group {}: ", i);
+    const std::string details =
+        fmt::format("  kernel: {} ({})\n  arithmetic: {}\n", check->kernel.name, device,
+                    Describe(check->kernel.arithmetic));
+    fmt::print("{}", ToText(*check++, checker, details));
   }
-  const auto& [at, found, expected] = *check.first;
-  fmt::print("wrong: {} gives other bits for {} of {} outputs\n{}", checker, check.mismatches,
-             check.outputs, kernel);
-  fmt::print(
-      "The first is in batch {}, row {}, column {}: the kernel wrote {:#x}, not {:#x}.\n"
-      "To find the cause, save the run with -o and give it to `fpemu verify`.\n",
-      at.batch, at.row, at.column, found, expected);
-  return kFailed;
+  return std::ranges::any_of(checks, &CrossCheck::mismatches) ? kFailed : kPassed;
 }
 
 int Run(const Arguments& arguments) {
@@ -48,14 +56,20 @@ int Run(const Arguments& arguments) {
     Fail("run needs -o FILE to save the output, --check-with to check it, or both");
   if (output) RefuseToOverwrite(*output, arguments.All("case"));
   const Case input = CaseOf(arguments);
-  const KernelOptions options = {.portable = arguments.Has("portable")};
-  if (!checker) {
-    Save(*output, input, RunKernel(input, device, options));
-    return kPassed;
-  }
-  const CrossCheck check = RunAndCheck(input, device, *checker, options, output.has_value());
-  if (output) Save(*output, input, {check.kernel, check.out.value()});
-  return Summarize(check, device, *checker);
+  const KernelOptions options = {.portable = arguments.Has("portable"),
+                                 .uniform = IsGrouped(input)};
+  std::vector<CrossCheck> runs;
+  const TensorMap outputs = ComputeOutputs(input, [&](const Case& one) {
+    if (checker) {
+      runs.push_back(RunAndCheck(one, device, *checker, options, output.has_value()));
+      return runs.back().out.value_or(Tensor());
+    }
+    const KernelRun run = RunKernel(one, device, options);
+    runs.push_back({run.kernel});
+    return run.out;
+  });
+  if (output) Save(*output, input, runs, outputs);
+  return checker ? Summarize(input, runs, device, *checker) : kPassed;
 }
 
 }  // namespace

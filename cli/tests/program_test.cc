@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "fpemu/emu/generate.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/simd_targets.h"
 #include "testing.h"
@@ -161,6 +162,37 @@ TEST_CASE("what run writes is a case that verifies") {
   CHECK(run("verify ran.safetensors --require bit-exact").status == 0);
   CHECK_CONTAINS(run("verify ran.safetensors --device vulkan --json -").out,
                  "\"device\": \"vulkan\"");
+}
+
+TEST_CASE("run takes a grouped case, and declares one arithmetic for all its groups") {
+  const Shell run;
+  // Alone, these would go to different kernels. The stale outputs are to be replaced.
+  TensorMap tensors;
+  int group = 0;
+  for (const int64_t m : {1, 0, 20, 130}) {
+    Case one = Generate({1, std::max<int64_t>(m, 1), 72, 1024, "adversarial"});
+    for (const char* name : {"a", "sfa"}) one.tensors[name].shape[0] = m;
+    one.tensors["out"] = NewTensor(DType::kF32, {m, 72}).tensor;
+    for (const auto& [name, tensor] : one.tensors)
+      tensors[name + "." + std::to_string(group)] = tensor;
+    ++group;
+  }
+  WriteTensors(run.folder / "in.safetensors", {tensors});
+  std::vector<std::string> devices;
+  for (const std::string device : {"vulkan", "cuda", "cuda --portable"}) {
+    CAPTURE(device);
+    const std::string api = device.substr(0, device.find(' '));
+    if (run("emulate in.safetensors -o out.safetensors --device " + api).status == 2) continue;
+    devices.push_back(device);
+    CHECK_CONTAINS(run("run in.safetensors -o ran.safetensors --device " + device).out,
+                   "\"3.out\" is F32 [130, 72]");
+    CHECK(run("verify ran.safetensors --require bit-exact").status == 0);
+  }
+  if (devices.empty()) return testing::Skip("no GPU and no Vulkan device");
+  if (devices.size() < 3) return;
+  const Result checked = run("run in.safetensors --device cuda --check-with vulkan");
+  CHECK(checked.status == 0);
+  CHECK_CONTAINS(checked.out, "group 2: bit-exact: vulkan reproduces all 1440 outputs");
 }
 
 TEST_CASE("list shows each table") {

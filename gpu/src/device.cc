@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "backend.h"
+#include "fpemu/emu/groups.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
@@ -123,13 +124,21 @@ SelfTestReport SelfTest(std::string_view device, const SelfTestOptions& options,
 }
 
 Case WithRun(Case input, const KernelRun& run) {
+  return WithOutputs(std::move(input), run.kernel.arithmetic, {{"out", run.out}});
+}
+
+Case WithOutputs(Case input, const Arithmetic& arithmetic, const TensorMap& outputs) {
   for (const char* name :
        {"widen_to", "acc_dtype", "k_ways", "k_width", "k_residue", "partial_dtype", "total_dtype",
         "epilogue", "alpha_dtype", "out_rounding"}) {
     input.settings.Erase(name);
   }
-  input.settings.Update(SettingsOf(run.kernel.arithmetic));
-  input.tensors["out"] = run.out;
+  input.settings.Update(SettingsOf(arithmetic));
+  std::erase_if(input.tensors, [](const auto& entry) {
+    const std::optional<GroupedName> name = ParseGroupedName(entry.first);
+    return name && name->role == "out";
+  });
+  for (const auto& [name, out] : outputs) input.tensors[name] = out;
   return input;
 }
 

@@ -1,6 +1,7 @@
 #include "fpemu/gpu/device.h"
 
 #include "fpemu/emu/generate.h"
+#include "fpemu/gpu/cross_check.h"
 #include "fpemu/gpu/selftest.h"
 #include "testing.h"
 
@@ -41,6 +42,19 @@ TEST_CASE("a run replaces all of the arithmetic that its case declared") {
   CHECK(ArithmeticOf(result) == arithmetic);
   CHECK(result.settings.Get("sfa_layout") == "blocked_128x4");
   CHECK(result.tensors.contains("out"));
+}
+
+TEST_CASE("a check in the other API says what it found") {
+  CrossCheck check = {.outputs = 600};
+  const std::string kernel = "  kernel: nvfp4 GEMM (vulkan)\n";
+  CHECK(ToText(check, "cuda", kernel) ==
+        "bit-exact: cuda reproduces all 600 outputs in every bit\n" + kernel);
+  check.mismatches = 3;
+  check.first = {{1, 20, 7}, 0x3C01, 0x3C00};
+  CHECK(ToText(check, "cuda", kernel) ==
+        "wrong: cuda gives other bits for 3 of 600 outputs\n" + kernel +
+            "The first is in batch 1, row 20, column 7: the kernel wrote 0x3c01, not 0x3c00.\n"
+            "To find the cause, save the run with -o and give it to `fpemu verify`.\n");
 }
 
 }  // namespace

@@ -8,6 +8,20 @@
 
 namespace fpemu {
 
+std::string ToText(const CrossCheck& check, std::string_view checker, std::string_view details) {
+  if (!check.first) {
+    return fmt::format("bit-exact: {} reproduces all {} outputs in every bit\n{}", checker,
+                       check.outputs, details);
+  }
+  const auto& [at, found, expected] = *check.first;
+  return fmt::format(
+      "wrong: {} gives other bits for {} of {} outputs\n{}"
+      "The first is in batch {}, row {}, column {}: the kernel wrote {:#x}, not {:#x}.\n"
+      "To find the cause, save the run with -o and give it to `fpemu verify`.\n",
+      checker, check.mismatches, check.outputs, details, at.batch, at.row, at.column, found,
+      expected);
+}
+
 CrossCheck RunAndCheck([[maybe_unused]] const Case& input, std::string_view device,
                        std::string_view checker, [[maybe_unused]] const KernelOptions& options,
                        [[maybe_unused]] bool keep_output) {

@@ -147,6 +147,10 @@ TEST_CASE("in 1000 rounds each way, the check finds just the output that was cor
           std::bit_cast<uint32_t>(alpha * std::bit_cast<float>(LoadItem(sums.data + offset, 4)));
       right += result.mismatches == 1 && result.first->at == at && result.first->found == wrong &&
                result.first->expected == expected;
+      if (round != 1) continue;
+      CHECK_CONTAINS(ToText(result, "other", ""), "wrong: other gives other bits for 1 of 30720");
+      CHECK_CONTAINS(ToText(result, "other", ""),
+                     "batch 1, row 1, column 7: the kernel wrote 0x2020202, not 0x");
     }
     CHECK(right == 1000);
     CHECK(OpenDescriptors() == descriptors);

@@ -25,6 +25,9 @@ struct CrossCheck {
   std::optional<Tensor> out;
 };
 
+// The verdict as `fpemu run` prints it. The lines of `details` follow its first line.
+std::string ToText(const CrossCheck& check, std::string_view checker, std::string_view details);
+
 // `device` and `checker` are "cuda" and "vulkan", in either order. A checker with no number is the
 // GPU that `device` is. Unless `keep_output`, only the comparison's summary returns to the host.
 CrossCheck RunAndCheck(const Case& input, std::string_view device, std::string_view checker,

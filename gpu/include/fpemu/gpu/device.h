@@ -29,6 +29,7 @@ std::unique_ptr<Engine> MakeEngine(std::string_view device);
 
 struct KernelOptions {
   bool portable = false;  // keep to the instructions that every supported GPU has
+  bool uniform = false;   // follow one arithmetic whatever the shape, as the groups of a case must
 };
 
 // A kernel, and the arithmetic by which an engine reproduces every bit of its output.
@@ -47,5 +48,7 @@ KernelRun RunKernel(const Case& input, std::string_view device, const KernelOpti
 
 // The case with the run's `out`, and with its arithmetic in place of any that the case declared.
 Case WithRun(Case input, const KernelRun& run);
+// Likewise with the `0.out`, `1.out`, ... of a grouped case.
+Case WithOutputs(Case input, const Arithmetic& arithmetic, const TensorMap& outputs);
 
 }  // namespace fpemu
