@@ -175,7 +175,7 @@ void Measure(benchmark::State& state, const GenerateOptions& options, cudaDataTy
   }
   if (emulates) return;
   const Operands operands = OperandsOf(source.problem, source.a_recipe);
-  state.SetLabel(NameOf(ChooseSchedule(problem, operands, CurrentCard(), false)));
+  state.SetLabel(NameOf(ChooseSchedule(problem, operands, CurrentCard(), {})));
   if (std::getenv("FPEMU_BENCH_SCHEDULES") == nullptr) return;
   for (const Schedule& schedule : AllSchedules(problem, operands, CurrentCard())) {
     fmt::print("{}: {:.1f}; ", NameOf(schedule), Microseconds([&] {

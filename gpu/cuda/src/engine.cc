@@ -15,7 +15,11 @@ bool IsPlain(const Epilogue& epilogue) {
 }
 
 Output BareSums(const Output& shape, float* sums) {
-  return {shape.batches, shape.m, shape.n, {sums, int64_t{shape.m} * shape.n, shape.n, 1}};
+  return {shape.batches,
+          shape.m,
+          shape.n,
+          sizeof(float),
+          {sums, int64_t{shape.m} * shape.n, shape.n, 1}};
 }
 
 // Returns false, with nothing written, where the operands need the scalar path.

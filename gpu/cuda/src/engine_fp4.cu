@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(32 * kWarps)
   float step_spread = 0;
   bool extreme = false;
   for (int first = 0; first < pieces; first += 32) {
-    const auto piece = Reader::Load(rows, place, first, first + lane < CeilDiv(k, Reader::kWidth));
+    const auto piece = Reader::Load(Reader::Advance(rows, place, first),
+                                    first + lane < CeilDiv(k, Reader::kWidth));
     const Scale scales = Reader::ScaleOf(piece);
     Size step;
     uint32_t words[2];

@@ -107,15 +107,16 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 4)
     const bool inside = first + lane < pieces;
     Turn turn;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) turn.rows[r] = Reader::Load(p.a, places[r], first, inside);
-    turn.vector = Reader::Load(p.b, vector_place, first, inside);
+    for (int r = 0; r < kRows; ++r)
+      turn.rows[r] = Reader::Load(Reader::Advance(p.a, places[r], first), inside);
+    turn.vector = Reader::Load(Reader::Advance(p.b, vector_place, first), inside);
     return turn;
   };
 
   // In a register of its own, which a constant would have to be moved into for every use.
   const uint32_t table = kSmallMagnitudes + threadIdx.x / 32;
   Sums sums;
-  ForEachTurn<true>(kLanes * threadIdx.y, stride, pieces, load,
+  ForEachTurn<true>(load(kLanes * threadIdx.y), kLanes * threadIdx.y, stride, pieces, load,
                     [&](const Turn& turn) { sums.Add(turn, table); });
 
 #pragma unroll

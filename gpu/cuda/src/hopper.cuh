@@ -53,6 +53,45 @@ __device__ inline void CopyBox(uint32_t to, const CUtensorMap& map, int column, 
       : "memory");
 }
 
+// Starts to copy Size bytes into shared memory, or zeros unless `inside`.
+template <int Size>
+__device__ void Copy(void* to, const void* from, bool inside) {
+#define FPEMU_COPY(cache)                                                                     \
+  asm volatile(                                                                               \
+      "{ .reg .pred outside; setp.eq.u32 outside, %3, 0;\n"                                   \
+      "cp.async." cache ".shared.global [%0], [%1], %2, outside; }" ::"r"(SharedAddress(to)), \
+      "l"(from), "n"(Size), "r"(int{inside})                                                  \
+      : "memory")
+  if constexpr (Size == 16) {
+    FPEMU_COPY("cg");
+  } else {
+    FPEMU_COPY("ca");
+  }
+#undef FPEMU_COPY
+}
+
+// Until at most `Pending` of this thread's committed groups of such copies are under way.
+template <int Pending>
+__device__ void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Four matrices of 8 x 8 numbers of 16 bits. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool Transposed>
+__device__ void StoreMatrices(uint32_t row, const uint4& pairs) {
+#define FPEMU_STMATRIX(form)                                          \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                   \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),      \
+               "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w) \
+               : "memory")
+  if constexpr (Transposed) {
+    FPEMU_STMATRIX(".trans");
+  } else {
+    FPEMU_STMATRIX("");
+  }
+#undef FPEMU_STMATRIX
+}
+
 // For wgmma: a matrix whose groups of 8 rows, or of 16 bytes along K, are `stride` bytes apart.
 __device__ inline uint64_t Describe(uint32_t address, uint64_t stride, bool swizzled_128) {
   return address >> 4 | stride >> 4 << 16 | stride >> 4 << 32 | uint64_t{swizzled_128} << 62;

@@ -58,6 +58,19 @@ KernelInfo Describe(const Problem& problem, Operands operands, const Schedule& s
           arithmetic};
 }
 
+// Each bit of a row's index adds its own share to the offset, whatever the other bits are.
+void SetRowSteps(std::span<const Rows> branches, std::span<RowStep> steps) {
+  const auto& [codes, scales] = branches.front();
+  if (branches.size() == 2) {
+    steps[0] = {branches[1].codes.data - codes.data, branches[1].scales.data - scales.data};
+    steps = steps.subspan(1);
+  }
+  for (size_t bit = 0; bit < steps.size(); ++bit) {
+    steps[bit] = {static_cast<int64_t>(codes.row.Offset(8 << bit)),
+                  static_cast<int64_t>(scales.row.Offset(8 << bit))};
+  }
+}
+
 void LaunchWgmmaF16(const Region& a, const Region& b, const Output& out, int tile_m,
                     Scratch& scratch) {
   const auto dense = [&](const Region& region) {
@@ -86,8 +99,7 @@ Operands OperandsOf(const Problem& problem, const Recipe* a_recipe) {
   }
   Fail(
       "no CUDA kernel multiplies {} by {}. There are kernels for nvfp4, mxfp4 and f16, and for "
-      "bf16 "
-      "with an a_recipe by mxfp4. `fpemu emulate --device cuda` takes every format.",
+      "bf16 with an a_recipe by mxfp4. `fpemu emulate --device cuda` takes every format.",
       a.name, b.name);
 }
 
@@ -114,14 +126,13 @@ KernelInfo LaunchScheduled(const Problem& problem, void* out, Stream stream,
   }
   const std::vector<Rows> b_rows =
       RowsOf(b, problem.branches.front().b.format, scratch, schedule.family == kWgmma);
-  const Product product = {operands,
-                           static_cast<int>(problem.k),
-                           RowsOf({&a, 1}, problem.a.format, scratch).front(),
-                           b_rows.front(),
-                           b_rows.back().codes.data - b_rows.front().codes.data,
-                           b_rows.back().scales.data - b_rows.front().scales.data,
-                           a_recipe != nullptr ? RuleOf(*a_recipe).value() : ScaleRule{},
-                           output};
+  Product product = {.operands = operands,
+                     .k = static_cast<int>(problem.k),
+                     .rule = a_recipe != nullptr ? RuleOf(*a_recipe).value() : ScaleRule{},
+                     .b = b_rows.front(),
+                     .a = RowsOf({&a, 1}, problem.a.format, scratch).front(),
+                     .out = output};
+  SetRowSteps(b_rows, product.steps);
   if (schedule.family == kGemv) Gemv(product, schedule.ways, stream);
   if (schedule.family == kMma) MmaGemm(product, schedule.tile, schedule.ways, stream);
   if (schedule.family == kWgmma) WgmmaFp4(product, schedule.tile.m, schedule.ways, scratch);
@@ -136,8 +147,8 @@ KernelInfo LaunchKernel(const Problem& problem, void* out, Stream stream,
     Fail("the CUDA kernels need compute capability 8.0 (Ampere), but this GPU has {}.{}",
          card.capability / 10, card.capability % 10);
   }
-  return LaunchScheduled(problem, out, stream,
-                         ChooseSchedule(problem, operands, card, options.portable), a_recipe);
+  return LaunchScheduled(problem, out, stream, ChooseSchedule(problem, operands, card, options),
+                         a_recipe);
 }
 
 KernelProblem ResolveForKernel(const Case& input) {

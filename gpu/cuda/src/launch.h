@@ -23,17 +23,22 @@ struct ScaleRule {
   uint32_t top = 255;  // where a finite magnitude carries into the exponent of infinity
 };
 
+struct RowStep {
+  int64_t codes = 0;
+  int64_t scales = 0;
+};
+
 // The tensor cores take B, the large operand in inference, on their side of 16 rows, and A on their
 // side of 8. So M costs nothing below 8, and B goes from its loads straight into registers.
 struct Product {
   Operands operands = Operands::kNvfp4;
   int k = 0;
-  Rows a;
-  Rows b;
-  // From B's codes and scales to those of `up`, which lie alike. Zero unless the GEMM is dual.
-  int64_t up_codes = 0;
-  int64_t up_scales = 0;
   ScaleRule rule;
+  // A lane's rows of B are the halves of its fragments. Each bit of their number adds one of these.
+  // In a dual GEMM the first leads to `up`, which lies as B does.
+  RowStep steps[3];
+  Rows b;
+  Rows a;
   Output out;
 };
 
@@ -75,7 +80,8 @@ inline constexpr int kWgmmaTileN = 128;
 inline constexpr int kWgmmaFp4Tiles[] = {64, 128, 256};
 inline constexpr int kWgmmaF16Tiles[] = {64, 128, 192, 256};
 inline constexpr int kWgmmaLargestSplit = 128;  // of tile_m
-// With 2 `ways`, the two warpgroups take turns along K on half as many columns.
+// With 2 `ways`, the two warpgroups take turns along K on half as many columns. The launch is
+// cooperative.
 void WgmmaFp4(const Product& product, int tile_m, int ways, Scratch& scratch);
 // With `b_transposed`, B is K x N.
 void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Output& out,

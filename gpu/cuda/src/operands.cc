@@ -250,9 +250,9 @@ Output OutputOf(const Problem& problem, const Epilogue& epilogue, const Window& 
   return {static_cast<int>(window.batches.count),
           static_cast<int>(window.rows.count),
           static_cast<int>(window.columns.count),
-          codes,
           to.item_bytes,
-
+          codes,
+          to.item_bytes == 2 && !problem.alpha && !problem.bias,
           epilogue,
           FloatsOf(problem.branches.front().alpha, window),
           FloatsOf(problem.branches.back().alpha, window),

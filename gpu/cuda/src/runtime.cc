@@ -3,6 +3,7 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "fpemu/formats/error.h"
 #include "fpemu/gpu/cuda.h"
@@ -38,6 +39,34 @@ cudaMemPool_t Pool() {
         "creating a memory pool");
   return pool;
 }
+
+// Going through the pool adds a microsecond to a stream, so the first streams each keep a block.
+class Spares {
+ public:
+  // Leaves `block` with the stream, and returns what it had. Or returns `block`, if it cannot stay.
+  Scratch::Block Exchange(cudaStream_t stream, Scratch::Block block) {
+    constexpr int64_t kLargest = 16 << 20;
+    constexpr size_t kStreams = 8;
+    // A graph must own its memory, since it may run in any stream.
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    if (block.bytes > kLargest || cudaStreamIsCapturing(stream, &capture) != cudaSuccess ||
+        capture != cudaStreamCaptureStatusNone || cudaStreamGetId(stream, &id) != cudaSuccess) {
+      return block;
+    }
+    Key key = {0, id};
+    cudaGetDevice(&key.first);
+    const std::lock_guard lock(mutex_);
+    if (blocks_.size() == kStreams && !blocks_.contains(key)) return block;
+    return std::exchange(blocks_[key], block);
+  }
+
+ private:
+  using Key = std::pair<int, uint64_t>;  // the device and the stream
+
+  std::mutex mutex_;
+  std::map<Key, Scratch::Block> blocks_;
+} spares;
 
 }  // namespace
 
@@ -109,13 +138,19 @@ std::shared_ptr<uint8_t> Allocate(int64_t bytes) {
 }
 
 Scratch::~Scratch() {
-  for (void* memory : taken_) cudaFreeAsync(memory, stream_);
+  for (const Block& block : taken_) {
+    if (void* unwanted = spares.Exchange(stream_, block).data) cudaFreeAsync(unwanted, stream_);
+  }
 }
 
 void* Scratch::TakeBytes(int64_t bytes) {
-  void* memory = nullptr;
-  CheckAllocation(cudaMallocFromPoolAsync(&memory, bytes, Pool(), stream_), bytes);
-  return taken_.emplace_back(memory);
+  Block block = spares.Exchange(stream_, {});
+  if (block.bytes < bytes) {
+    if (block.data != nullptr) cudaFreeAsync(block.data, stream_);
+    CheckAllocation(cudaMallocFromPoolAsync(&block.data, bytes, Pool(), stream_), bytes);
+    block.bytes = bytes;
+  }
+  return taken_.emplace_back(block).data;
 }
 
 unsigned Blocks(int64_t count) {

@@ -30,6 +30,11 @@ std::string NameOf(const Card& card);
 // Device memory for the work that is put into a stream while this object lives.
 class Scratch {
  public:
+  struct Block {
+    void* data = nullptr;
+    int64_t bytes = 0;
+  };
+
   explicit Scratch(cudaStream_t stream) : stream_(stream) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -45,7 +50,7 @@ class Scratch {
   void* TakeBytes(int64_t bytes);
 
   cudaStream_t stream_;
-  std::vector<void*> taken_;
+  std::vector<Block> taken_;
 };
 
 template <typename T>

@@ -52,17 +52,16 @@ Schedule MmaSchedule(const Problem& problem, Operands operands, const Card& card
     }
   }
   // A warp with no turn along K still takes its share of the epilogue.
-  const int64_t useful =
-      std::max<int64_t>(CeilDiv(problem.k, 4 * LaneWidth(operands)), tile.m * tile.n / 128);
+  const int64_t useful = std::max<int64_t>(CeilDiv(problem.k, 4 * LaneWidth(operands)), 4);
   return {kMma, tile,
           Ways(Tiles(problem, tile.m, tile.n), 16 * card.multiprocessors, useful, tile.MaxWarps())};
 }
 
-std::vector<Schedule> WgmmaSchedules(Operands operands) {
+std::vector<Schedule> WgmmaSchedules(Operands operands, int most_ways = 2) {
   std::vector<Schedule> all;
   const bool f16 = operands == Operands::kF16;
   for (const int m : f16 ? std::span<const int>(kWgmmaF16Tiles) : kWgmmaFp4Tiles) {
-    for (int ways = 1; ways <= (f16 || m > kWgmmaLargestSplit ? 1 : 2); ++ways) {
+    for (int ways = 1; ways <= (f16 || m > kWgmmaLargestSplit ? 1 : most_ways); ++ways) {
       all.push_back({kWgmma, {m, kWgmmaTileN / ways}, ways});
     }
   }
@@ -71,8 +70,8 @@ std::vector<Schedule> WgmmaSchedules(Operands operands) {
 
 // The one that the busiest multiprocessor finishes first. The costs of a turn are fitted to an
 // H100: below a certain tile, fetching or widening B takes longer than multiplying.
-Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& card) {
-  return std::ranges::min(WgmmaSchedules(operands), {}, [&](const Schedule& schedule) {
+Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& card, int most_ways) {
+  return std::ranges::min(WgmmaSchedules(operands, most_ways), {}, [&](const Schedule& schedule) {
     const auto [m, n] = schedule.tile;
     const int turn = operands == Operands::kF16 ? m + 40 : std::max(m + 384, 3 * m);
     return CeilDiv(Tiles(problem, m, n), card.multiprocessors) * turn *
@@ -83,11 +82,15 @@ Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& ca
 }  // namespace
 
 Schedule ChooseSchedule(const Problem& problem, Operands operands, const Card& card,
-                        bool portable) {
+                        const KernelOptions& options) {
+  const bool wgmma = !options.portable && SuitsWgmma(problem, operands, card);
+  if (options.uniform) {  // tiles change no bit, but ways and families do
+    if (wgmma) return WgmmaSchedule(problem, operands, card, 1);
+    return {kMma, MmaSchedule(problem, operands, card).tile};
+  }
   if (SuitsGemv(problem, operands)) return GemvSchedule(problem, card);
-  if (!portable && SuitsWgmma(problem, operands, card) &&
-      (problem.m > 32 || operands == Operands::kF16)) {
-    return WgmmaSchedule(problem, operands, card);
+  if (wgmma && (problem.m > 32 || operands == Operands::kF16)) {
+    return WgmmaSchedule(problem, operands, card, 2);
   }
   return MmaSchedule(problem, operands, card);
 }

@@ -21,7 +21,8 @@ struct Schedule {
 // Fails unless some kernel can run the problem.
 Operands OperandsOf(const Problem& problem, const Recipe* a_recipe);
 
-Schedule ChooseSchedule(const Problem& problem, Operands operands, const Card& card, bool portable);
+Schedule ChooseSchedule(const Problem& problem, Operands operands, const Card& card,
+                        const KernelOptions& options);
 
 // Every schedule that can run the problem on this card.
 std::vector<Schedule> AllSchedules(const Problem& problem, Operands operands, const Card& card);

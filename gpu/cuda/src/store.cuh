@@ -16,6 +16,12 @@ __device__ uint32_t CastPair(float low, float high) {
   return pair;
 }
 
+// For an output that is `direct`.
+__device__ inline uint32_t CastPair(const Output& out, float low, float high) {
+  return out.epilogue.output.mantissa_bits == 7 ? CastPair<true>(low, high)
+                                                : CastPair<false>(low, high);
+}
+
 // A lane's outputs: number i is at (m + Down(i), n + Across(i)). Four make a fragment, or two for
 // the dual GEMM.
 template <bool Dual>
@@ -95,60 +101,88 @@ __device__ inline bool ExpIfClear(float x, float& power) {
   const int low = __double2loint(series);
   power = static_cast<float>(
       __hiloint2double(__double2hiint(series) + (__double2loint(shifted) << 20), low));
-  return abs((low & 0x1FFFFFFF) - 0x10000000) > 1024;
+  return 8U * low - 8U * (0x10000000 - 1024) > 8 * 2048;  // of the 29 bits that the cast drops
 }
 
-// x / y for y >= 1, by the steps that the compiler takes for a division where nothing can underflow
-// or overflow. Returns false if something could.
-__device__ inline bool DivideIfOrdinary(float x, float y, float& quotient) {
-  const bool large = y > 0x1p64F;
-  const float factor = isinf(y) ? 0 : large ? 0x1p-64F : 1;
-  y = isinf(y) ? 1 : y * factor;
+// x / (1 + power), by the steps that the compiler takes for a division where nothing can underflow
+// or overflow. The divisor is scaled so that its inverse cannot. Returns false if something could.
+__device__ inline bool DivideIfOrdinary(float x, float power, float& quotient) {
+  constexpr float kFactor = 0x1p-48F;
+  const float y = fmaf(power, kFactor, kFactor);
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
   inverse = fmaf(inverse, fmaf(-y, inverse, 1), inverse);
   const float estimate = x * inverse;
-  quotient = fmaf(fmaf(-y, estimate, x), inverse, estimate) * factor;
-  return fabsf(x) >= (large ? 4 : 0x1p-30F) && fabsf(x) < 0x1p60F;
+  const float scaled = fmaf(fmaf(-y, estimate, x), inverse, estimate);  // NaN if y is infinite
+  quotient = isinf(power) ? x * 0 : scaled * kFactor;
+  return (fabsf(x) >= 0x1p-30F) & (fabsf(x) < 0x1p60F) & !(fabsf(scaled) < 0x1p-126F / kFactor);
+}
+
+// These two keep a NaN, as ClampedGate and ClampedUp do.
+__device__ inline float AtMost(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
+__device__ inline float AtLeast(float x, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 }
 
 // Gate (epilogue.h) on the upper halves of fragments, with their lower halves as `up`. The usual
 // way has no branch for each output, so that their long chains of instructions overlap.
 template <int N>
-__device__ void StoreGated(const Output& out, const Corner<true>& corner,
-                           const float (&sums)[2 * N]) {
+__device__ void ApplyGate(const Output& out, const Corner<true>& corner, const float (&sums)[2 * N],
+                          float (&values)[N]) {
   const Activation& activation = out.epilogue.activation;
   float gates[N];
   float ups[N];
-  float values[N];
   corner.Read(out.alpha1, 1, gates);
   corner.Read(out.alpha2, 1, ups);
-  bool usual = true;
+  const float shift = activation.shift != 0 ? activation.shift : -0.0F;
+  unsigned unusual = 0;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     gates[i] *= sums[i / 2 * 4 + i % 2];
     ups[i] *= sums[i / 2 * 4 + i % 2 + 2];
-    const float gate = ClampedGate(activation, gates[i]);
+    const float gate = AtMost(gates[i], activation.limit);
     float power;
-    usual &= ExpIfClear(-(activation.slope * gate), power);
-    usual &= DivideIfOrdinary(gate, 1 + power, values[i]);
-    values[i] *= ClampedUp(activation, ups[i]);
+    const bool clear = ExpIfClear(-(activation.slope * gate), power);
+    if (!(DivideIfOrdinary(gate, power, values[i]) & clear)) unusual |= 1 << i;
+    values[i] *= AtLeast(AtMost(ups[i], activation.limit), -activation.limit) + shift;
   }
-  if (!usual) {
+  // Some output of a large product will come here, and the whole kernel waits for it.
+#pragma unroll 1
+  for (; unusual != 0; unusual &= unusual - 1) [[unlikely]] {
+      const unsigned lowest = unusual & -unusual;
+      float gate = 0;
+      float up = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = Gate(activation, gates[i], ups[i]);
-  }
-  StoreValues(out, corner, values);
+      for (int i = 0; i < N; ++i) {
+        if (lowest == 1 << i) gate = gates[i], up = ups[i];
+      }
+      const float value = Gate(activation, gate, up);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = lowest == 1 << i ? value : values[i];
+    }
 }
 
-// A lane's sums of N / 4 fragments that lie one below the other, from the output (m, n) on.
+// For a lane's sums of fragments that lie one below the other, from the output (m, n) on.
+template <bool Dual>
+__device__ Corner<Dual> CornerOf(const Output& out, int batch, int m, int n, int lane) {
+  m += lane % 4 * 2;
+  n += lane / 4;
+  return {batch, m, n, out.m - m, out.n - n};
+}
+
 template <int N>
 __device__ void StoreFragments(const Output& out, int batch, int m, int n, int lane,
                                float (&sums)[N]) {
-  m += lane % 4 * 2;
-  n += lane / 4;
-  if (!out.epilogue.dual) return StoreValues<false>(out, {batch, m, n, out.m - m, out.n - n}, sums);
-  StoreGated<N / 2>(out, {batch, m, n, out.m - m, out.n - n}, sums);
+  if (!out.epilogue.dual) return StoreValues(out, CornerOf<false>(out, batch, m, n, lane), sums);
+  const Corner<true> corner = CornerOf<true>(out, batch, m, n, lane);
+  float values[N / 2];
+  ApplyGate(out, corner, sums, values);
+  StoreValues(out, corner, values);
 }
 
 }  // namespace fpemu::cuda

@@ -44,8 +44,12 @@ class Tiling {
   __device__ Tile operator[](unsigned index) const {
     const unsigned batch = per_batch_.TakeFrom(index);
     const unsigned band = per_band_.TakeFrom(index);
-    const unsigned column = Divisor(band == whole_bands_ ? last_height_ : height_).TakeFrom(index);
-    return {static_cast<int>(batch), static_cast<int>(band * kBand + index) * size_m,
+    unsigned in_last = index;
+    const unsigned column_of_last = last_height_.TakeFrom(in_last);
+    const bool last = band == whole_bands_;
+    const unsigned row = last ? in_last : index % kBand;
+    const unsigned column = last ? column_of_last : index / kBand;
+    return {static_cast<int>(batch), static_cast<int>(band * kBand + row) * size_m,
             static_cast<int>(column) * size_n};
   }
 
@@ -63,19 +67,13 @@ class Tiling {
         whole_bands_(rows / kBand),
         per_batch_(rows * columns),
         per_band_(kBand * columns),
-        height_(kBand),
         last_height_((rows - 1) % kBand + 1) {}
 
   unsigned whole_bands_;
   Divisor per_batch_;
   Divisor per_band_;
-  Divisor height_;
   Divisor last_height_;
 };
-
-// The outputs along N that 16 rows of a fragment make. For the dual GEMM its first 8 rows come from
-// the gate and its last 8 from `up`, so that one thread ends with both sums of an output.
-constexpr int FragmentWidth(const Output& out) { return out.epilogue.dual ? 8 : 16; }
 
 #define FPEMU_MMA(type)                                      \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \

@@ -90,8 +90,9 @@ struct Output {
   int batches = 1;
   int m = 0;
   int n = 0;
-  Strided<void> codes;
   int item_bytes = 4;
+  Strided<void> codes;
+  bool direct = false;  // 16-bit codes, with no alpha or bias before the cast
   Epilogue epilogue;
   // Null where the problem has none.
   Strided<const float> alpha1, alpha2, alpha, bias;

@@ -1,14 +1,15 @@
-// The ways in which B reaches wgmma. A stage is four instructions, each with its Prepare and its
-// Multiply. The main loop takes kPhases stages at a time, so `phase` is known at compile time.
+// The ways in which B reaches wgmma. A stage is four instructions: Prepare comes before it is known
+// to be full, Multiply for each instruction, and Refill while they run. The main loop takes kPhases
+// stages at a time, so `phase` is known at compile time.
 #pragma once
 
 #include "hopper.cuh"
 #include "rows.cuh"
+#include "tensor_map.h"
 #include "tiles.cuh"
 
 namespace fpemu::cuda {
 
-inline constexpr int kDepth = 64;  // of a stage: one row is the 128 bytes that the swizzle spans
 inline constexpr int kRowBytes = 2 * kDepth;
 inline constexpr int kGroupRows = 64;
 inline constexpr int kMathWarps = 8;
@@ -20,6 +21,7 @@ __device__ inline uint64_t Swizzled(uint32_t address) {
 // B in 16 bits, copied into the stage behind A.
 template <bool Transposed>
 struct SharedSide {
+  static constexpr bool kFp4 = false;
   static constexpr int kBytes = kWgmmaTileN * kRowBytes;
   static constexpr int kPhases = 1;
   static constexpr bool kStepwise = false;
@@ -27,8 +29,9 @@ struct SharedSide {
 
   struct Queue {};
 
-  __device__ SharedSide(const Product&, const Tile&, int, int, Queue&) {}
-  template <int I>
+  __device__ SharedSide(int, int, Queue&) {}
+  __device__ void Start(const Product&, const Tile&) {}
+  __device__ void Refill() {}
   __device__ void Prepare(int) {}
 
   template <int I, int N>
@@ -48,12 +51,34 @@ struct StepwiseSide : SharedSide<false> {
   }
 };
 
+// The offsets of a warp's turns. They are 8 pieces apart, or 4: then two strides alternate.
+class Walk {
+ public:
+  Walk() = default;
+  __device__ Walk(const PieceAxis& axis, int ways)
+      : stride_(ways == 1 ? axis.strides[2] : axis.strides[3]), both_(ways * axis.strides[3]) {}
+
+  __device__ uint32_t Next() {
+    const uint32_t offset = offset_;
+    offset_ += stride_;
+    stride_ = both_ - stride_;
+    return offset;
+  }
+
+ private:
+  uint32_t offset_ = 0;
+  uint32_t stride_ = 0;
+  uint32_t both_ = 0;
+};
+
 // B in FP4, widened in registers while the tensor cores work. Each thread copies its own pieces
 // some turns early into a queue in shared memory, so they need neither registers nor barriers
 // meanwhile.
 template <typename Reader>
 class RegisterSide {
  public:
+  using Format = Reader;
+  static constexpr bool kFp4 = true;
   static constexpr int kBytes = 0;
   static constexpr int kPhases = 2;  // one turn of a quad's four pieces
   static constexpr bool kStepwise = false;
@@ -64,38 +89,60 @@ class RegisterSide {
     uint32_t scales[kTurns][2][32 * kMathWarps];  // the aligned words that hold them
   };
 
-  __device__ RegisterSide(const Product& p, const Tile& warp_tile, int way, int ways, Queue& queue)
-      : rows_(p.b),
-        queue_(queue),
-        pieces_(CeilDiv(p.k, Reader::kWidth) - threadIdx.x % 4),
-        first_(4 * way),
-        stride_(4 * ways) {
+  __device__ RegisterSide(int way, int ways, Queue& queue)
+      : queue_(queue), way_(way), ways_(ways) {}
+
+  // Sets the first turns of a tile on their way.
+  __device__ void Start(const Product& p, const Tile& warp_tile) {
+    const int lane = threadIdx.x % 32;
+    const int row = warp_tile.n + lane / 4;
+    const auto place =
+        Reader::Advance(p.b, Reader::At(p.b, warp_tile.batch, row, lane % 4), 4 * way_);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      places_[h] = PlaceInB<Reader>(p, warp_tile.batch, warp_tile.n + threadIdx.x % 32 / 4, h,
-                                    threadIdx.x % 32);
+      places_[h] = PlaceInB<Reader>(p, place, h);
+      const bool exists = row + RowOfB(p.out, h) < p.out.n;
+      left_[h] = exists ? CeilDiv(p.k, Reader::kWidth) - 4 * way_ - lane % 4 : 0;
     }
-#pragma unroll 1
-    for (int turn = 0; turn < kTurns - 1; ++turn) Enqueue(turn, first_ + turn * stride_);
-    Dequeue();
+    codes_ = Walk(p.b.codes.pieces, ways_);
+    scales_ = Walk(p.b.scales.pieces, ways_);
+    WaitForCopies<0>();  // of zeros, beyond the end of the last tile
+#pragma unroll
+    for (int turn = 0; turn < kTurns - 1; ++turn) Enqueue();
   }
 
-  __device__ ~RegisterSide() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-  template <int I>
-  __device__ void Prepare(int phase) {
-    const int q = 4 * phase + I;
-    uint32_t(&fragment)[4] = fragments_[phase][I];
+  // Takes the pieces of the next turn, and refills the slot of the turn before it.
+  __device__ void Refill() {
+    WaitForCopies<kTurns - 2>();
+    const unsigned slot = (slot_ + 1) % kTurns;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (q == 0) scales_[h] = Reader::ScaleOf(now_[h]);
-      const uint2 pairs = Reader::Widen(now_[h], scales_[h], q);
-      fragment[h] = pairs.x;
-      fragment[h + 2] = pairs.y;
+      const uint32_t scales =
+          __funnelshift_r(queue_.scales[slot][h][threadIdx.x], 0, 8 * low_bytes_[h]);
+      now_[h] = {queue_.codes[slot][h][threadIdx.x], Reader::kScales == 1 ? scales & 0xFF : scales};
     }
+    Enqueue();
+  }
+
+  __device__ void Prepare(int phase) {
+    const bool moderate = Reader::IsModerate(now_[0]) & Reader::IsModerate(now_[1]);
+    WithQuickest<Reader>(moderate, [&]<typename Quick>(Quick) {
 #pragma unroll
-    for (uint32_t& pair : fragment) asm volatile("" : "+r"(pair));  // ready before the fence
-    if (q == 7) Dequeue();
+      for (int h = 0; h < 2; ++h) {
+        const Scale scale = Quick::ScaleOf(now_[h]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint2 pairs = Quick::Widen(now_[h], scale, 4 * phase + i);
+          fragments_[phase][i][h] = pairs.x;
+          fragments_[phase][i][h + 2] = pairs.y;
+        }
+      }
+    });
+#pragma unroll
+    for (auto& fragment : fragments_[phase]) {
+#pragma unroll
+      for (uint32_t& pair : fragment) asm volatile("" : "+r"(pair));  // ready before the fence
+    }
   }
 
   template <int I, int N>
@@ -104,60 +151,34 @@ class RegisterSide {
   }
 
  private:
-  // Copies `bytes` of Size bytes, and fills the rest with zeros.
-  template <int Size>
-  __device__ static void Copy(void* to, const uint8_t* from, int bytes) {
-    if constexpr (Size == 16) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-                   "l"(from), "r"(bytes)
-                   : "memory");
-    } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(to)),
-                   "l"(from), "r"(bytes)
-                   : "memory");
-    }
-  }
-
-  __device__ static int Misalignment(const uint8_t* address) {
-    return reinterpret_cast<uintptr_t>(address) % 4;
-  }
-
-  __device__ void Enqueue(unsigned slot, int first) {
-    const bool inside = first < pieces_;
+  __device__ void Enqueue() {
+    const RowStep step = {codes_.Next(), scales_.Next()};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const auto [codes, scales] = Reader::Advance(rows_, places_[h], first);
-      const int skipped = Misalignment(scales);
-      Copy<16>(&queue_.codes[slot][h][threadIdx.x], codes, inside ? 16 : 0);
-      Copy<4>(&queue_.scales[slot][h][threadIdx.x], scales - skipped,
-              inside ? skipped + Reader::kScales : 0);
+      const auto [codes, scales] = Reader::Beside(places_[h], step);
+      const auto address = reinterpret_cast<uintptr_t>(scales);
+      Copy<16>(&queue_.codes[slot_][h][threadIdx.x], codes, left_[h] > 0);
+      Copy<4>(&queue_.scales[slot_][h][threadIdx.x], reinterpret_cast<const void*>(address / 4 * 4),
+              left_[h] > 0);
+      low_bytes_[h] = Permute(low_bytes_[h], address, 0x0421);
+      left_[h] -= 4 * ways_;
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
-  // Takes the pieces of the turn `first_`, and refills the slot of the turn before it.
-  __device__ void Dequeue() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kTurns - 2) : "memory");
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int skipped = Misalignment(Reader::Advance(rows_, places_[h], first_).scales);
-      now_[h] = {queue_.codes[slot_][h][threadIdx.x],
-                 queue_.scales[slot_][h][threadIdx.x] >> (8 * skipped)};
-    }
-    Enqueue((slot_ + kTurns - 1) % kTurns, first_ + (kTurns - 1) * stride_);
     slot_ = (slot_ + 1) % kTurns;
-    first_ += stride_;
   }
 
-  const Rows& rows_;
   Queue& queue_;
-  int pieces_;
-  int first_;
-  int stride_;
+  int way_;
+  int ways_;
+  // Of the next turn to be copied, for the two halves of a fragment.
   unsigned slot_ = 0;
-  typename Reader::Place places_[2];  // of the halves of a fragment
+  Walk codes_;
+  Walk scales_;
+  typename Reader::Place places_[2] = {};
+  int left_[2] = {};  // pieces
+  // Of the scales' addresses in the three turns under way, the oldest lowest.
+  uint32_t low_bytes_[2] = {};
   typename Reader::Piece now_[2];
-  Scale scales_[2];
   uint32_t fragments_[kPhases][4][4];  // a stage's stay untouched while the next are made
 };
 

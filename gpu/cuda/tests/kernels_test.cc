@@ -85,6 +85,71 @@ TEST_CASE("a block goes on to further tiles") {
   }
 }
 
+TEST_CASE("a block goes on to further parts of A, and to further gated tiles") {
+  if (!HasGpu()) return;
+  for (Metadata settings : {kSwizzled, kPreshuffled}) {
+    settings["out_dtype"] = "bf16";
+    CheckEverySchedule(MakeCase({2, 1500, 784, 1216}, "outliers", settings, true));
+  }
+}
+
+TEST_CASE("every e8m0 scale gives the declared bits") {
+  if (!HasGpu()) return;
+  // Whole warps see one scale, or two neighbouring ones. A picks single elements.
+  constexpr int64_t kRows = 256 * 72;
+  std::vector<uint8_t> scales(kRows);
+  for (int64_t row = 0; row < kRows; ++row) scales[row] = row / 72;
+  std::vector<uint16_t> a(32 * 32);
+  for (int i = 0; i < 32; ++i) a[33 * i] = 0x3F80;
+  const std::vector<uint64_t> every_code(2 * kRows, 0xFEDCBA9876543210);
+  CheckEverySchedule({{{"a", CopyTensor(DType::kBf16, {32, 32}, a)},
+                       {"b", CopyTensor(DType::kU8, {kRows, 16}, every_code)},
+                       {"sfb", CopyTensor(DType::kE8M0, {kRows, 1}, scales)}},
+                      Settings().Set("a_recipe", "mx_aiter_even")});
+}
+
+TEST_CASE("kernels on several streams, and in a graph, keep their scratch memory apart") {
+  if (!HasGpu()) return;
+  struct Job {
+    Problem problem;
+    Problem on_device = Upload(problem);
+    std::shared_ptr<uint8_t> out = PoisonedOutput(problem);
+    cudaStream_t stream = nullptr;
+    Arithmetic arithmetic;
+
+    void Launch() { arithmetic = LaunchKernel(on_device, out.get(), stream).arithmetic; }
+  };
+  std::vector<Job> jobs;
+  for (const char* profile : {"gaussian", "outliers", "positive"}) {
+    jobs.push_back({Resolve(MakeCase({1, 70, 130, 4096}, profile, {}))});
+    Check(cudaStreamCreateWithFlags(&jobs.back().stream, cudaStreamNonBlocking), "testing");
+  }
+  // The graph is recorded in a stream that has memory of its own, and then runs beside that stream.
+  jobs[0].Launch();
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t runnable = nullptr;
+  std::swap(jobs[0].stream, jobs[2].stream);
+  Check(cudaStreamBeginCapture(jobs[2].stream, cudaStreamCaptureModeGlobal), "testing");
+  jobs[2].Launch();
+  Check(cudaStreamEndCapture(jobs[2].stream, &graph), "testing");
+  Check(cudaGraphInstantiate(&runnable, graph), "testing");
+  std::swap(jobs[0].stream, jobs[2].stream);
+  for (int round = 0; round < 50; ++round) {
+    for (int i = 0; i < 5; ++i) {
+      jobs[0].Launch();
+      jobs[1].Launch();
+      Check(cudaGraphLaunch(runnable, jobs[2].stream), "testing");
+    }
+    for (const Job& job : jobs) {
+      REQUIRE(Difference(Download(job.problem, job.out.get(), job.stream),
+                         Emulate(job.problem, job.arithmetic, *MakeCpuEngine())) == "");
+    }
+  }
+  cudaGraphExecDestroy(runnable);
+  cudaGraphDestroy(graph);
+  for (const Job& job : jobs) cudaStreamDestroy(job.stream);
+}
+
 TEST_CASE("the kernel quantizes every bf16 as each of its recipes does") {
   if (!HasGpu()) return;
   // Each code leads a block, in which the other 31 lie up to five binades below it.
@@ -186,6 +251,18 @@ TEST_CASE("kernels read every layout, a batch that comes last, and a broadcast o
       if (name.ends_with('b')) tensor.strides[0] = 0;
     }
     CheckEverySchedule(input);
+  }
+}
+
+TEST_CASE("a uniform schedule has one family and one way for every shape") {
+  for (const bool portable : {false, true}) {
+    for (const int64_t m : {1, 8, 40, 300}) {
+      const Problem problem = Resolve(MakeCase({1, m, 64, 4096}, "gaussian", {}));
+      const Schedule schedule =
+          ChooseSchedule(problem, Operands::kNvfp4, {0, 90, 132}, {portable, true});
+      CHECK(schedule.family == (portable ? Schedule::Family::kMma : Schedule::Family::kWgmma));
+      CHECK(schedule.ways == 1);
+    }
   }
 }
 
