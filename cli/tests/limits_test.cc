@@ -103,7 +103,8 @@ TEST_CASE("small files that claim too much are refused") {
 TEST_CASE("files just past a limit are refused in 2 GiB of address space") {
   if (kSanitized) return testing::Skip("AddressSanitizer cannot run under ulimit -v");
   const char* entry = R"("{}":{{"dtype":"U8","shape":[0],"data_offsets":[0,0]}},)";
-  CheckRefused(Sized("{" + Numbered(entry, kMaxTensors) + R"("a":1})"), "at most 500000 tensors");
+  CheckRefused(Sized("{" + Numbered(entry, kMaxTensors + 1) + R"("a":1})"),
+               "at most 500000 tensors");
   CheckRefused(Sized("{\"a\":[" + Repeated("{},", kMaxHeaderValues / 2) + "0]}"), "8000000 values");
   CheckRefused(Torch(Repeated("]\x94", kMaxHeaderValues + 1) + "."), "8000000 values");
   CheckRefused(Torch(std::string(4 * kMaxHeaderValues + 1, '(') + "."), "8000000 values");

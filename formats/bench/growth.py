@@ -59,18 +59,18 @@ def check_ending(whole: str, last: str) -> None:
     os.remove(whole)
 
 
-def measure(program: Path, command: str) -> tuple[float, float]:
-    """Processor seconds, and the peak MiB of memory that is not a mapped file."""
+def measure(program: Path, command: str) -> str:
+    """Processor time in the program and in the kernel, and the peak of memory besides files."""
     process = subprocess.Popen([program, *command.split()], stdout=subprocess.DEVNULL)
     peak = 0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         status = Path(f"/proc/{process.pid}/status").read_text().split()
         if "RssAnon:" in status:
             peak = max(peak, int(status[status.index("RssAnon:") + 1]))
-        time.sleep(0.005)
+        time.sleep(0.02)
     if ended[1] != 0:
         sys.exit(f"fpemu {command} failed")
-    return ended[2].ru_utime + ended[2].ru_stime, peak / 1024
+    return f"{ended[2].ru_utime:7.2f} + {ended[2].ru_stime:5.2f} s {peak / 1024:5.0f} MiB"
 
 
 # Each job yields its commands, with a name for those that count.
@@ -149,8 +149,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory(dir=program.parent) as folder:
                 os.chdir(folder)
                 for name, command in jobs[job](scale):
-                    seconds, mebibytes = measure(program, command)
-                    figures.setdefault(name, []).append(f"{seconds:7.2f} s {mebibytes:6.0f} MiB")
+                    figures.setdefault(name, []).append(measure(program, command))
         figures.pop("", None)
         for name, both in figures.items():
             print(f"{job:13}{name:14}", *both, flush=True)

@@ -21,19 +21,23 @@ void OutsideStrings(std::string_view text, const Visit& visit) {
   }
 }
 
-// Runs ahead of the parser, so that a refusal costs no memory.
-void CheckLimits(std::string_view text) {
+// Runs ahead of the parser, so that a refusal costs no memory. Returns the number of commas in
+// the outermost object.
+int64_t CheckLimits(std::string_view text) {
   CheckHeaderBytes("JSON", text.size());
   int64_t depth = 0;
   int64_t values = 0;
+  int64_t outer_commas = 0;
   OutsideStrings(text, [&](size_t i) {
     const char c = text[i];
     const bool opens = c == '[' || c == '{';
     depth += opens ? 1 : c == ']' || c == '}' ? -1 : 0;
     values += opens || c == ',' ? 1 : 0;
+    outer_commas += depth == 1 && c == ',' ? 1 : 0;
     if (depth > kMaxNesting) Fail("its JSON is nested more than {} deep", kMaxNesting);
     if (values > kMaxHeaderValues) Fail("its JSON has more than {} values", kMaxHeaderValues);
   });
+  return outer_commas;
 }
 
 constexpr std::string_view kPythonNumbers[] = {"-Infinity", "Infinity", "NaN"};
@@ -85,8 +89,8 @@ Json ParseObject(std::string_view text) {
 
 }  // namespace
 
-Json ParseJsonObject(std::string_view text) {
-  CheckLimits(text);
+Json ParseJsonHeader(std::string_view text) {
+  CheckTensorCount(CheckLimits(text));  // one entry may be the metadata
   return ParseObject(text);
 }
 

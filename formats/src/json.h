@@ -8,8 +8,8 @@ namespace fpemu {
 
 using Json = nlohmann::json;
 
-// Parses an object, within the limits of limits.h.
-Json ParseJsonObject(std::string_view text);
+// Parses an object with an entry for each tensor, within the limits of limits.h.
+Json ParseJsonHeader(std::string_view text);
 
 std::string FormatJson(const Json& json);
 

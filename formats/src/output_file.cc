@@ -101,6 +101,13 @@ OutputFolder::OutputFolder(fs::path path)
     : path_(std::move(path)), resolved_(fs::weakly_canonical(fs::absolute(path_))) {
   if (!resolved_.has_filename()) resolved_ = resolved_.parent_path();
   hidden_ = TemporaryName(resolved_.parent_path());
+  struct stat own = {};
+  struct stat parent = {};
+  if (stat(resolved_.c_str(), &own) == 0 && stat(resolved_.parent_path().c_str(), &parent) == 0 &&
+      own.st_dev != parent.st_dev) {
+    Fail("{} is a mount point, which cannot be replaced. Name a new folder inside it.",
+         path_.string());
+  }
 }
 
 OutputFolder::~OutputFolder() {

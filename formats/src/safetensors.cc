@@ -108,8 +108,7 @@ TensorFile ParseSafetensors(const Bytes& file) {
   if (data_start > file.span.size()) FailTruncated(data_start, file.size());
 
   TensorFile result;
-  const Json header = ParseJsonObject(file.text().substr(8, header_bytes));
-  CheckTensorCount(header.size() - header.count(kMetadataKey));
+  const Json header = ParseJsonHeader(file.text().substr(8, header_bytes));
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() == kMetadataKey) {
       result.metadata = MetadataIn(*entry);

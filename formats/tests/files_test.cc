@@ -5,6 +5,7 @@
 #include "crafted.h"
 #include "fpemu/formats/safetensors.h"
 #include "helpers.h"
+#include "output_file.h"
 
 namespace fpemu {
 namespace {
@@ -187,6 +188,8 @@ TEST_CASE("a failed write leaves the old file and nothing else") {
   CHECK(Contents(folder / "x.safetensors") == "old");
   CHECK(std::distance(fs::directory_iterator(folder.path()), {}) == 1);
   CHECK_CONTAINS(ErrorOf([&] { WriteTextFile(folder / "no/x", "x"); }), "folder does not exist");
+  if (fs::exists("/proc/self"))
+    CHECK_CONTAINS(ErrorOf([] { OutputFolder("/proc"); }), "mount point");
 }
 
 TEST_CASE("the dtypes of safetensors and ml_dtypes") {
