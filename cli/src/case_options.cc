@@ -1,9 +1,12 @@
 #include "case_options.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <filesystem>
 
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
 
 namespace fpemu::cli {
 
@@ -15,10 +18,10 @@ std::vector<Option> WithSettings(std::vector<Option> own) {
 }
 
 std::vector<Option> WithCase(std::vector<Option> own) {
-  own.insert(own.begin(),
-             {"case", "CASE",
-              "FILE for all its tensors and settings; NAME=FILE or NAME=FILE:TENSOR for one tensor",
-              /*required=*/true, /*repeats=*/true});
+  own.insert(own.begin(), {"case", "CASE",
+                           "FILE for all its tensors and settings; NAME=FILE or NAME=FILE:TENSOR "
+                           "for one tensor; alpha=NUMBER",
+                           /*required=*/true, /*repeats=*/true});
   return WithSettings(std::move(own));
 }
 
@@ -32,6 +35,15 @@ Settings SettingsOf(const Arguments& arguments) {
 }
 
 Case CaseOf(const Arguments& arguments) {
+  for (const std::string& argument : arguments.All("case")) {
+    const size_t sign = argument.find('=');
+    const std::string name = CanonicalName(argument.substr(0, sign));
+    if (sign != std::string::npos && std::ranges::count(NamesOf(SettingTable()), name) > 0 &&
+        !std::filesystem::exists(argument)) {
+      Fail("{} is a setting, not a tensor: write {} {}", name, FlagOf(name),
+           argument.substr(sign + 1));
+    }
+  }
   return ReadCase(arguments.All("case"), SettingsOf(arguments));
 }
 

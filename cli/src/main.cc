@@ -55,6 +55,18 @@ std::string Version() {
                      fmt::join(BuiltBackends(), ", "));
 }
 
+[[noreturn]] void FailUnknownOption(const Command& command, const std::string& word) {
+  const std::string flag = word.substr(0, word.find('='));
+  if (command.name == "verify" && (flag == "--rtol" || flag == "--atol"))
+    Fail("there is no tolerance to choose: leave out {}. `fpemu audit` judges one.", flag);
+  if (flag == "--alpha") Fail("alpha is a tensor: give it as alpha=NUMBER or alpha=FILE");
+  std::vector<std::string> known;
+  for (const Option& option : command.options) {
+    if (option.names.starts_with('-')) known.push_back(KeyOf(option));
+  }
+  FailUnknownName("option", flag.substr(2), known);
+}
+
 int Run(int argc, char** argv) {
   const char* simd = std::getenv("FPEMU_SIMD");
   if (simd != nullptr && *simd != '\0') LimitSimdTarget(simd);
@@ -71,14 +83,25 @@ int Run(int argc, char** argv) {
       declared[command.name][KeyOf(option)] = Declare(*parser, option);
     }
   }
-  if (argc > 1 && argv[1][0] != '-' && !declared.contains(argv[1])) {
+  const bool help = argc > 1 && argv[1] == std::string_view("help");
+  if (argc > 1 && argv[1][0] != '-' && !help && !declared.contains(argv[1])) {
     FailUnknownName("command", argv[1], NamesOf(commands));
   }
   std::vector<std::string> reversed;
   for (int i = argc - 1; i > 0; --i) reversed.push_back(CanonicalFlag(argv[i]));
+  if (help) {
+    reversed.pop_back();
+    reversed.insert(reversed.begin(), "--help");
+  }
   try {
     app.parse(reversed);
   } catch (const CLI::ParseError& error) {
+    for (const Command& command : commands) {
+      for (const std::string& word : app.get_subcommand(command.name)->remaining()) {
+        if (word.starts_with("--") && word.size() > 2) FailUnknownOption(command, word);
+      }
+    }
+    if (error.get_exit_code() != 0) std::fputs("fpemu: ", stderr);
     return app.exit(error) == 0 ? kPassed : kUnusable;
   }
   for (const Command& command : commands) {

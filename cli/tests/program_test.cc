@@ -121,9 +121,38 @@ TEST_CASE("input that cannot be used gets status 2 and a way out") {
   CHECK_CONTAINS(run.Refusal("audit in.safetensors"), "--rtol");
   CHECK_CONTAINS(run.Refusal("audit in.safetensors --rtol 0,01"), "0,01");
   CHECK_CONTAINS(run.Refusal("verfy"), "Did you mean verify?");
+  CHECK_CONTAINS(run.Refusal("verify in.safetensors --sfa-layot linear"),
+                 "Did you mean sfa-layout?");
+  CHECK_CONTAINS(run.Refusal("verify in.safetensors --rtol=0.1"), "no tolerance");
+  CHECK_CONTAINS(run.Refusal("verify in.safetensors --alpha 2"), "alpha=NUMBER");
+  CHECK_CONTAINS(run.Refusal("verify in.safetensors unit=b200"), "write --unit b200");
+  CHECK_CONTAINS(run("help verify").out, "--require");
   WriteTextFile(run.folder / "cut.safetensors", before.substr(0, before.size() - 10));
   CHECK_CONTAINS(run.Refusal("verify cut.safetensors out.safetensors"), "cut.safetensors");
   CHECK(run.Read("in.safetensors") == before);
+}
+
+TEST_CASE("alpha may be a plain number") {
+  const Shell run;
+  REQUIRE(run("generate --shape 8x16x64 -o in.safetensors").status == 0);
+  REQUIRE(run("emulate in.safetensors alpha=3e-2 -o out.safetensors").status == 0);
+  CHECK_CONTAINS(run("verify in.safetensors out.safetensors").out, "0.03 times");
+  TensorFile file = ReadTensors(run.folder / "in.safetensors");
+  file.metadata["alpha"] = "0.03";
+  WriteTensors(run.folder / "in.pt", file);
+  CHECK(run("verify in.pt out.safetensors --require bit-exact").status == 0);
+  CHECK(run("verify in.pt out.safetensors alpha=1").status == 1);
+}
+
+TEST_CASE("a pass under the wide bound of FP8 says how little it proves") {
+  const Shell run;
+  REQUIRE(run("generate --shape 16x16x4096 --a-format e4m3 -o in.safetensors").status == 0);
+  REQUIRE(run("emulate in.safetensors --unit hopper --k-slice 1056 --k-ways 3 -o out.safetensors")
+              .status == 0);
+  const Result result = run("verify in.safetensors out.safetensors");
+  CHECK(result.status == 0);
+  CHECK_CONTAINS(result.out, "This pass proves little");
+  CHECK(run("verify in.safetensors out.safetensors --unit b200").status == 1);
 }
 
 TEST_CASE("an audit of the GEMV leaderboard finds the unused nibble") {

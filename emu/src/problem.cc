@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "fpemu/emu/like.h"
-#include "fpemu/formats/files.h"
+#include "fpemu/emu/scalars.h"
 #include "fpemu/formats/names.h"
 
 namespace fpemu {
@@ -11,7 +11,7 @@ namespace fpemu {
 Case ReadCase(const std::vector<std::string>& arguments, const Settings& overrides) {
   std::vector<std::string> from_files = NamesOf(SettingTable());
   std::erase_if(from_files, [&](const std::string& name) { return overrides.Has(name); });
-  TensorFile file = ReadTensorSources(arguments, from_files);
+  TensorFile file = ReadWithScalars(arguments, from_files);
   // A flag also replaces a value that could not be used.
   std::erase_if(file.metadata,
                 [&](const auto& entry) { return overrides.Has(CanonicalName(entry.first)); });

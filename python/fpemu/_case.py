@@ -1,6 +1,7 @@
 """From a function's arguments to the named arrays and the settings of a case."""
 
 import numbers
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -76,6 +77,8 @@ class Case:
         named = _spelled_as_settings(named)
         if "rtol" in named or "atol" in named:
             raise Error("there is no tolerance to choose: leave out rtol and atol")
+        if isinstance(named.get("out"), str | os.PathLike):
+            raise Error("out must be an array. For a saved case, use verify(**fpemu.load(path)).")
         if not positional and isinstance(named.get("data"), list | tuple):
             positional, named = named["data"], {**named, "data": None}
         settings = checked_settings(

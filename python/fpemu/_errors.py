@@ -29,6 +29,8 @@ def as_python(text: str) -> str:
     text = re.sub(r" ?,? or rename one with \w+=FILE:TENSOR| or \w+=FILE:TENSOR", "", text)
     text = re.sub(r"add (\w+)=FILE:\w+", r"pass it as \1=", text)
     text = re.sub(r"(?<=as )(\w+)=FILE\b", r"\1=...", text)
+    text = re.sub(r"(--[a-z-]+ (?!and\b|or\b)[\w.]+) (?=--)", r"\1, ", text)
+    text = text.replace("--require bit-exact", 'require="bit-exact"')
     return re.sub(r"(?<![\w-])--([a-z][a-z-]*)(?: (?!and\b|or\b)(\w+(?:\.\w+)*))?", _keyword, text)
 
 

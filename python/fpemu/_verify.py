@@ -8,7 +8,7 @@ from typing import Any
 from . import _core
 from ._arrays import Array
 from ._case import Case
-from ._errors import plain_errors
+from ._errors import as_python, plain_errors
 from ._report import Report
 
 
@@ -113,5 +113,5 @@ def assert_gemm(
     if not report.passes(require):
         raise mismatch("", report, require, tensors, given.settings, save)
     for warning in report.warnings:
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(as_python(warning), stacklevel=2)
     return report

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "binding.h"
+#include "fpemu/emu/scalars.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/layout.h"
@@ -106,7 +107,8 @@ void BindTensors(nb::module_& module) {
   module.def(
       "read",
       [](const std::string& path) {
-        const TensorFile file = ReadTensors(path);
+        TensorFile file = ReadTensors(path);
+        TakeScalarsFromMetadata(file);
         return std::pair(file.tensors, Settings(file.metadata).values());
       },
       Work());

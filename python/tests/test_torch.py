@@ -173,3 +173,9 @@ def test_the_gpu_follows_a_residue_that_comes_first():
     case = fpemu.generate(40, 50, 333, a_format="f16", profile="outliers")
     case |= {"unit": "hopper_mma_k8", "k_slice": 104, "k_residue": 32}
     assert plain.same_bits(fpemu.emulate(**case, device="cuda"), fpemu.emulate(**case))
+
+
+def test_a_saved_number_is_an_alpha(tmp_path):
+    case = fpemu.generate(8, 16, 64, arrays="torch") | {"alpha": 0.3}
+    torch.save(case | {"out": fpemu.emulate(**case)}, tmp_path / "case.pt")
+    assert fpemu.verify(**fpemu.load(tmp_path / "case.pt")).verdict == "bit-exact"

@@ -176,3 +176,11 @@ def test_the_diagnosis_is_in_the_message_and_in_python_words():
     cause = failure.value.report.causes[0]
     assert (cause.id, cause.operand, cause.confirmed) == ("scale-layout", "sfb", True)
     assert 'sfb_layout="blocked_128x4"' in str(failure.value)
+
+
+def test_advice_is_python(tmp_path):
+    case = plain.case(k=1024)
+    out = fpemu.emulate(**case, k_slice=64, total_dtype="bf16")
+    assert 'add k_slice=64, total_dtype="bf16"' in repr(fpemu.verify(out, **case))
+    with pytest.raises(fpemu.Error, match=r"verify\(\*\*fpemu.load"):
+        fpemu.verify(tmp_path / "case.pt")

@@ -46,7 +46,7 @@ std::string ToText(const AuditReport& report) {
     text += fmt::format("  {:<16} {}\n  {:<16} {}{}\n", fault.id, fault.text, "", effect, remedy);
   }
   if (report.better_inputs)
-    text += fmt::format("For the inputs that expose most, add -o FILE, or run\n  {}\n",
+    text += fmt::format("For the inputs that expose most, give audit -o FILE, or run\n  {}\n",
                         CommandFor(*report.better_inputs));
   return text;
 }
