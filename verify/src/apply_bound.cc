@@ -7,6 +7,7 @@
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
 #include "sample.h"
+#include "tally.h"
 
 namespace fpemu {
 namespace {
@@ -50,7 +51,7 @@ std::optional<Interval> Allowed(const Bound& bound, const EpilogueInputs& inputs
 std::optional<Interval> Measured(const Bound& bound, const EpilogueInputs& inputs, float acc,
                                  const RowSet& a, const RowSet& b) {
   return Allowed(bound, inputs, acc, a, b, [&](const ScaledRow& x, const ScaledRow& y) {
-    return MeasurePartialSums(x, y, bound.needs_imbalance());
+    return MeasurePartialSums(x, y, bound.has_short_sums());
   });
 }
 
@@ -75,7 +76,7 @@ class WindowCheck {
         if ((marks & kInexact) == 0 || (marks & excused) != 0) continue;
         const EpilogueInputs inputs = comparison_.InputsAt(window_, sums_, at);
         const float acc = AccAt(problem_, at);
-        const PartialSums least = {.imbalance = bound_.needs_imbalance() ? 0.0 : 1.0};
+        const PartialSums least = {.imbalance = bound_.has_short_sums() ? 0.0 : 1.0};
         const Interval allowed = bound_.Outputs(inputs, {bound_.SumError(inputs.sum, acc, least),
                                                          bound_.SumError(inputs.sum2, acc, least)});
         if (!std::isfinite(inputs.sum) || !std::isfinite(inputs.sum2) || !allowed.Contains(Got(at)))

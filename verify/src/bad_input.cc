@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "fpemu/formats/names.h"
 
 namespace fpemu {
@@ -69,6 +71,20 @@ std::optional<Cause> FindBadInput(const Problem& problem) {
   cause.fix =
       "Mend what made them: clamp scales before the cast, and guard all-zero blocks against 0/0.";
   return cause;
+}
+
+std::optional<std::string> SuspectUnpackedData(const Problem& problem) {
+  const auto is_unpacked = [](const Operand& x) {
+    if (x.format.element != kE2M1 || x.codes.tensor.items() < 16) return false;
+    const Tensor data = Contiguous(x.codes.tensor);
+    return std::ranges::all_of(data.bytes(), [](uint8_t byte) { return byte < 16; });
+  };
+  if (!is_unpacked(problem.a) && !is_unpacked(problem.branches.front().b)) return std::nullopt;
+  return fmt::format(
+      "No byte of {} has a high nibble. If it holds one code to a byte, pack two, the even element "
+      "in the low nibble: it was read as {} with K = {}.",
+      is_unpacked(problem.a) ? "A" : "B",
+      (is_unpacked(problem.a) ? problem.a : problem.branches.front().b).format.name, problem.k);
 }
 
 }  // namespace fpemu

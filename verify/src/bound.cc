@@ -81,7 +81,7 @@ Bound::Bound(const Problem& problem, const Settings& settings, const Arithmetic&
                       k * grid * (unit.algorithm == Algorithm::kG ? 16 : 1)});
     }
   }
-  needs_imbalance_ = rate_.products > 2 * k * kUlp;
+  has_short_sums_ = rate_.products > 2 * k * kUlp;
   // Joining the slices. Their number is open unless the case gives it.
   const Path& path = declared.path;
   const double partials = settings.Has("k_slice")

@@ -23,7 +23,8 @@ class Bound {
   Bound(const Problem& problem, const Settings& settings, const Arithmetic& declared);
 
   const std::string& name() const { return name_; }
-  bool needs_imbalance() const { return needs_imbalance_; }
+  // It allows for a unit whose sums keep far fewer bits than f32, so the signs of errors count.
+  bool has_short_sums() const { return has_short_sums_; }
 
   // The most by which a sum may miss the exact one, `sum`, which includes `acc`.
   double SumError(double sum, double acc, const PartialSums& partials) const;
@@ -44,7 +45,7 @@ class Bound {
 
   std::string name_;
   Rate rate_;
-  bool needs_imbalance_ = false;
+  bool has_short_sums_ = false;
   double underflow_ = 0;
   double largest_sum_ = 0;
   double slack_ = 0;

@@ -1,82 +1,20 @@
 #include "comparison.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "fpemu/emu/parallel.h"
+#include "tally.h"
 
 namespace fpemu {
 namespace {
-
-constexpr size_t kWorstKept = 8;
-constexpr int kBuckets = 34;
-
-double Badness(double got, double exact) {
-  const double error = std::abs(got - exact);
-  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
-}
 
 // Codes in the order of their values, with both zeros at 0.
 constexpr int64_t Rank(const FloatFormat& format, uint32_t code) {
   const int64_t magnitude = code & (SignBit(format) - 1);
   return (code & SignBit(format)) != 0 ? -magnitude : magnitude;
 }
-
-// 0, 1, 2, 3 to 4, 5 to 8, and so on.
-constexpr int BucketOf(int64_t ulps) { return ulps == 0 ? 0 : 1 + BitWidth(ulps - 1); }
-
-// Statistics of some lines.
-struct Tally {
-  int64_t equal = 0;
-  int64_t telling = 0;
-  int64_t matching_nans = 0;
-  int64_t finite = 0;
-  int64_t max_ulps = 0;
-  double max_error = 0;
-  double errors = 0;
-  double squared_errors = 0;
-  double squared_exact = 0;
-  std::array<int64_t, kBuckets> counts = {};
-  std::array<int64_t, kBuckets> toward_zero = {};
-  std::vector<WorstOutput> worst;
-
-  void Add(const Tally& other) {
-    equal += other.equal;
-    telling += other.telling;
-    matching_nans += other.matching_nans;
-    finite += other.finite;
-    max_ulps = std::max(max_ulps, other.max_ulps);
-    max_error = std::max(max_error, other.max_error);
-    errors += other.errors;
-    squared_errors += other.squared_errors;
-    squared_exact += other.squared_exact;
-    for (int i = 0; i < kBuckets; ++i) {
-      counts[i] += other.counts[i];
-      toward_zero[i] += other.toward_zero[i];
-    }
-    for (const WorstOutput& output : other.worst) KeepWorst(worst, output);
-  }
-
-  Drift ToDrift() const {
-    const auto count = static_cast<double>(std::max<int64_t>(finite, 1));
-    Drift drift = {max_error,
-                   std::sqrt(squared_errors / count),
-                   errors / count,
-                   std::sqrt(squared_exact / count),
-                   max_ulps,
-                   equal,
-                   {},
-                   worst};
-    for (int i = 0; i <= BucketOf(max_ulps); ++i) {
-      const int64_t most = i == 0 ? 0 : int64_t{1} << (i - 1);
-      drift.histogram.push_back({i < 2 ? most : most / 2 + 1, most, counts[i], toward_zero[i]});
-    }
-    return drift;
-  }
-};
 
 // The codes that the kernel wrote along one line of a window.
 class OutputLine {
@@ -159,12 +97,6 @@ template <const FloatFormat& Format>
 
 uint32_t OutputAt(const Problem& problem, const Position& at) {
   return problem.out.value().At(at.batch, at.row, at.column);
-}
-
-void KeepWorst(std::vector<WorstOutput>& worst, const WorstOutput& output) {
-  const auto key = [](const WorstOutput& x) { return std::pair(-Badness(x.got, x.exact), x.at); };
-  worst.insert(std::ranges::upper_bound(worst, key(output), {}, key), output);
-  if (worst.size() > kWorstKept) worst.pop_back();
 }
 
 Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engine& engine,

@@ -91,7 +91,4 @@ class Comparison {
   int64_t matching_nans_ = 0;
 };
 
-// Keeps the few outputs with the largest errors, NaN and infinity first.
-void KeepWorst(std::vector<WorstOutput>& worst, const WorstOutput& output);
-
 }  // namespace fpemu

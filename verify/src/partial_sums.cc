@@ -92,30 +92,25 @@ ScaledRow::ScaledRow(const RowReader& reader, int64_t batch, int64_t row) {
     top = std::max<int>(top, x.significand != 0 ? x.exponent : kNoExponent);
     finite &= x.kind == Kind::kFinite;
   }
-  values.resize((factors.size() + kWalkStride - 1) / kWalkStride * kWalkStride);
+  lines.resize((factors.size() + kWalkStride - 1) / kWalkStride * (kWalkStride / kWalkLanes));
   if (top == kNoExponent) return;
   unit = PowerOfTwo(top);
   // Raising what is far smaller than the rest can only make a bound a little wider.
+  auto* scaled = reinterpret_cast<float*>(lines.data());
   const int fraction_bits = reader.reading().fraction_bits();
   for (size_t i = 0; i < factors.size(); ++i) {
     const int exponent = std::clamp(factors[i].exponent - top, -kRange, 0) - fraction_bits;
-    values[i] =
+    scaled[i] =
         static_cast<float>(factors[i].significand) * std::bit_cast<float>((exponent + 127) << 23);
   }
-  LaneTotals totals{};
-  HWY_DYNAMIC_DISPATCH(WalkLanes)(values.data(), values.data(), std::ssize(values), false, totals);
-  for (int lane = 0; lane < kWalkLanes; ++lane) {
-    norm += totals.sum[lane];
-    fourth_norm += totals.squares[lane];
-  }
-  norm = std::sqrt(norm);
-  fourth_norm = std::sqrt(std::sqrt(fourth_norm));
+  const PartialSums squares = MeasurePartialSums(*this, *this, false);
+  roots = {std::sqrt(squares.sum), std::sqrt(squares.spread), std::sqrt(squares.walk)};
 }
 
 PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with_imbalance) {
-  const int64_t count = std::ssize(a.values);
+  const int64_t count = a.size();
   LaneTotals totals;
-  HWY_DYNAMIC_DISPATCH(WalkLanes)(a.values.data(), b.values.data(), count, with_imbalance, totals);
+  HWY_DYNAMIC_DISPATCH(WalkLanes)(a.values(), b.values(), count, with_imbalance, totals);
   const float per_look = static_cast<float>(kWalkStride) / static_cast<float>(count);
   float sum = 0;
   float squares = 0;
@@ -141,10 +136,12 @@ PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with
   return sums;
 }
 
-// Both by the Cauchy-Schwarz inequality, with room for the rounding of the measured figures.
+// By the Cauchy-Schwarz inequality, with room for the rounding of the measured figures. For `walk`
+// it is used three times: on each running total, on their mean square, and across the lanes.
 PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b) {
-  const double unit = a.unit * b.unit * 1.01;
-  return {0, a.fourth_norm * b.fourth_norm * unit, a.norm * b.norm * unit};
+  constexpr double kRoom = 1.01;
+  return {kRoom * a.roots.sum * b.roots.sum, kRoom * a.roots.spread * b.roots.spread,
+          kRoom * a.roots.walk * b.roots.walk};
 }
 
 }  // namespace fpemu

@@ -1,24 +1,13 @@
 // How large the partial sums of one output get, which is what rounding errors grow with.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "fpemu/emu/row_reader.h"
 
 namespace fpemu {
-
-// A row of an operand in f32, scaled so that no product or square leaves the range.
-struct ScaledRow {
-  ScaledRow() = default;
-  ScaledRow(const RowReader& reader, int64_t batch, int64_t row);
-
-  std::vector<float> values;  // padded with zeros; none is between 0 and 2^-30
-  double unit = 1;            // what a value of 1 stands for
-  bool finite = true;
-  double norm = 0;         // (sum of x^2)^(1/2), in units
-  double fourth_norm = 0;  // (sum of x^4)^(1/4), in units
-};
 
 struct PartialSums {
   double sum = 0;
@@ -30,9 +19,28 @@ struct PartialSums {
   double imbalance = 1;
 };
 
+// A row of an operand in f32, scaled so that no product or square leaves the range.
+struct ScaledRow {
+  ScaledRow() = default;
+  ScaledRow(const RowReader& reader, int64_t batch, int64_t row);
+
+  // Whole cache lines, as a load that straddles two takes twice as long.
+  struct alignas(64) Line {
+    std::array<float, 16> values;
+  };
+
+  const float* values() const { return reinterpret_cast<const float*>(lines.data()); }
+  int64_t size() const { return std::ssize(lines) * 16; }
+
+  std::vector<Line> lines;  // padded with zeros; no value is between 0 and 2^-30
+  double unit = 1;          // what a value of 1 stands for
+  bool finite = true;
+  PartialSums roots;  // the roots of the figures of its product with itself
+};
+
 // `imbalance` is measured only if asked for.
 PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with_imbalance);
-// At least as large in each figure but `sum`, from the norms alone.
+// At least as large in each figure, and far cheaper.
 PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b);
 
 }  // namespace fpemu

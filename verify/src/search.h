@@ -14,6 +14,12 @@ struct SearchResult {
   // It reproduces every output, and enough of them tell it from simpler arithmetics.
   bool proven = false;
   std::vector<Match> also_match;
+
+  void CopyTo(Report& report) const {
+    report.arithmetic = best;
+    report.also_match = also_match;
+    report.bit_equal = report.outputs - misses;
+  }
 };
 
 // Tries what `settings` leave open of the arithmetic `declared`.

@@ -11,7 +11,7 @@
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
-#include "narrow_split.h"
+#include "lost_bits.h"
 #include "runs.h"
 #include "search.h"
 #include "text.h"
@@ -63,66 +63,6 @@ void WeighInputs(const Comparison& comparison, Report& report) {
   if (bad) report.causes.push_back(*bad);
 }
 
-void Adopt(const SearchResult& found, Report& report) {
-  report.arithmetic = found.best;
-  report.also_match = found.also_match;
-  report.bit_equal = report.outputs - found.misses;
-}
-
-// A matrix unit's own f16 accumulator is a loss that only its exact bits reveal.
-bool FindHalfAccumulator(const Case& input, Comparison& comparison, Report& report) {
-  constexpr int64_t kLeastTelling = 8;
-  Case half = input;
-  half.settings.Set("acc_dtype", "f16")
-      .Set("k_slice", input.settings.Get("k_slice").value_or("none"));
-  const Arithmetic arithmetic = ArithmeticOf(half);
-  if (input.settings.Has("acc_dtype") || ArithmeticOf(input).accumulator == kF16 ||
-      comparison.inexact() < kLeastTelling || !TryPlan(comparison.problem(), arithmetic)) {
-    return false;
-  }
-  const std::optional<SearchResult> found = SearchForMatch(comparison, half.settings, arithmetic);
-  if (!found || !found->proven || found->best.arithmetic.unit == &Units().front()) return false;
-  Adopt(*found, report);
-  report.causes.push_back(
-      {.id = "narrow-partials",
-       .confirmed = true,
-       .text = fmt::format("The matrix unit accumulates in f16. That reproduces all {} outputs.",
-                           Grouped(report.outputs)),
-       .fix = "Use the instruction's f32 accumulator.",
-       .flags = "--acc-dtype f16"});
-  return true;
-}
-
-// The output may be right in 16 bits, and merely have been widened to be saved.
-bool FindWidenedOutput(const Case& input, Engine& engine, Report& report) {
-  if (report.out_format != kF32 || input.settings.Has("out_dtype")) return false;
-  for (const FloatFormat& format : {kBf16, kF16}) {
-    const auto has = [&](const WorstOutput& x) {
-      return Decode(format, Encode(format, x.got)) == x.got;
-    };
-    if (!std::ranges::all_of(report.drift.worst, has)) continue;
-    Report narrow;
-    try {
-      narrow = Verify({input.tensors, Settings(input.settings).Set("out_dtype", format.name)},
-                      engine, {.diagnose = false});
-    } catch (const Error&) {
-      continue;  // some other output has more bits
-    }
-    if (!narrow.Passes()) continue;
-    report.causes.push_back({.id = "output-rounding",
-                             .operand = "out",
-                             .confirmed = true,
-                             .text = fmt::format("The output is f32, but was rounded to {0} on the "
-                                                 "way. As {0}, all {1} outputs are right.",
-                                                 format.name, Grouped(report.outputs)),
-                             .fix = "Write the f32 sums without a 16-bit step.",
-                             .flags = fmt::format("--out-dtype {}", format.name)});
-    if (!input.tensors.contains("alpha")) report.causes.back().alternatives = {"narrow-partials"};
-    return true;
-  }
-  return false;
-}
-
 // f16 cannot hold every e8m0 scale. A kernel that widens to it unannounced answers for what is
 // lost.
 bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& arithmetic) {
@@ -142,11 +82,6 @@ Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bou
   // A handful of outputs could have few bits by chance.
   const bool widened = result.out_of_bound >= 8 && FindWidenedOutput(input, engine, report);
   if (widened || FindHalfAccumulator(input, comparison, report)) return Verdict::kLossy;
-  if (const auto split = FindNarrowSplit(input, comparison, engine, options.progress)) {
-    Adopt(split->found, report);
-    report.causes.insert(report.causes.begin(), split->cause);
-    return Verdict::kLossy;
-  }
   const Diagnosis diagnosis = Diagnose(input, comparison, bound, result.out_of_bound,
                                        options.diagnose, engine, options.progress);
   report.causes.insert(report.causes.begin(), diagnosis.causes.begin(), diagnosis.causes.end());
@@ -155,8 +90,21 @@ Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bou
   const Case declared = {input.tensors, Settings(input.settings).Update(*diagnosis.loss)};
   const Arithmetic lossy = ArithmeticOf(declared);
   Comparison with_loss(comparison.problem(), lossy, engine, options.progress);
-  Adopt(Search(with_loss, declared.settings, lossy), report);
+  Search(with_loss, declared.settings, lossy).CopyTo(report);
   return Verdict::kLossy;
+}
+
+void WarnOfWideBound(const Case& input, const Bound& bound, Report& report) {
+  const double share = report.bound.hidden_fault / report.drift.rms_exact;
+  if (!bound.has_short_sums() || !(share > 0.02)) return;
+  report.warnings.push_back(fmt::format(
+      "This pass proves little: an error of {} of a typical output would pass too, since the FP8 "
+      "units of Ada and Hopper keep only 13 bits. {}",
+      Percent(share),
+      input.settings.Has("unit")
+          ? "A right kernel on one of them is usually bit-exact, so add --require bit-exact."
+          : "On any other card, declare its unit for a tight bound. On those, add --require "
+            "bit-exact."));
 }
 
 Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options) {
@@ -173,7 +121,7 @@ Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options
   WeighInputs(comparison, report);
 
   const SearchResult found = Search(comparison, input.settings, declared);
-  Adopt(found, report);
+  found.CopyTo(report);
   if (found.misses > 0 || (MayLoseScales(input, problem, found.best.arithmetic) &&
                            ApplyBound(comparison, bound, 0).out_of_bound > 0)) {
     report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
@@ -188,6 +136,11 @@ Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options
   }
   if (report.verdict != Verdict::kBitExact)
     report.bound = {bound.name(), HiddenFault(comparison, bound)};
+  if (report.verdict == Verdict::kRounding && found.misses > 0)
+    WarnOfWideBound(input, bound, report);
+  if (report.verdict == Verdict::kWrong && std::ranges::none_of(report.causes, &Cause::confirmed)) {
+    if (const auto warning = SuspectUnpackedData(problem)) report.warnings.push_back(*warning);
+  }
   report.map = comparison.Map();
   StudyDrift(problem, sources, options.study_drift, report);
   return report;

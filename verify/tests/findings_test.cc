@@ -47,6 +47,57 @@ TEST_CASE("scattered tiles of old contents") {
   CHECK(report.causes.at(0).id == "unwritten");
 }
 
+TEST_CASE("tiles that the edge cuts short are given their true size") {
+  const auto plant = [](Kernel& kernel) {
+    kernel.store = [](int, int r, int c, float value) {
+      return r >= 128 || c >= 128 ? -value : value;
+    };
+  };
+  CHECK_CONTAINS(Found(Judge(plant, 136, 140)),
+                 "the rectangles [0-127, 128-139], [128-135, 0-127] and [128-135, 128-139]");
+}
+
+TEST_CASE("a known fault in one tile is suspected there") {
+  const Report report = Judge([](Kernel& kernel) {
+    Kernel cut = kernel;
+    cut.weight = [](int k) { return k < 448; };
+    kernel.store = [wrong = Values(cut.Run())](int, int r, int c, float value) {
+      return r >= 96 && c >= 64 ? static_cast<float>(wrong[r * 96 + c]) : value;
+    };
+  });
+  CHECK_CONTAINS(Found(report), "rows 96-127; columns 64-95");
+  CHECK_CONTAINS(report.causes.at(0).text, "skips the last 64");
+  CHECK_CONTAINS(report.causes.at(0).text, "only where the bad ones lie");
+}
+
+TEST_CASE("f16 bits in a bf16 output") {
+  CHECK_CONTAINS(Found(Judge([](Kernel& kernel) {
+                   kernel.store = [](int, int, int, float value) {
+                     return static_cast<float>(Decode(kBf16, Encode(kF16, value)));
+                   };
+                 })),
+                 "the kernel stores f16 into an output of bf16");
+}
+
+TEST_CASE("operands that are rounded after a per-tensor scale") {
+  CHECK_CONTAINS(Found(Judge([](Kernel& kernel) {
+                   kernel.sides[1].scale_value = [](int, double value) {
+                     return Decode(kBf16, Encode(kBf16, value * 0.37)) / 0.37;
+                   };
+                 })),
+                 "noise: The errors are small");
+}
+
+TEST_CASE("one code to a byte is pointed out") {
+  Kernel kernel = {.m = 32, .n = 32, .k = 256, .sides = {{}, {}}};
+  kernel.Fill(2);
+  const Tensor out = kernel.Run();
+  for (uint8_t& byte : kernel.sides[1].data.bytes) byte &= 15;
+  Case input = kernel.Inputs();
+  input.tensors["out"] = out;
+  CHECK_CONTAINS(Verify(input, *MakeCpuEngine()).warnings.at(0), "No byte of B has a high nibble");
+}
+
 TEST_CASE("small noise in place of the output explains nothing") {
   const Report report = Judge([](Kernel& kernel) {
     kernel.store = [](int, int r, int c, float) {
@@ -55,6 +106,7 @@ TEST_CASE("small noise in place of the output explains nothing") {
   });
   CHECK(Found(report).starts_with("region"));
   CHECK(report.findings.size() == 1);
+  CHECK(report.causes.empty());
 }
 
 TEST_CASE("blocks of K with other weights") {

@@ -8,6 +8,7 @@
 #include "fpemu/emu/generate.h"
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/verify/verify.h"
+#include "partial_sums.h"
 #include "testing.h"
 
 namespace fpemu {
@@ -160,6 +161,41 @@ TEST_CASE("the search finds the unit and the path") {
   CHECK(
       found("bf16", "gaussian", {{"unit", "hopper"}, {"k_slice", "384"}, {"partial_dtype", "bf16"}})
           .starts_with("lossy: "));
+}
+
+TEST_CASE("16-bit partial sums are found on a split of K in multiples of 8") {
+  for (const auto& [m, n, k, slice] : {std::array{2, 17, 8805, 736}, {8, 24, 7171, 1800}}) {
+    Case input = Generate({1, m, n, k, "gaussian", 1, false,
+                           Settings(Metadata{{"a_format", "bf16"}, {"out_dtype", "bf16"}})});
+    Case kernel = input;
+    kernel.settings.Set("unit", "hopper")
+        .Set("k_slice", std::to_string(slice))
+        .Set("partial_dtype", "bf16");
+    input.tensors["out"] = Emulate(Resolve(kernel), ArithmeticOf(kernel), *MakeCpuEngine());
+    const Report report = Verify(input, *MakeCpuEngine());
+    CHECK(Name(report.verdict) == "lossy");
+    CHECK(report.arithmetic.arithmetic.path.k_slice == slice);
+    CHECK(report.causes.at(0).confirmed);
+    CHECK_CONTAINS(report.causes.at(0).fix, "allow_bf16_reduced_precision_reduction");
+  }
+}
+
+TEST_CASE("the quick limit on partial sums is never below their measured size") {
+  for (const char* format : {"nvfp4", "mxfp4", "bf16", "e4m3"}) {
+    for (const char* profile : {"gaussian", "positive", "outliers", "faint", "adversarial"}) {
+      const Product product(format, profile, 480);
+      const Problem problem = Resolve(product.input);
+      const RowReader reader(problem.a, {problem.a.format}, problem.k);
+      for (int i = 0; i < kM * 4; ++i) {
+        const ScaledRow x(reader, 0, i % kM);
+        const ScaledRow y(reader, 0, i / kM);
+        const PartialSums measured = MeasurePartialSums(x, y, false);
+        const PartialSums limit = LargestPartialSums(x, y);
+        CHECK((std::abs(measured.sum) <= limit.sum && measured.spread <= limit.spread &&
+               measured.walk <= limit.walk));
+      }
+    }
+  }
 }
 
 TEST_CASE("a 16-bit output that was saved as f32") {

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "diagnosis/fault.h"
 
 namespace fpemu {
@@ -11,6 +13,16 @@ uint32_t Target::Aspects(Aspect of_a) const {
 std::vector<Target> Targets(const Model& model) {
   if (!model.problem.dual()) return {{{1}, "B"}, {{0}, "A"}, {{0, 1}, "A and B"}};
   return {{{1}, "B1"}, {{2}, "B2"}, {{1, 2}, "B"}, {{0}, "A"}, {{0, 1, 2}, "A and B"}};
+}
+
+std::vector<Target> ScaledTargets(const Model& model) {
+  std::vector<Target> targets = Targets(model);
+  std::erase_if(targets, [&](const Target& target) {
+    return target.title.size() == 2 || std::ranges::any_of(target.operands, [&](size_t i) {
+             return model.operands[i]->stored_scales.layout == nullptr;
+           });
+  });
+  return targets;
 }
 
 std::vector<Cause> ForOperands(const Model& model, const Target& target, const std::string& prefix,
@@ -37,6 +49,7 @@ Faults Catalogue(const Case& input, const Model& model) {
   AddDecodeFaults(input, model, faults);
   AddOverrunFaults(model, faults);
   AddShardFaults(model, faults);
+  AddScaleIndexFaults(model, faults);
   return faults;
 }
 

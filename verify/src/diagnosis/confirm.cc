@@ -6,6 +6,12 @@
 #include "diagnosis/region.h"
 
 namespace fpemu {
+namespace {
+
+// What the model does for one output.
+enum Gain : uint8_t { kNothing, kMendedUnknown, kMended, kRightBits };
+
+}  // namespace
 
 Confirmation Confirm(const Model& model, const Comparison& comparison, Mark suspect,
                      std::span<const Grid> grids, Engine& engine, const Progress& progress) {
@@ -15,7 +21,7 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, Mark susp
       Bound(model.problem, model.settings, model.arithmetic).With(model.epilogue(), model.slack);
   const bool narrow = model.arithmetic.path.partial != kF32 || model.arithmetic.path.total != kF32;
   Confirmation outcome = {std::vector<uint8_t>(whole.outputs())};
-  std::vector<uint8_t> explained(whole.outputs());
+  std::vector<Gain> explained(whole.outputs());
   const auto index = [&](const Position& at) {
     return (at.batch * whole.m + at.row) * whole.n + at.column;
   };
@@ -41,7 +47,12 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, Mark susp
         if (!unwritten && known && (narrow ? (marks & kReproduced) == 0 : (marks & kInexact) != 0))
           ++outcome.misses;
         if (unwritten || (marks & kOutOfBound) == 0) {
-          explained[i] = (comparison.marks()[i] & suspect) == 0 ? 0 : known ? 2 : 1;
+          if ((comparison.marks()[i] & suspect) != 0) {
+            explained[i] = known ? kMended : kMendedUnknown;
+          } else if (narrow && (comparison.marks()[i] & kInexact) != 0 &&
+                     (marks & kReproduced) != 0) {
+            explained[i] = kRightBits;
+          }
           if (outcome.informative || unwritten) continue;
           const double value = Decode(whole.out_format, OutputAt(whole, at));
           if (!std::isnormal(value)) continue;
@@ -56,11 +67,14 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, Mark susp
       }
     }
   }
+  outcome.mended =
+      std::ranges::count(explained, kMended) + std::ranges::count(explained, kMendedUnknown);
   for (const Grid& grid : grids) {
-    for (int64_t cell = 0; cell < grid.size(); ++cell) explained[index(grid.At(cell))] = 0;
+    for (int64_t cell = 0; cell < grid.size(); ++cell) explained[index(grid.At(cell))] = kNothing;
   }
-  outcome.fresh_and_known = std::ranges::count(explained, 2);
-  outcome.fresh = outcome.fresh_and_known + std::ranges::count(explained, 1);
+  outcome.fresh_and_known = std::ranges::count(explained, kMended);
+  outcome.fresh = outcome.fresh_and_known + std::ranges::count(explained, kMendedUnknown);
+  outcome.fresh_bits = std::ranges::count(explained, kRightBits);
   for (const int64_t i : PickMarked(outcome.marks, kOutOfBound, kAnchors))
     outcome.anchors.push_back(comparison.PositionOf(i));
   return outcome;

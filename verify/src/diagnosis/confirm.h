@@ -14,10 +14,14 @@ struct Confirmation {
   std::vector<Position> anchors;  // some of those
   int64_t unknown = 0;            // others that differ, but depend on bytes outside the tensors
   int64_t misses = 0;             // outputs without the model's bits
-  // Outputs that were `suspect`, that the model explains, and that no grid holds.
+  int64_t mended = 0;             // outputs that were `suspect`, and that the model explains
+  // Those of them that no grid holds.
   int64_t fresh = 0;
   // Those of them whose inputs all lie within the tensors.
   int64_t fresh_and_known = 0;
+  // Others that no grid holds, and whose bits a 16-bit partial sum gives but the exact sum does
+  // not.
+  int64_t fresh_bits = 0;
   // The model explains outputs that are finite, not zero and not all alike.
   bool informative = false;
 };

@@ -21,11 +21,15 @@ struct Misdecoding {
 };
 
 double WithLeadingOne(uint32_t code) { return std::ldexp(8 + (code & 7), -10); }
+double AsInteger(uint32_t code, double /*right*/) { return code; }
+double Inverted(uint32_t /*code*/, double right) { return 1 / right; }
 
 std::vector<Misdecoding> ScaleMisdecodings() {
   const std::string subnormals = "The bytes 1 to 7 are worth byte * 2^-9, and byte 0 is zero.";
   const std::string e8m0 =
       "Every byte e below 255 is worth 2^(e - 127), byte 0 included; 255 is NaN.";
+  const std::string as_integers = "{}'s scale bytes are converted as integers, not decoded.";
+  const std::string inverted = "The kernel divides by {}'s scales.";
   return {
       {kUE4M3, [](uint32_t c, double v) { return (c & 0x7F) < 8 ? 0 : v; },
        "{}'s subnormal scales (bytes 1 to 7) are flushed to zero.", subnormals, true},
@@ -59,6 +63,10 @@ std::vector<Misdecoding> ScaleMisdecodings() {
       {kE8M0, [](uint32_t, double v) { return v < 0x1p-14 ? 0 : v; },
        "{}'s scales below 2^-14 are flushed to zero, as in f16 without subnormals.",
        "Widen e8m0 scales to bf16 or f32."},
+      {kUE4M3, AsInteger, as_integers, "View the bytes as e4m3 before converting them."},
+      {kE8M0, AsInteger, as_integers, e8m0},
+      {kUE4M3, Inverted, inverted, "Multiply each block by its scale."},
+      {kE8M0, Inverted, inverted, "Multiply each block by its scale."},
       {kUE4M3, [](uint32_t, double) { return 1.0; }, "{}'s scales are not applied at all.",
        "Multiply each block by its scale.", true},
       {kE8M0, [](uint32_t, double) { return 1.0; }, "{}'s scales are not applied at all.",
@@ -81,6 +89,8 @@ std::vector<Misdecoding> ElementMisdecodings() {
        "In {}, the code for 0.5 is flushed to zero.", fix},
       {kE2M1, [](uint32_t, double v) { return std::abs(v); }, "In {}, the sign bit is ignored.",
        "Bit 3 of each code is its sign.", true},
+      {kE2M1, [](uint32_t c, double) { return c < 8 ? c : c - 16.0; },
+       "In {}, the codes are read as 4-bit integers in two's complement.", fix},
   };
 }
 

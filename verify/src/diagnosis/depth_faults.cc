@@ -39,7 +39,10 @@ Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight) 
             .text = fmt::format("The kernel {} {} of K = {} (k = {} to {}){}.",
                                 weight == 0 ? "skips" : "adds", part, k, begin, stop - 1,
                                 weight == 0 ? "" : " twice"),
-            .fix = weight == 0 && stop == k
+            .fix = weight == 0 && begin == 0 && stop >= 3 * (k - stop)
+                       ? "Only the last tile counts: add to the accumulator, rather than overwrite "
+                         "or clear it in the K loop."
+                   : weight == 0 && stop == k
                        ? "Round the number of K tiles up, mask the tail, and drain the pipeline's "
                          "last stages."
                        : "Check the bounds of the K loop, of its prologue and of each split."}},

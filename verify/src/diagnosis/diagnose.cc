@@ -1,30 +1,17 @@
 // Tries single faults, then pairs. A grid of outputs sifts them; the whole output confirms one.
 #include "diagnosis/diagnose.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <deque>
 
-#include "diagnosis/confirm.h"
+#include "diagnosis/explanation.h"
 #include "diagnosis/findings.h"
-#include "diagnosis/hypothesis.h"
-#include "fpemu/formats/error.h"
-#include "fpemu/formats/names.h"
-#include "text.h"
 
 namespace fpemu {
 namespace {
 
 constexpr int64_t kCells = 256;
 constexpr int64_t kAnchors = 64;
-
-struct Explanation {
-  Hypothesis hypothesis;
-  Confirmation outcome;
-  bool doubtful = false;
-  std::vector<std::string> rivals;  // the ids of others that reproduce the output as well
-};
 
 template <typename T>
 void Append(std::vector<T>& to, const std::vector<T>& more) {
@@ -56,13 +43,13 @@ class Detective {
     const Bench bench = NewBench(anchors_, {}, comparison_.marks());
     const std::optional<Explanation> found =
         Settle(bench, bench.Try(Fitted(bench, {FitPrecision}), true));
-    return found || fallback_ ? Explain(found ? *found : *fallback_) : Diagnosis{};
+    return found || fallback_ ? Conclude(found) : Diagnosis{};
   }
 
   Diagnosis FindAny() {
     catalogue_ = Share(Catalogue(input_, base_));
     Faults placed;
-    AddOffsetOverflows(comparison_, base_, placed);
+    AddRowOffsetFaults(comparison_, base_, placed);
     const Bench bench = NewBench(anchors_, {}, comparison_.marks());
     placed_ = Share(placed);
     std::optional<Explanation> found = OneMore(bench);
@@ -74,7 +61,7 @@ class Detective {
       found = OneMore(NewBench(anchors, {}, comparison_.marks()));
     }
     if (!found) found = Two(bench);
-    if (found || fallback_) return Explain(found ? *found : *fallback_);
+    if (found || fallback_) return Conclude(found);
 
     Diagnosis diagnosis;
     if (std::optional<Cause> overflow = SuspectOffsetOverflow(comparison_, base_))
@@ -227,11 +214,15 @@ class Detective {
     const Bench reverse(grid, base_, {{other}}, {}, suspect_);
     std::vector<FaultRef> rivals = Fitted(reverse, {FitPrecision});
     Append(rivals, catalogue_);
+    Append(rivals, placed_);
     std::erase_if(rivals,
                   [&](const FaultRef& fault) { return fault->causes[0].id == lead->causes[0].id; });
     std::optional<Explanation> rival = Settle(reverse, reverse.Try(rivals, false));
     if (!rival) return found;
-    if (std::ranges::count(catalogue_, lead) == 0) std::swap(found, *rival);
+    const bool placed = std::ranges::any_of(rival->hypothesis.faults, [&](const FaultRef& fault) {
+      return fault != other && std::ranges::count(placed_, fault) > 0;
+    });
+    if (!placed && std::ranges::count(catalogue_, lead) == 0) std::swap(found, *rival);
     for (const std::string& id : rival->hypothesis.Ids()) {
       if (std::ranges::count(found.hypothesis.Ids(), id) + std::ranges::count(found.rivals, id) ==
           0)
@@ -294,66 +285,12 @@ class Detective {
     if (!suspect_lead_ && !Unwritten().empty() && Unwritten()[0]->provable)
       suspect_lead_ = {Unwritten()};
     if (!suspect_lead_ || suspect_lead_->Ids().front().empty()) return;
-    const Confirmation outcome = Emulate(*suspect_lead_);
-    for (Cause cause : suspect_lead_->faults[0]->causes) {
-      cause.text += fmt::format(" That comes nearest, but leaves {} outputs unexplained.",
-                                Grouped(outcome.failing + outcome.unknown));
-      diagnosis.causes.push_back(cause);
-    }
+    Append(diagnosis.causes,
+           Suspects(*suspect_lead_->faults[0], Emulate(*suspect_lead_), out_of_bound_));
   }
 
-  // The case with these settings, if it can still be used.
-  std::optional<Settings> Redescribed(const Hypothesis& hypothesis) const {
-    Settings changes;
-    try {
-      for (const FaultRef& fault : hypothesis.faults) {
-        if (fault->redescription.empty()) return std::nullopt;
-        changes.Update(Settings(fault->redescription));
-      }
-      Resolve({input_.tensors, Settings(input_.settings).Update(changes)});
-    } catch (const Error&) {
-      return std::nullopt;
-    }
-    return changes;
-  }
-
-  Diagnosis Explain(const Explanation& found) const {
-    const Confirmation& outcome = found.outcome;
-    const Hypothesis& hypothesis = found.hypothesis;
-    const bool provable = std::ranges::all_of(hypothesis.faults, &Fault::provable);
-    const bool confirmed = !found.doubtful && outcome.informative && outcome.fresh >= 1;
-    const int64_t outputs = comparison_.problem().outputs();
-    Diagnosis diagnosis;
-    for (const FaultRef& fault : hypothesis.faults) Append(diagnosis.causes, fault->causes);
-    std::string proof =
-        fmt::format(" {} reproduces ", diagnosis.causes.size() > 1 ? "Together, that" : "That");
-    proof +=
-        outcome.unknown == 0
-            ? fmt::format("all {} outputs.", Grouped(outputs))
-            : fmt::format("{} of {} outputs; the others depend on bytes past the end of a tensor.",
-                          Grouped(outputs - outcome.unknown), Grouped(outputs));
-    if (!provable) proof.clear();
-    if (provable && !confirmed)
-      proof += found.doubtful ? " But it fits too loosely to rule out another fault."
-               : outcome.informative
-                   ? " But no output was left over to confirm it with."
-                   : " But outputs that are all alike, zero or not finite prove little.";
-    if (!found.rivals.empty())
-      proof += fmt::format(" These inputs cannot tell it from {}.", ListNames(found.rivals));
-    diagnosis.causes.back().text += proof;
-    const std::optional<Settings> changes = Redescribed(hypothesis);
-    if (changes && hypothesis.OnlyLosesPrecision()) diagnosis.loss = changes;
-    std::vector<std::string> flags;
-    const Settings given = changes.value_or(Settings());
-    for (const auto& [name, value] : given.values()) flags.push_back(FlagOf(name) + " " + value);
-    for (Cause& cause : diagnosis.causes) {
-      cause.confirmed = confirmed;
-      cause.alternatives = found.rivals;
-      if (outcome.unknown == 0) cause.flags = fmt::to_string(fmt::join(flags, " "));
-      if (cause.id.empty()) diagnosis.findings.push_back({"epilogue", cause.text, 0.0});
-    }
-    std::erase_if(diagnosis.causes, [](const Cause& cause) { return cause.id.empty(); });
-    return diagnosis;
+  Diagnosis Conclude(const std::optional<Explanation>& found) const {
+    return Explain(input_, comparison_.problem().outputs(), found ? *found : *fallback_);
   }
 
   const Case& input_;

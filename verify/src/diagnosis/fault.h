@@ -48,6 +48,7 @@ struct Fault {
 };
 
 using Faults = std::vector<Fault>;
+using Alpha = float EpilogueInputs::*;
 
 // The operands that one fault may strike together: A, B, both, or one branch.
 struct Target {
@@ -59,6 +60,8 @@ struct Target {
 };
 
 std::vector<Target> Targets(const Model& model);
+// Of A, B and both, those whose scales the kernel reads from memory.
+std::vector<Target> ScaledTargets(const Model& model);
 // The cause once for A and once for B, as far as the target has them. `prefix` is "sf" or "".
 std::vector<Cause> ForOperands(const Model& model, const Target& target, const std::string& prefix,
                                const Cause& cause);
@@ -69,9 +72,11 @@ void AddLayoutFaults(const Model& model, Faults& faults);
 void AddOrderFaults(const Model& model, Faults& faults);
 void AddDecodeFaults(const Case& input, const Model& model, Faults& faults);
 void AddAlphaFaults(const Model& model, Faults& faults);
+void AddBranchGains(Faults& faults);
 void AddGateFaults(const Model& model, Faults& faults);
 void AddOverrunFaults(const Model& model, Faults& faults);
 void AddShardFaults(const Model& model, Faults& faults);
+void AddScaleIndexFaults(const Model& model, Faults& faults);
 
 // Faults with a parameter, which is fitted to the grid on top of `model`.
 struct Fitting {
@@ -89,12 +94,14 @@ void FitPrecision(const Fitting& fitting, Faults& faults);
 
 // Faults that show in where the bad outputs lie.
 void AddUnwritten(const Comparison& comparison, Faults& faults);
-void AddOffsetOverflows(const Comparison& comparison, const Model& model, Faults& faults);
+void AddRowOffsetFaults(const Comparison& comparison, const Model& model, Faults& faults);
 // An offset that wraps to below the tensor, which no dump can reproduce.
 std::optional<Cause> SuspectOffsetOverflow(const Comparison& comparison, const Model& model);
 
 // Instances of those, for the fits and for audits.
 Fault PowerOfTwoFault(double gain);
+Fault FusedScaleFault(const std::string& operand, const std::string& text,
+                      const std::function<void(const Position&, EpilogueInputs&)>& change);
 // The simplest reading of a factor that is known to this relative error.
 Fault GainFault(const Model& model, double gain, double error);
 // Granules [first, end) count `weight` times.

@@ -32,11 +32,50 @@ std::optional<Finding> FindNonFinite(const Comparison& comparison) {
   }
   const Geometry geometry(problem, marks);
   if (geometry.count() == 0) return std::nullopt;
-  return Finding{"non-finite",
-                 fmt::format("{} NaN and {} infinite outputs that the inputs do not explain lie in "
-                             "{}. Scales read from outside a "
-                             "tensor, or from unfilled padding, often do this.",
-                             Grouped(nans), Grouped(geometry.count() - nans), geometry.Describe())};
+  return Finding{
+      "non-finite",
+      fmt::format("{} NaN and {} infinite outputs that the inputs do not explain lie in "
+                  "{}. Scales read from outside a tensor, or from unfilled padding, often do this.",
+                  Grouped(nans), Grouped(geometry.count() - nans), geometry.Describe())};
+}
+
+// The output's 16 bits, read in the other format of that size.
+std::optional<Finding> FindOtherFormat(const Scene& scene) {
+  const FloatFormat& stated = scene.comparison.problem().out_format;
+  if (stated == kF32) return std::nullopt;
+  const FloatFormat& other = stated == kF16 ? kBf16 : kF16;
+  const Grid grid = scene.Square(256);
+  const Prediction prediction = grid.Predict(scene.model);
+  const int64_t near = std::ranges::count_if(Indices(grid.size()), [&](int64_t cell) {
+    const double right = prediction.values[cell];
+    return prediction.hit[cell] == 0 &&
+           std::abs(Decode(other, grid.code(cell)) - right) < 0.01 * std::abs(right);
+  });
+  if (near < std::max<int64_t>(4, grid.size() * 3 / 4)) return std::nullopt;
+  return Finding{
+      "out-format",
+      fmt::format("Their bits are right as {0}: the kernel stores {0} into an output of {1}.",
+                  other.name, stated.name)};
+}
+
+// Errors all over the output that are no larger than lost precision makes them.
+std::optional<Finding> FindNoise(const Comparison& comparison, const Geometry& geometry) {
+  const Problem& problem = comparison.problem();
+  const Drift& drift = comparison.drift();
+  const double share = drift.rms_error / drift.rms_exact;
+  if (!(share < 0.01) || drift.max_error > 20 * drift.rms_error ||
+      20 * geometry.count() < problem.outputs() ||
+      2 * std::ssize(geometry.rows()) * std::ssize(geometry.columns()) < problem.m * problem.n) {
+    return std::nullopt;
+  }
+  return Finding{
+      "noise",
+      fmt::format("The errors are small: their RMS is {} of the output's. Rounding the operands to "
+                  "bf16 gives about 0.2%, and to f16 0.03%, as when a per-tensor scale is applied "
+                  "before the product.",
+                  Percent(share)),
+      std::nullopt,
+      {{"share", {share}}}};
 }
 
 // Whether the bad outputs have nothing to do with the right ones.
@@ -107,13 +146,14 @@ void Investigate(Comparison& comparison, const Model& model, const Bound& bound,
           fmt::format(" That leaves {} of the error unexplained.", Percent(*finding->residual));
     return finding->residual.value_or(0) < 0.1;
   };
-  if (add(FindGain(scene)) || add(FindMisplacement(scene))) return;
+  if (add(FindOtherFormat(scene)) || add(FindGain(scene)) || add(FindMisplacement(scene))) return;
   // Scales of one row are block weights too, but say more.
   const bool one_line = scene.rows.size() == 1 || scene.columns.size() == 1;
   if (one_line && problem.n > 1 && problem.m > 1 && add(FindUsedScales(scene))) return;
   if (add(FindBlockWeights(scene))) return;
   const bool sliced = add(FindBadSlice(scene));
   if (add(FindUsedScales(scene)) || sliced || add(FindPairing(scene))) return;
+  if (findings.size() == located && add(FindNoise(comparison, geometry))) return;
 
   if (findings.size() == located && diagnosis.causes.empty() && geometry.blocky() &&
       2 * geometry.count() <= problem.outputs() && AreUnrelated(scene)) {

@@ -80,8 +80,7 @@ void Geometry::FindTiles(std::span<const uint8_t> marks) {
       const int64_t row = i / across % down * tile;
       const int64_t column = i % across * tile;
       area += std::min(tile, m_ - row) * std::min(tile, n_ - column);
-      tiles_.push_back(batch_ > 1 ? ToString({i / across / down, row, column})
-                                  : ToString({row, column}));
+      tiles_.push_back({i / across / down, row, column});
     }
     if (count_ < kFull * area) continue;
     tile_ = tile;
@@ -97,16 +96,29 @@ bool Geometry::blocky() const {
          (count_ >= 8 && Density() >= kFull && contiguous(rows_) && contiguous(columns_));
 }
 
-std::string Geometry::Describe() const {
-  if (tile_ != 0) {
-    constexpr size_t kMostShown = 4;
-    std::vector<std::string> shown(
-        tiles_.begin(), tiles_.begin() + static_cast<int64_t>(std::min(tiles_.size(), kMostShown)));
-    if (tiles_.size() > kMostShown)
-      shown.push_back(fmt::format("{} more", tiles_.size() - kMostShown));
-    return fmt::format("{0} tiles of {1} x {1}, at {2}", tiles_.size(), tile_,
-                       ListNames(shown, "and"));
+std::string Geometry::DescribeTiles() const {
+  constexpr size_t kMostShown = 4;
+  const bool clipped = std::ranges::any_of(
+      tiles_, [&](const Position& at) { return at.row + tile_ > m_ || at.column + tile_ > n_; });
+  const auto along = [&](int64_t first, int64_t size) {
+    const int64_t last = clipped ? std::min(first + tile_, size) - 1 : first;
+    return last == first ? std::to_string(first) : fmt::format("{}-{}", first, last);
+  };
+  std::vector<std::string> shown;
+  for (const Position& at : std::span(tiles_).first(std::min(tiles_.size(), kMostShown))) {
+    shown.push_back(fmt::format("[{}{}, {}]", batch_ > 1 ? fmt::format("{}, ", at.batch) : "",
+                                along(at.row, m_), along(at.column, n_)));
   }
+  if (tiles_.size() > kMostShown)
+    shown.push_back(fmt::format("{} more", tiles_.size() - kMostShown));
+  // The edges of the output hide the size of the kernel's tiles.
+  return clipped ? fmt::format("the rectangles {}", ListNames(shown, "and"))
+                 : fmt::format("{0} tiles of {1} x {1}, at {2}", tiles_.size(), tile_,
+                               ListNames(shown, "and"));
+}
+
+std::string Geometry::Describe() const {
+  if (tile_ != 0) return DescribeTiles();
   std::vector<std::string> parts;
   if (batch_ > 1) parts.push_back(DescribeAxis(batches_, batch_, "batch", "batches"));
   parts.push_back(DescribeAxis(rows_, m_, "row", "rows"));

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "fpemu/emu/problem.h"
+#include "fpemu/emu/engine.h"
 
 namespace fpemu {
 
@@ -27,6 +27,7 @@ class Geometry {
 
  private:
   double Density() const;
+  std::string DescribeTiles() const;
   void FindTiles(std::span<const uint8_t> marks);
 
   int64_t batch_;
@@ -36,8 +37,8 @@ class Geometry {
   std::vector<int64_t> batches_;
   std::vector<int64_t> rows_;
   std::vector<int64_t> columns_;
-  int64_t tile_ = 0;  // the largest square tile that they fill, if any
-  std::vector<std::string> tiles_;
+  int64_t tile_ = 0;             // the largest square tile that they fill, if any
+  std::vector<Position> tiles_;  // their first outputs
 };
 
 }  // namespace fpemu

@@ -105,11 +105,6 @@ Position Grid::At(int64_t cell) const {
   return {batch_, rows_[cell % rows_.size()], columns_[cell / rows_.size()]};
 }
 
-bool Grid::Contains(const Position& at) const {
-  return at.batch == batch_ && std::ranges::count(rows_, at.row) > 0 &&
-         std::ranges::count(columns_, at.column) > 0;
-}
-
 void Grid::Pin(const Model& model) {
   // The first is the unchanged case, which is always needed again.
   if (pinned_.size() > model.operands.size())

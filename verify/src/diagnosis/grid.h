@@ -51,7 +51,6 @@ class Grid {
   const std::vector<int64_t>& columns() const { return columns_; }
   int64_t size() const { return got_.size(); }
   Position At(int64_t cell) const;
-  bool Contains(const Position& at) const;
   const Eigen::ArrayXd& got() const { return got_; }
   uint32_t code(int64_t cell) const { return codes_[cell]; }
   const Problem& problem() const { return problem_; }

@@ -101,7 +101,7 @@ Model::Model(const Case& input)
     const Operand& given = i == 0 ? problem.a : problem.branches[i - 1].b;
     const std::string name = i == 0 ? "a" : !problem.dual() ? "b" : i == 1 ? "b1" : "b2";
     const int64_t rows = i == 0 ? problem.m : problem.n;
-    OperandModel operand = {given.format};
+    OperandModel operand = {.format = given.format, .untouched = given};
     operand.stored_codes = StoredOf(input, problem, name, given.codes, rows,
                                     problem.k / given.format.elements_per_item());
     operand.codes = operand.stored_codes.ReadRightly();
@@ -116,6 +116,7 @@ Model::Model(const Case& input)
 
 OperandModel& Model::Edit(size_t operand) {
   const auto copy = std::make_shared<OperandModel>(*operands[operand]);
+  copy->untouched.reset();
   operands[operand] = copy;
   return *copy;
 }
@@ -151,7 +152,7 @@ std::vector<uint32_t> Model::ScaleCodes(size_t index, int64_t batch, int64_t row
                                         bool& known) const {
   const OperandModel& operand = *operands[index];
   int64_t blocks = depth / operand.format.block;
-  for (int64_t k = 0; operand.block_of && k < depth; k += kGranule)
+  for (int64_t k = 0; operand.block_of && k < depth; k += operand.block_run)
     blocks = std::max(blocks, operand.block_of(k) + 1);
   std::vector<uint32_t> scales(blocks);
   known &= operand.scales(batch, row, scales);
@@ -166,7 +167,7 @@ ModelRow Model::Row(size_t index, int64_t batch, int64_t r) const {
   row.scales.assign(depth, 1);
   if (format.scaled()) {
     const std::vector<uint32_t> codes = ScaleCodes(index, batch, r, row.known);
-    const int run = operand.block_of ? kGranule : format.block;
+    const int run = operand.block_of ? operand.block_run : format.block;
     for (int64_t k = 0, block = 0; k < depth; k += run, ++block) {
       const uint32_t code = codes[operand.block_of ? operand.block_of(k) : block];
       std::fill_n(

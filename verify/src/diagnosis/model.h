@@ -14,6 +14,9 @@
 
 namespace fpemu {
 
+// Faults along K are resolved to this many elements.
+inline constexpr int kGranule = 8;
+
 // Fills `items` from the start of a row, and on past its end if there are more of them. Returns
 // false if some lay outside the tensor, where a dump cannot say what the kernel found; they are 0.
 using RowSource = std::function<bool(int64_t batch, int64_t row, std::span<uint32_t> items)>;
@@ -44,8 +47,10 @@ struct OperandModel {
   // Where not empty, the values of all codes, in place of the format's.
   std::vector<double> element_values;
   std::vector<double> scale_values;
-  // Where set, the block whose scale position k gets.
+  // Where set, the block whose scale position k gets. It is asked once for each run of positions.
   std::function<int64_t(int64_t k)> block_of;
+  int block_run = kGranule;
+  std::optional<Operand> untouched;  // the case's own, until a fault edits it
 };
 
 // One row, by position along K.
@@ -55,9 +60,6 @@ struct ModelRow {
   std::vector<double> values;
   bool known = true;
 };
-
-// Faults along K are resolved to this many elements.
-inline constexpr int kGranule = 8;
 
 struct Model {
   explicit Model(const Case& input);

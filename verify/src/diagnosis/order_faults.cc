@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "diagnosis/fault.h"
 
@@ -14,7 +15,7 @@ struct Order {
   bool common = false;
 };
 
-std::vector<Order> Orders() {
+std::vector<Order> Orders(int64_t depth) {
   std::vector<Order> orders = {{{1, 0}, "takes the high nibble of each byte first", true}};
   for (const int size : {32, 16, 8}) {
     Order halves = {
@@ -33,6 +34,13 @@ std::vector<Order> Orders() {
     }
     orders.push_back(halves);
     orders.push_back(inverse);
+  }
+  // As when the two nibbles are concatenated rather than interleaved.
+  for (const int size : std::set{64, 128, static_cast<int>(depth)}) {
+    if (size <= 32 || depth % size != 0) continue;
+    Order& order = orders.emplace_back(Order{
+        {}, fmt::format("puts the low nibbles of each {} elements before the high ones", size)});
+    for (int k = 0; k < size; ++k) order.elements.push_back(k % (size / 2) * 2 + k / (size / 2));
   }
   orders.push_back(
       {{7, 6, 5, 4, 3, 2, 1, 0}, "takes the nibbles of each 32-bit word from the top down"});
@@ -70,10 +78,12 @@ void AddOrderFaults(const Model& model, Faults& faults) {
   const std::string fix =
       "Element 2i is the low nibble of byte i, and element 2i + 1 the high one.";
   for (const Target& target : Targets(model)) {
-    if (target.title == "A and B" || !packed(target.operands[0])) continue;
-    for (const Order& order : Orders()) {
-      const bool mirrors_b = target.title == "A" && packed(1);
-      if (mirrors_b && std::ssize(order.elements) <= model.operands[1]->format.block) continue;
+    if (!std::ranges::all_of(target.operands, packed)) continue;
+    const bool both = target.title == "A and B";
+    for (const Order& order : Orders(model.problem.k)) {
+      // An order that keeps each element under its scale is harmless in both, and mirrors B's in A.
+      const bool in_block = std::ssize(order.elements) <= model.operands[1]->format.block;
+      if (in_block && (both || (target.title == "A" && packed(1)))) continue;
       Fault fault = {ForOperands(model, target, "",
                                  {.id = "nibble-order",
                                   .text = fmt::format("In {{}}, the kernel {}.", order.text),
@@ -88,7 +98,7 @@ void AddOrderFaults(const Model& model, Faults& faults) {
       if (open && target.title == "B" && drops) {
         fault.causes[0].operand.reset();
         fault.causes[0].text = fmt::format("The kernel {}.", order.text);
-      } else if (open && target.title == "B") {
+      } else if (open && target.title == "B" && in_block) {
         fault.causes[0].operand.reset();
         fault.causes[0].text = fmt::format(
             "A and B disagree on the order of elements: in one of them, the kernel {}. A product "
@@ -97,6 +107,7 @@ void AddOrderFaults(const Model& model, Faults& faults) {
       }
       faults.push_back(fault);
     }
+    if (both) continue;
     faults.push_back(
         {ForOperands(model, target, "",
                      {.id = "nibble-order",

@@ -116,6 +116,9 @@ class NarrowPaths {
   std::vector<int64_t> telling_;
 };
 
+// For these, cuBLAS may split K in multiples of 8 and keep the partial sums in the output's format.
+bool HasWideOperands(const Problem& problem) { return problem.a.format.item_bytes() == 2; }
+
 void FitNarrowPartials(const Fitting& fitting, Faults& faults) {
   const Path& declared = fitting.model.arithmetic.path;
   const NarrowPaths paths(fitting);
@@ -124,6 +127,11 @@ void FitNarrowPartials(const Fitting& fitting, Faults& faults) {
   lengths.insert(lengths.begin(), 0);
   if (fitting.model.problem.k > kGranule && !fitting.model.problem.a.format.scaled())
     lengths.push_back(kGranule);
+  if (HasWideOperands(fitting.model.problem)) {
+    for (const int64_t length : SplitLengths(fitting.model.problem.k)) {
+      if (std::ranges::count(lengths, length) == 0) lengths.push_back(length);
+    }
+  }
   if (declared.k_slice != 0) lengths = {declared.k_slice};
   std::erase_if(lengths, [](int64_t length) { return length % kGranule != 0; });
   std::pair<double, Path> reproduced = {0.7, {}};
@@ -138,7 +146,17 @@ void FitNarrowPartials(const Fitting& fitting, Faults& faults) {
       }
     }
   }
-  if (reproduced.second != Path{}) return faults.push_back(NarrowPartialsFault(reproduced.second));
+  if (reproduced.second != Path{}) {
+    faults.push_back(NarrowPartialsFault(reproduced.second));
+    const Problem& problem = fitting.model.problem;
+    if (!HasWideOperands(problem) || problem.out_format == kF32 || reproduced.second.k_slice == 0)
+      return;
+    faults.back().causes[0].fix += fmt::format(
+        " In PyTorch, set torch.backends.cuda.matmul.allow_{}_reduced_precision_reduction to "
+        "False.",
+        problem.out_format == kF16 ? "fp16" : "bf16");
+    return;
+  }
   const bool small = std::ranges::count_if(Indices(fitting.grid.size()), [&](int64_t cell) {
                        const Prediction& p = fitting.prediction;
                        return std::abs(fitting.grid.got()[cell] - p.values[cell]) <

@@ -15,9 +15,13 @@ bool KeepsFormat(const Model& model, size_t index) {
          (index > 0 || std::ranges::all_of(model.weights, plain));
 }
 
-Operand CopyOperand(const Model& model, size_t index, Range batches, Range rows,
-                    std::vector<char>& known) {
+Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
+                  std::vector<char>& known) {
   const OperandModel& operand = *model.operands[index];
+  if (operand.untouched && batches.first == 0 && rows.first == 0 &&
+      model.depth == model.problem.k && (index > 0 || model.weights.empty())) {
+    return *operand.untouched;
+  }
   const bool keeps = KeepsFormat(model, index);
   const BlockFormat format = keeps ? operand.format : Unscaled(kF32);
   const int64_t items = model.depth / format.elements_per_item();
@@ -112,10 +116,10 @@ Region MakeRegion(const Model& model, const Window& window) {
   problem.k = model.depth;
   problem.out_shape = {problem.batch, problem.m, problem.n};
   problem.out_placement = RowMajor(problem.m, problem.n);
-  problem.a = CopyOperand(model, 0, window.batches, window.rows, region.known_rows);
+  problem.a = OperandOf(model, 0, window.batches, window.rows, region.known_rows);
   for (size_t i = 0; i < problem.branches.size(); ++i) {
     problem.branches[i].b =
-        CopyOperand(model, i + 1, window.batches, window.columns, region.known_columns);
+        OperandOf(model, i + 1, window.batches, window.columns, region.known_columns);
     MoveOrigin(problem.branches[i].alpha, window);
   }
   for (std::optional<Matrix>* matrix : {&problem.acc, &problem.alpha, &problem.bias, &problem.out})

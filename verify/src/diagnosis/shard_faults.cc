@@ -10,16 +10,6 @@ namespace {
 
 using BlockOf = std::function<int64_t(int64_t k, int64_t block, int64_t blocks)>;
 
-std::vector<Target> ScaledTargets(const Model& model) {
-  std::vector<Target> targets = Targets(model);
-  std::erase_if(targets, [&](const Target& target) {
-    return target.title.size() == 2 || std::ranges::any_of(target.operands, [&](size_t i) {
-             return model.operands[i]->stored_scales.layout == nullptr;
-           });
-  });
-  return targets;
-}
-
 Fault ShardFault(const Model& model, const Target& target, const std::string& text,
                  const BlockOf& block_of) {
   return {ForOperands(model, target, "sf",
@@ -45,13 +35,17 @@ Fault ShiftFault(const Model& model, const Target& target, int64_t from, int64_t
   const std::string text =
       fmt::format("From k = {} on, {{}}'s elements get the scale that belongs {} elements {}.",
                   from, std::abs(shift), shift > 0 ? "later" : "earlier");
-  return ShardFault(model, target, text, [=](int64_t k, int64_t block, int64_t blocks) {
+  Fault fault = ShardFault(model, target, text, [=](int64_t k, int64_t block, int64_t blocks) {
     const int64_t index =
         (k < from ? k + blocks * block : k + shift + blocks * block) / block - blocks;
     return edge == Edge::kClamps  ? std::min(index, blocks - 1)
            : edge == Edge::kWraps ? (index + blocks) % blocks
                                   : index;
   });
+  for (Cause& cause : fault.causes) {
+    if (from == 0) cause.fix = "Check where the index of the scales starts, and when it advances.";
+  }
+  return fault;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// offset-overflow: right up to one row, whose offset no longer fits the kernel's integer.
+// Right up to one row: its offset overflows, or that of its tile is left out.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -39,9 +39,28 @@ int64_t Crossed(const Placement& placement, std::pair<int64_t, int64_t> line, in
   return (batch > 0 || row > 0) && start - limit < columns ? limit : 0;
 }
 
+Fault FirstTileFault(const Model& model, const Target& target, bool scales, int64_t tile) {
+  const std::string text =
+      fmt::format("Every tile of {0} rows of {{}} gets the {1} of its first {0} rows.", tile,
+                  scales ? "scales" : "data");
+  return {ForOperands(model, target, scales ? "sf" : "",
+                      {.id = scales ? "scale-layout" : "data-layout",
+                       .text = text,
+                       .fix = "Add the tile's first row to the row index."}),
+          target.Aspects(scales ? kScalesOfA : kCodesOfA), [=](Model& changed) {
+            for (const size_t index : target.operands) {
+              RowSource& source = scales ? changed.Edit(index).scales : changed.Edit(index).codes;
+              source = [right = source, tile](int64_t batch, int64_t row,
+                                              std::span<uint32_t> items) {
+                return right(batch, row % tile, items);
+              };
+            }
+          }};
+}
+
 }  // namespace
 
-void AddOffsetOverflows(const Comparison& comparison, const Model& model, Faults& faults) {
+void AddRowOffsetFaults(const Comparison& comparison, const Model& model, Faults& faults) {
   constexpr int64_t kSmallest = 1 << 10;
   const auto first = FirstBadRows(comparison);
   for (const Target& target : Targets(model)) {
@@ -54,9 +73,11 @@ void AddOffsetOverflows(const Comparison& comparison, const Model& model, Faults
       const Stored& held = stored(*model.operands[target.operands[0]]);
       if (held.layout == nullptr) continue;
       const Placement placement = Place(*held.layout, held.rows, held.columns);
+      const size_t start = faults.size();
+      const int64_t crossed = Crossed(placement, line, held.columns);
       // Beside another fault, the first bad row says nothing: the largest limit is tried anyway.
       const int64_t largest = std::bit_floor<uint64_t>(placement.batch_stride * held.batches - 1);
-      for (const int64_t wrap : std::set{Crossed(placement, line, held.columns), largest}) {
+      for (const int64_t wrap : std::set{crossed, largest}) {
         if (wrap < kSmallest) continue;
         const std::string text = fmt::format("The offset into {{}}'s {} wraps at 2^{} bytes.",
                                              scales ? "scales" : "data",
@@ -72,6 +93,12 @@ void AddOffsetOverflows(const Comparison& comparison, const Model& model, Faults
                }
              }});
       }
+      const auto [batch, tile] = line;
+      if (batch > 0 || tile == 0 || tile > 256 || tile % 16 != 0) continue;
+      // Where both fit, it is the likelier one, unless an integer type has that many bits.
+      const bool is_short = crossed == 1 << 15 || crossed == 1 << 16;
+      faults.insert(is_short ? faults.end() : faults.begin() + static_cast<int64_t>(start),
+                    FirstTileFault(model, target, scales, tile));
     }
   }
 }
