@@ -79,7 +79,7 @@ Steps = Iterator[tuple[str, str]]
 
 def many_tensors(scale: int) -> Steps:
     os.mkdir("floats")
-    index = {}
+    index: dict[str, str] = {}
     for shard in range(100 * scale):
         shapes = {f"layers.{shard}.{'n' * 100}.{i}.up_proj.weight": [2, 64] for i in range(40)}
         save(f"floats/{shard}.safetensors", shapes, [gaussian(80, 64)], keys=100)
