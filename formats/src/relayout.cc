@@ -78,6 +78,7 @@ void CheckStoredSize(const Tensor& stored, const Layout& layout, const Shape& sh
 void ToLayout(const Tensor& matrix, const Layout& layout, uint8_t* stored) {
   CheckItems(matrix, layout);
   const Extent extent(layout, matrix.shape);
+  if (matrix.items() == 0) return;  // its other sizes may be so large that strides overflow
   const int bytes = matrix.item_bytes();
   Tensor source = matrix.rank() > 3 ? Reinterpret(matrix, matrix.dtype, extent.plain) : matrix;
   source.strides.insert(source.strides.begin(), 3 - source.rank(), 0);
@@ -101,6 +102,7 @@ Tensor ToLayout(const Tensor& matrix, const Layout& layout) {
 void FromLayout(const Tensor& stored, const Layout& layout, const Shape& shape, uint8_t* matrix) {
   CheckItems(stored, layout);
   CheckStoredSize(stored, layout, shape);
+  if (stored.items() == 0) return;
   const Extent extent(layout, shape);
   const int bytes = stored.item_bytes();
   Tensor source = Contiguous(stored);
