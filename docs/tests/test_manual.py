@@ -183,6 +183,9 @@ def test_prose(page):
         usage = shell(f"fpemu {command} --help")
         assert usage.returncode == 0, usage.stdout
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", usage.stdout))
+    fenced = [line for blocks in BLOCKS.values() for b in blocks for line in b.body.splitlines()]
+    for command in re.findall(r"`(\./dev [^`]*)`", prose):
+        assert ci_runs(command) or any(line.startswith(command) for line in fenced), command
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / (path or page.name)
         assert target.exists()

@@ -69,14 +69,14 @@ def compare_quantizers(build: Path) -> None:
         )
 
 
-def make_checkpoint(folder: Path) -> dict[str, torch.Tensor]:
-    """ModelOpt's NVFP4, 4.1 GB in four shards. Returns the tensors of the last."""
+def make_checkpoint(folder: Path, layers: int) -> dict[str, torch.Tensor]:
+    """ModelOpt's NVFP4 in four shards. Returns the tensors of the last."""
     folder.mkdir()
     codes = torch.randint(256, (14336, 2048), dtype=torch.uint8)
     scales = torch.randint(40, 120, (14336, 256), dtype=torch.uint8).view(torch.float8_e4m3fn)
     for shard in range(4):
         tensors = {}
-        for layer in range(31 * shard, 31 * shard + 31):
+        for layer in range(layers * shard, layers * (shard + 1)):
             tensors[f"layers.{layer}.weight"] = codes.roll(layer, 0)
             tensors[f"layers.{layer}.weight_scale"] = scales.clone()
             tensors[f"layers.{layer}.weight_scale_2"] = torch.tensor(1e-4)
@@ -84,7 +84,7 @@ def make_checkpoint(folder: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def compare_convert(build: Path) -> None:
+def compare_convert(build: Path, layers: int) -> None:
     def run(*command: object) -> None:
         subprocess.run(
             list(map(str, command)),
@@ -96,7 +96,9 @@ def compare_convert(build: Path) -> None:
 
     with tempfile.TemporaryDirectory(dir=build) as scratch:
         source, out = Path(scratch, "source"), Path(scratch, "out")
-        expected = make_checkpoint(source)["layers.123.weight"]
+        weight = f"layers.{4 * layers - 1}.weight"
+        expected = make_checkpoint(source, layers)[weight]
+        size = sum(file.stat().st_size for file in source.iterdir()) / 1e9
         convert = (build / "fpemu", "convert", source, "-o", out / "new", "--to")
         commands = {
             "cp": ("cp", "-r", "--reflink=never", source, out / "new"),
@@ -111,22 +113,23 @@ def compare_convert(build: Path) -> None:
             best[name] = min(best[name], seconds(partial(run, *command)))
         last = max((out / "new").glob("*.safetensors"))
         with safe_open(last, "pt") as file:
-            if not torch.equal(file.get_tensor("layers.123.weight_packed"), expected):
+            if not torch.equal(file.get_tensor(weight + "_packed"), expected):
                 sys.exit("convert changed the codes")
-    print(f"convert 4.1 GB of ModelOpt NVFP4, with the heap limited to {HEAP_LIMIT >> 20} MiB")
+    print(f"convert {size:.1f} GB of ModelOpt NVFP4, with the heap limited to {HEAP_LIMIT >> 20} MiB")
     for name, taken in best.items():
         print(f"  {name:18} {taken:5.2f} s  {taken / best['cp']:4.2f} x the time of cp")
 
 
 def main() -> None:
-    comparisons = {"quantize": compare_quantizers, "convert": compare_convert}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[2] / "build/release")
-    parser.add_argument("--only", choices=comparisons)
+    parser.add_argument("--only", choices=["quantize", "convert"])
+    parser.add_argument("--layers", type=int, default=31, help="in each shard, for convert")
     arguments = parser.parse_args()
-    for name, compare in comparisons.items():
-        if arguments.only in (None, name):
-            compare(arguments.build)
+    if arguments.only != "convert":
+        compare_quantizers(arguments.build)
+    if arguments.only != "quantize":
+        compare_convert(arguments.build, arguments.layers)
 
 
 if __name__ == "__main__":
