@@ -129,9 +129,9 @@ TEST_CASE("the largest sums that the integer lanes must hold") {
   }
 }
 
-TEST_CASE("FP4 step sums on both sides of what an f32 holds") {
+TEST_CASE("FP4 step sums on both sides of what an f32 and an int32 hold") {
   std::mt19937 random(11);
-  for (int high = 0x48; high < 0x68; ++high) {
+  for (int high = 0x48; high < 0x7F; ++high) {
     // One small scale keeps the lowest bits of each sum alive, and all products have one sign.
     Case input = WithScales(9, "nvfp4", 256, [&](int64_t i) { return i % 4 == 0 ? 0x39 : high; });
     for (const char* name : {"a", "b"}) {

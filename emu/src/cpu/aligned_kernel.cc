@@ -130,6 +130,8 @@ class AlignedKernel : public Kernel {
     }
   }
 
+  int64_t most_rows() const override { return 512; }
+
  private:
   // Which element of a slice goes at `position` of the panels.
   int64_t Source(int64_t position, int64_t length) const {

@@ -40,7 +40,7 @@ struct Task {
 
 // Each task packs its own part of both operands, so blocks are as large as the cache and an even
 // load allow.
-std::vector<Task> Tasks(const Window& window) {
+std::vector<Task> Tasks(const Window& window, int64_t most_rows) {
   const bool swapped =
       window.columns.count < kColumnMultiple && window.rows.count > window.columns.count;
   const Range down = swapped ? window.columns : window.rows;
@@ -48,7 +48,8 @@ std::vector<Task> Tasks(const Window& window) {
   const auto pieces = [](const Range& range, int64_t size) {
     return (range.count + size - 1) / size;
   };
-  int64_t height = RoundUp((down.count + pieces(down, 512) - 1) / pieces(down, 512), kRowMultiple);
+  int64_t height =
+      RoundUp((down.count + pieces(down, most_rows) - 1) / pieces(down, most_rows), kRowMultiple);
   int64_t width = 512;
   const int64_t threads = ThreadCount();
   while (height > 32 || width > 64) {
@@ -94,6 +95,8 @@ class Job {
  public:
   Job(const Problem& problem, const Arithmetic& arithmetic)
       : problem_(problem), plan_(MakePlan(problem, arithmetic)), kernel_(MakeKernel(plan_)) {}
+
+  int64_t most_rows() const { return kernel_ ? kernel_->most_rows() : kRowMultiple; }
 
   void Run(const Task& task, const Window& window, uint32_t* codes, Scratch& own,
            Scratch& for_kernel) const {
@@ -236,7 +239,7 @@ class CpuEngine : public Engine {
            std::span<uint32_t> codes) override {
     const FloatEnvironment environment;
     const Job job(problem, arithmetic);
-    const std::vector<Task> tasks = Tasks(window);
+    const std::vector<Task> tasks = Tasks(window, job.most_rows());
     scratch_.resize(2 * ThreadCount());
     ParallelFor(std::ssize(tasks), [&](int64_t i, int thread) {
       job.Run(tasks[i], window, codes.data(), scratch_[2 * thread], scratch_[2 * thread + 1]);

@@ -51,6 +51,8 @@ class DuoSum {
   Ints high_;
 };
 
+inline constexpr int kDigitBits = 5;
+
 // One step of one panel.
 struct Fp4Step {
   // The doubled elements. The instructions want one side unsigned, so A's are 12 too large.
@@ -71,10 +73,13 @@ struct Fp4Panel {
   Fp4Step steps[kChunkSteps];
   Fp4Details details[kChunkSteps];
   HWY_ALIGN float quanta[kLanes];  // powers of two
-  // One bit for each step that is wide. In the others, the product of any two multipliers fits in
-  // 16 bits, that of two quanta is a normal f32, and so is any step sum, exactly.
-  unsigned wide_steps;
-  int lowest_quantum;  // as an exponent
+  HWY_ALIGN double double_quanta[kLanes];
+  // One bit for each step. In a narrow one, the product of any two multipliers fits in 16 bits, and
+  // any step sum in an f32. In a medium one, multipliers fit in two digits and step sums in an
+  // int32. In both, the product of two quanta is a normal f32. The rest are wide.
+  unsigned narrow_steps;
+  unsigned medium_steps;  // the narrow ones too
+  int lowest_quantum;     // as an exponent
   int highest_exponent;
   double largest_norm;  // of a row within the chunk
 };
@@ -105,7 +110,8 @@ class Fp4Packer {
   RowSizes sizes() const { return {norm_squared_.data(), quantum_.data()}; }
 
  private:
-  static constexpr int kLargestMultiplier = 181;
+  static constexpr int kLargestNarrow = 181;
+  static constexpr int kLargestMedium = (1 << (2 * kDigitBits)) - 1;
   static constexpr int kLargestQuantum = 63;  // as an exponent, of either sign
 
   // Writes a duo's words and offsets from the two words of codes of each group. Returns the sums of
@@ -230,40 +236,52 @@ class Fp4Packer {
     }
   }
 
-  // Shifts the significands that Convert left in the multipliers, and marks the wide steps.
+  // Shifts the significands that Convert left in the multipliers, and sorts the steps.
   HWY_INLINE void SetMultipliers(Ints smallest, Ints quanta, const Ints (*squares)[kDuos],
                                  Fp4Panel& panel) const {
-    // The last power is too large for a narrow step, like any that it stands for.
-    HWY_ALIGN static constexpr uint8_t kPowers[16] = {1, 2, 4, 8, 16, 32, 64, 128, 255};
+    const auto power = [](Shorts shift) HWY_ATTR {
+      HWY_ALIGN static constexpr uint8_t kPowers[16] = {1, 2, 4, 8, 16, 32, 64, 128};
+      return And(BitCast(kI16, TableLookupBytes(LoadDup128(kU8, kPowers), BitCast(kU8, shift))),
+                 Set(kI16, 0xFF));
+    };
     const Ints usable = IfThenElseZero(smallest < Set(kI32, kNoQuantum), quanta);
-    const bool extreme = !AllFalse(kI32, Abs(usable) > Set(kI32, kLargestQuantum));
-    panel.wide_steps = extreme ? ~0U : 0;
-    if (extreme) return;
+    panel.narrow_steps = panel.medium_steps = 0;
+    if (!AllFalse(kI32, Abs(usable) > Set(kI32, kLargestQuantum))) return;
     Store(BitCast(kFloat, hn::ShiftLeft<23>(usable + Set(kI32, 127))), kFloat, panel.quanta);
+    for (int half = 0; half < 2; ++half)
+      Store(PowersOfTwo(usable, half), kDouble, panel.double_quanta + half * kLanes / 2);
     const Shorts base = BitCast(kI16, JoinHalves(smallest, smallest));
     for (int s = 0; s < steps(); ++s) {
       const Fp4Details& details = panel.details[s];
       Shorts largest = Zero(kI16);
       Ints norm_squared = Zero(kI32);
+      Ints coarse_norm_squared = Zero(kI32);  // with the multipliers in eighths, rounded up
 #pragma GCC unroll 2
       for (int d = 0; d < kDuos; ++d) {
         const auto load = [&](const int32_t(*duos)[kLanes])
                               HWY_ATTR { return BitCast(kI16, Load(kI32, duos[d])); };
         // A group of zeros may get any multiplier, but must not spoil the rest of its block.
-        const Shorts shift = Min(Max(load(details.exponents) - base, Zero(kI16)), Set(kI16, 8));
-        const Shorts power =
-            And(BitCast(kI16, TableLookupBytes(LoadDup128(kU8, kPowers), BitCast(kU8, shift))),
-                Set(kI16, 0xFF));
-        const Shorts multiplier = load(panel.steps[s].multipliers) * power;
+        // A shift that is held back makes the step wide in any case.
+        const Shorts shift =
+            Min(Max(load(details.exponents) - base, Zero(kI16)), Set(kI16, 2 * kDigitBits));
+        const Shorts part = hn::ShiftRight<1>(shift);
+        const Shorts multiplier =
+            load(panel.steps[s].multipliers) * power(part) * power(shift - part);
         Store(BitCast(kI32, multiplier), kI32, panel.steps[s].multipliers[d]);
         const Shorts live = IfThenZeroElse(load(details.nonzero) == Zero(kI16), multiplier);
         largest = Max(largest, live);
         norm_squared = norm_squared + DotPairs(squares[s][d], BitCast(kI32, live * live));
+        const Shorts coarse = hn::ShiftRight<3>(live + Set(kI16, 7));
+        coarse_norm_squared =
+            coarse_norm_squared + DotPairs(squares[s][d], BitCast(kI32, coarse * coarse));
       }
-      // By the Cauchy-Schwarz inequality, no step sum then exceeds 2^24.
-      const bool narrow = AllFalse(kI16, largest > Set(kI16, kLargestMultiplier)) &&
+      // By the Cauchy-Schwarz inequality, no step sum exceeds the larger of two such squares.
+      const bool medium = AllFalse(kI16, largest > Set(kI16, kLargestMedium)) &&
+                          AllTrue(kI32, coarse_norm_squared < Set(kI32, 1 << 25));
+      const bool narrow = medium && AllFalse(kI16, largest > Set(kI16, kLargestNarrow)) &&
                           AllFalse(kI32, norm_squared > Set(kI32, 1 << 24));
-      panel.wide_steps |= (narrow ? 0U : 1U) << s;
+      panel.medium_steps |= (medium ? 1U : 0U) << s;
+      panel.narrow_steps |= (narrow ? 1U : 0U) << s;
     }
   }
 

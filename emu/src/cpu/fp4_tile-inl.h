@@ -31,12 +31,12 @@ class Fp4Tile {
 
   // C = RZ32(C + the step's exact sum), for each step. The thread must round toward zero.
   HWY_NOINLINE void CutSteps(float* HWY_RESTRICT sums) const {
-    const unsigned wide = wide_steps();
+    const unsigned narrow = narrow_steps();
     Floats quanta[kVectors];
-    if (wide != ~0U) Quanta(quanta);
+    if (narrow != 0) Quanta(quanta);
     for (int s = 0; s < steps_; ++s) {
-      if ((wide >> s & 1) != 0) {
-        WideStep(s, [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
+      if ((narrow >> s & 1) == 0) {
+        StepInDoubles(s, [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
           const Floats c = Load(kFloat, sums + Offset(v));
           Store(Narrow(Widen(c, 0) + lower, Widen(c, 1) + upper), kFloat, sums + Offset(v));
         });
@@ -62,16 +62,16 @@ class Fp4Tile {
       Store(Load(kDouble, total) + lower, kDouble, total);
       Store(Load(kDouble, total + kLanes / 2) + upper, kDouble, total + kLanes / 2);
     };
-    const unsigned wide = wide_steps();
+    const unsigned narrow = narrow_steps();
     for (int s = 0; s < steps_; ++s) {
-      if ((wide >> s & 1) != 0) WideStep(s, add);
+      if ((narrow >> s & 1) == 0) StepInDoubles(s, add);
     }
-    if (wide == ~0U) return;
+    if (narrow == 0) return;
     Ints sums[kVectors];
 #pragma GCC unroll 8
     for (Ints& lanes : sums) lanes = Zero(kI32);
     for (int s = 0; s < steps_; ++s) {
-      if ((wide >> s & 1) == 0) AddNarrowStep(s, sums);
+      if ((narrow >> s & 1) != 0) AddNarrowStep(s, sums);
     }
     Floats quanta[kVectors];
     Quanta(quanta);
@@ -112,7 +112,12 @@ class Fp4Tile {
 
  private:
   int64_t Offset(int v) const { return v / 2 * stride_ + v % 2 * kLanes; }
-  unsigned wide_steps() const { return a_.wide_steps | b_[0].wide_steps | b_[1].wide_steps; }
+  unsigned narrow_steps() const {
+    return a_.narrow_steps & b_[0].narrow_steps & b_[1].narrow_steps;
+  }
+  unsigned medium_steps() const {
+    return a_.medium_steps & b_[0].medium_steps & b_[1].medium_steps;
+  }
 
   // ConvertSum for an f32 accumulator.
   static HWY_INLINE Doubles CutToF32(Doubles sum) {
@@ -179,6 +184,20 @@ class Fp4Tile {
     }
   }
 
+  // In quanta. A's multipliers are taken a digit at a time, so that their products fit in 16 bits.
+  HWY_INLINE Ints MediumSum(const Ints (*duos)[kVectors], int s, int v) const {
+    Ints low = Zero(kI32);
+    Ints high = Zero(kI32);
+#pragma GCC unroll 2
+    for (int d = 0; d < Duos; ++d) {
+      const Shorts x = BitCast(kI16, Set(kI32, a_.steps[s].multipliers[d][first_lane_ + v / 2]));
+      const Shorts y = BitCast(kI16, Load(kI32, b_[v % 2].steps[s].multipliers[d]));
+      low = low + DotPairs(duos[d][v], BitCast(kI32, And(x, Set(kI16, (1 << kDigitBits) - 1)) * y));
+      high = high + DotPairs(duos[d][v], BitCast(kI32, hn::ShiftRight<kDigitBits>(x) * y));
+    }
+    return hn::ShiftLeft<kDigitBits>(high) + low;
+  }
+
   // The scaled sum of group g, from the duo that holds it.
   HWY_INLINE Doubles Term(Ints duo, int s, int g, int v, int half) const {
     return Widen(g < kDuos ? LowHalves(duo) : HighHalves(duo), half) *
@@ -188,10 +207,22 @@ class Fp4Tile {
 
   // Calls use(v, lower, upper) with the two halves of each vector's step sum.
   template <typename Use>
-  HWY_INLINE void WideStep(int s, const Use& use) const {
+  HWY_INLINE void StepInDoubles(int s, const Use& use) const {
     Ints duos[Duos][kVectors];
 #pragma GCC unroll 2
     for (int d = 0; d < Duos; ++d) DuoSums<kDuos / Duos>(s, d, duos[d]);
+    if ((medium_steps() >> s & 1) != 0) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints sum = MediumSum(duos, s, v);
+        const auto scaled = [&](int half) HWY_ATTR {
+          return Widen(sum, half) * Load(kDouble, b_[v % 2].double_quanta + half * kLanes / 2) *
+                 Set(kDouble, a_.double_quanta[first_lane_ + v / 2]);
+        };
+        use(v, scaled(0), scaled(1));
+      }
+      return;
+    }
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       const auto sum = [&](int half) HWY_ATTR {

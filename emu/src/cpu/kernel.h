@@ -76,6 +76,9 @@ class Kernel {
   // Turns each of block.sums from the accumulator's first value into its last. Where a kernel
   // cannot prove that it has the reference's bits, it writes NaN, and the reference takes over.
   virtual void Accumulate(const Block& block, Scratch& scratch) const = 0;
+
+  // In a block. More rows share the packing of B, but need more of the cache.
+  virtual int64_t most_rows() const { return 256; }
 };
 
 // Each is null where it does not cover the datapath, or the processor has no vectors.
