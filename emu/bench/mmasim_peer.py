@@ -24,7 +24,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="1024x4096x7168", help="MxNxK, with K in 64s")
+    parser.add_argument("--shape", default="256x1024x7168", help="MxNxK, with K in 64s")
     shape = parser.parse_args().shape
     with tempfile.TemporaryDirectory() as folder:
 

@@ -30,8 +30,7 @@ bool Flushes() {
 
 // On this thread and on OpenMP's, as a library that shares them would leave it.
 void SetEnvironment(int rounding, bool flush) {
-#pragma omp parallel
-  {
+  const auto set = [&] {
     std::fenv_t environment;
     std::fesetenv(FE_DFL_ENV);
     std::fesetround(rounding);
@@ -42,7 +41,11 @@ void SetEnvironment(int rounding, bool flush) {
     environment.__fpcr |= flush ? 1 << 24 : 0;
 #endif
     std::fesetenv(&environment);
-  }
+  };
+#pragma omp parallel
+  set();
+  set();  // Clang's runtime has put back what this thread had
+
   REQUIRE(Flushes() == flush);
 }
 
