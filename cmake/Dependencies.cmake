@@ -23,7 +23,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 fpemu_dependency(hwy hwy::hwy https://github.com/google/highway 1.2.0
                  HWY_ENABLE_TESTS=OFF HWY_ENABLE_EXAMPLES=OFF HWY_ENABLE_CONTRIB=OFF)
 if(NOT TARGET hwy::hwy)
-  add_library(hwy::hwy ALIAS hwy)
+  # Not an alias, since old releases do not export their target.
+  add_library(hwy::hwy INTERFACE IMPORTED)
+  target_link_libraries(hwy::hwy INTERFACE hwy)
 endif()
 fpemu_dependency(fmt fmt::fmt https://github.com/fmtlib/fmt 10.2.1 FMT_INSTALL=ON)
 fpemu_dependency(nlohmann_json nlohmann_json::nlohmann_json https://github.com/nlohmann/json v3.11.3)
