@@ -66,7 +66,8 @@ class Workshop : public Confined {
   }
 
   // Past `ulimit -f`, a write fails as on a full disk or, by default, the process is killed there.
-  void CheckInterrupted(const std::string& arguments, int blocks = 1) const {
+  // Clang's OpenMP needs a file of two blocks to start.
+  void CheckInterrupted(const std::string& arguments, int blocks = 2) const {
     const std::string limit = fmt::format("ulimit -f {}", blocks);
     CheckHarmless("trap '' XFSZ; " + limit, arguments, 2, "cannot write");
 #ifdef __linux__
