@@ -115,7 +115,9 @@ def compare_convert(build: Path, layers: int) -> None:
         with safe_open(last, "pt") as file:
             if not torch.equal(file.get_tensor(weight + "_packed"), expected):
                 sys.exit("convert changed the codes")
-    print(f"convert {size:.1f} GB of ModelOpt NVFP4, with the heap limited to {HEAP_LIMIT >> 20} MiB")
+    print(
+        f"convert {size:.1f} GB of ModelOpt NVFP4, with the heap limited to {HEAP_LIMIT >> 20} MiB"
+    )
     for name, taken in best.items():
         print(f"  {name:18} {taken:5.2f} s  {taken / best['cp']:4.2f} x the time of cp")
 
