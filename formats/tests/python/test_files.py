@@ -112,7 +112,7 @@ def test_pt_runs_nothing(fpemu):
         doubling = [doubling, doubling]
     for contents, message in [
         (cycle, "nested more than"),
-        (doubling, "more than 8000000 values"),
+        (doubling, "repeats its containers"),
         (torch.zeros(1).expand(1 << 20, 1 << 20), "expands to more than"),
         (torch.nn.Linear(2, 2), "torch.nn.modules.linear.Linear"),
         (torch.ones(2, 2)._neg_view(), "negated"),
