@@ -113,7 +113,7 @@ def test_pt_runs_nothing(fpemu):
     for contents, message in [
         (cycle, "nested more than"),
         (doubling, "repeats its containers"),
-        (torch.zeros(1).expand(1 << 20, 1 << 20), "expands to more than"),
+        (torch.zeros(1).expand(1 << 20, 1 << 20), "expand to more than"),
         (torch.nn.Linear(2, 2), "torch.nn.modules.linear.Linear"),
         (torch.ones(2, 2)._neg_view(), "negated"),
     ]:
