@@ -33,7 +33,7 @@ int64_t Evaluate(std::string_view text, const Sizes& sizes) {
     if (text[0] == 'C') factor = sizes.columns;
     if (text[0] == 'L') factor = sizes.batches;
     std::from_chars(text.data(), text.data() + end, factor);
-    product = divides ? product / factor : product * factor;
+    product = divides ? product / factor : ItemCount({product, factor});
     if (end == text.size()) return product;
     divides = text[end] == '/';
     text.remove_prefix(end + 1);

@@ -13,5 +13,11 @@ TEST_CASE("an empty matrix with huge rows goes into a layout and back") {
   CHECK(FromLayout(stored, layout, shape).shape == shape);
 }
 
+TEST_CASE("an empty matrix is refused where its stored rows would be too long") {
+  const Shape shape = {0, int64_t{1} << 59};
+  CHECK_CONTAINS(testing::ErrorOf([&] { StoredShape(FindLayout("aiter_scale_triton"), shape); }),
+                 "no tensor can have");
+}
+
 }  // namespace
 }  // namespace fpemu
