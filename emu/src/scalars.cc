@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "fpemu/formats/files.h"
+#include "fpemu/formats/float_environment.h"
 
 namespace fpemu {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 constexpr const char* kScalars[] = {"alpha", "alpha1", "alpha2"};
 
 std::optional<Tensor> Scalar(std::string_view text) {
+  const FloatEnvironment environment;
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;

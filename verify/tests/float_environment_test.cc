@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "fpemu/emu/generate.h"
+#include "fpemu/emu/scalars.h"
 #include "fpemu/formats/conversion.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/inspection.h"
@@ -105,6 +106,17 @@ TEST_CASE("generating and emulating under any floating-point environment") {
                 Bytes(Emulate(Resolve(declared), ArithmeticOf(declared), *make()));
         }
       }
+    }
+  });
+}
+
+TEST_CASE("an alpha given as text under any floating-point environment") {
+  CheckEveryEnvironment([](Results& results) {
+    for (const char* text : {"0.3", "0.7", "1e-40"}) {
+      TensorFile file;
+      file.metadata["alpha"] = text;
+      TakeScalarsFromMetadata(file);
+      results[text] = Bytes(file.tensors.at("alpha"));
     }
   });
 }
