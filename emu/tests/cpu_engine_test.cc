@@ -3,7 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
-
+#include <cmath>
 #include <random>
 
 #include "cases.h"
@@ -157,13 +157,49 @@ TEST_CASE("a step of zeros leaves a small accumulator alone beside large factors
 
 TEST_CASE("both sides of the exponent range of the float kernels") {
   std::mt19937 random(3);
-  for (const int centre : {-70, -64, -52, -37, -35, -33, 24, 26, 47, 50, 53, 62, 64}) {
+  for (const int centre : {-70, -64, -52, -37, -35, -33, 47, 48, 50, 53, 62, 64}) {
     for (const char* unit : {"hopper", "cdna3", "exact"}) {
       CheckEveryTarget({{{"a", RandomFloats({5, 40}, centre - 2, centre + 2, random)},
                          {"b", RandomFloats({19, 40}, centre - 2, centre + 2, random)}},
                         Settings({{"unit", unit}, {"a_format", "tf32"}, {"b_format", "tf32"}})});
     }
   }
+}
+
+TEST_CASE("products of either sign on the grid, just off it, far below it and zero") {
+  std::mt19937 random(13);
+  const auto factors = [&](const Shape& shape, int highest, int spread) {
+    std::vector<float> values(ItemCount(shape));
+    for (float& value : values) {
+      constexpr float kSignificands[] = {0, 1, 1, 1.5F, 1 + 0x1p-10F, 2 - 0x1p-10F};
+      const int exponent = highest - static_cast<int>(random() % spread);
+      value = std::ldexp(kSignificands[random() % 6], exponent) * (random() % 2 == 0 ? 1 : -1);
+    }
+    return CopyTensor(DType::kF32, shape, values);
+  };
+  for (const char* unit : {"hopper", "ampere"}) {
+    for (const int highest : {-30, 0, 49}) {
+      for (const int spread : {1, 5, 16, 30, 90}) {
+        CheckEveryTarget({{{"a", factors({21, 280}, highest, spread)},
+                           {"b", factors({37, 280}, highest, spread)},
+                           {"acc", factors({21, 37}, 2 * highest, spread)}},
+                          Settings({{"unit", unit}, {"a_format", "tf32"}, {"b_format", "tf32"}})});
+      }
+    }
+  }
+}
+
+TEST_CASE("step sums of more than 32 bits, of either sign") {
+  std::mt19937 random(17);
+  // Each row has one sign, and e4m3 significands of 1.75 or 1.875.
+  const auto rows = [&](int64_t count) {
+    std::vector<uint8_t> codes(count * 96);
+    for (size_t i = 0; i < codes.size(); ++i) codes[i] = i / 96 % 2 << 7 | (0x3E + random() % 2);
+    return CopyTensor(DType::kE4M3, {count, 96}, codes);
+  };
+  CheckEveryTarget(
+      {{{"a", rows(9)}, {"b", rows(20)}, {"acc", RandomFloats({9, 20}, -9, 1, random)}},
+       Settings({{"unit", "blackwell"}, {"out_dtype", "f32"}})});
 }
 
 TEST_CASE("many blocks and preshuffled data") {

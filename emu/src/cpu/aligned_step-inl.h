@@ -1,6 +1,6 @@
 // One step of the algorithms T, H, R and R8 on a tile of outputs.
 //
-// A first pass finds the leading exponent with 8-bit or 16-bit additions and maxima. A second forms
+// A first pass finds the leading exponent with 16-bit additions and maxima. A second forms
 // each product in f32, where it is exact, moves it onto the grid and cuts it by converting to
 // int32. That holds while the exponents stay clear of the ends of f32; a tile keeps their extremes,
 // and outputs that leave the range are left to the reference.
@@ -13,6 +13,7 @@
 
 #include <limits>
 
+#include "cpu/aligning.h"
 #include "cpu/float_pack.h"
 #include "cpu/simd-inl.h"
 
@@ -25,28 +26,12 @@ inline constexpr int kTileRows = kLanes == 16 ? 4 : 2;
 inline constexpr int kTilePanels = 2;
 inline constexpr int kVectors = kTileRows * kTilePanels;
 
-// The leading product of a step must lie between these, and so must a non-zero C at the start.
-// Every later C is then zero or at least 2^(kLowestLead - 32).
-inline constexpr int kLowestLead = -70;
-inline constexpr int kHighestLead = 100;
-// Stands in for the exponent of a step that has no non-zero term.
-inline constexpr int kIdleLead = -102;
-
-// Exponents between these fit in a byte with room for a zero, whose products stay at kIdleLead or
-// below. No product of two leaves the range above.
-inline constexpr int kLowestOrdinary = kLowestLead / 2;
-inline constexpr int kHighestOrdinary = kIdleLead + 128;
-
 struct FloatPanel {
   HWY_ALIGN float values[kChunk][kLanes];
-  HWY_ALIGN int32_t exponents[kChunk / 4][kLanes];  // of four neighbours in each; -128 for zero
-  HWY_ALIGN int32_t tags[kChunk / 2][kLanes];       // of two neighbours in each
-  bool ordinary;                                    // all exponents are; else they mean nothing
-  bool leaves_room;  // each step's products and C add up in 32 bits, with any other panel
+  HWY_ALIGN int32_t tags[kChunk / 2][kLanes];  // of two neighbours in each
 };
 
-// Vector v of a tile is row v / 2 against panel v % 2. `Ordinary` says that all three panels are.
-template <bool Ordinary>
+// Vector v of a tile is row v / 2 against panel v % 2.
 class AlignedTile {
  public:
   HWY_INLINE AlignedTile(const Datapath& unit, const FloatPanel& a, int first_lane,
@@ -55,52 +40,6 @@ class AlignedTile {
     for (int v = 0; v < kVectors; ++v) {
       lowest_[v] = Set(kU32, ~0U);
       highest_[v] = Zero(kI32);
-    }
-  }
-
-  // Algorithm T with an f32 accumulator. The thread must round toward zero.
-  HWY_INLINE void CutStep(int k, int count, Floats* c) {
-    Ints lead[kVectors];
-    Floats to_grid[kVectors];
-    Leads(k, count, lead);
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints top = Max(lead[v], ExponentOf(c[v]));
-      to_grid[v] = ToGrid(Ordinary ? top : Track(v, Max(top, Set(kI32, kIdleLead))));
-    }
-    const auto from_grid = [&](int v) HWY_ATTR {
-      return BitCast(kFloat, Set(kI32, 254 << 23) - BitCast(kI32, to_grid[v]));
-    };
-    Ints sums[kVectors];
-    if (a_.leaves_room) {
-      const Floats mask = BitCast(kFloat, Set(kI32, -(1 << (23 - unit_.result_bits))));
-      Sums(k, count, to_grid, sums);
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        c[v] = And(ConvertTo(kFloat, sums[v] + CutToInts(c[v] * to_grid[v])), mask) * from_grid(v);
-      }
-      return;
-    }
-    // Sixteen terms just fit, so carry two digits. Each is exact in f32, and their sum rounds once.
-    Ints high[kVectors];
-    Ints low[kVectors];
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      low[v] = CutToInts(c[v] * to_grid[v]);
-      high[v] = hn::ShiftRight<12>(low[v]);
-    }
-    for (int i = 0; i < count; i += 16) {
-      Sums(k + i, count < 16 ? count : 16, to_grid, sums);
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        low[v] = low[v] + sums[v];  // may wrap; the high digit says by how much
-        high[v] = high[v] + hn::ShiftRight<12>(sums[v]);
-      }
-    }
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats rest = ConvertTo(kFloat, low[v] - hn::ShiftLeft<12>(high[v]));
-      c[v] = MulAdd(ConvertTo(kFloat, high[v]), Set(kFloat, 4096), rest) * from_grid(v);
     }
   }
 
@@ -188,13 +127,8 @@ class AlignedTile {
     }
   }
 
-  // `c`, with NaN in the lanes that left the range on their way from `first`.
-  HWY_INLINE Floats Proven(int v, Floats first, Floats c) const {
-    // Ordinary products cannot carry C from below that limit to above it.
-    if (Ordinary) {
-      const Floats limit = Set(kFloat, static_cast<float>(PowerOfTwo(kHighestLead)));
-      return IfThenElse(Abs(first) < limit, c, NaN(kFloat));
-    }
+  // `c`, with NaN in the lanes that left the range.
+  HWY_INLINE Floats Proven(int v, Floats c) const {
     const auto tiny = RebindMask(kI32, lowest_[v] < Set(kU32, kLowestLead + 2 * kExponentBias));
     const auto unproven = Or(tiny, highest_[v] > Set(kI32, kHighestLead));
     return Or(c, BitCast(kFloat, VecFromMask(kI32, unproven)));
@@ -224,7 +158,6 @@ class AlignedTile {
 
   // The largest nominal exponent of a non-zero product; far below any if there is none.
   HWY_INLINE void Leads(int k, int count, Ints* lead) {
-    if (Ordinary) return OrdinaryLeads(k, count, lead);
     Shorts most[kVectors];
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) most[v] = Set(kI16, 2 * kZeroTag);
@@ -241,27 +174,6 @@ class AlignedTile {
       const Ints biased = hn::ShiftRight<16>(Max(both, hn::ShiftLeft<16>(both)));
       lowest_[v] = Min(lowest_[v], BitCast(kU32, biased));  // steps of zeros are negative
       lead[v] = biased - Set(kI32, 2 * kExponentBias);
-    }
-  }
-
-  HWY_INLINE void OrdinaryLeads(int k, int count, Ints* lead) const {
-    const auto larger = [](Ints x, Ints y) HWY_ATTR {
-      return BitCast(kI32, Max(BitCast(kI8, x), BitCast(kI8, y)));
-    };
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) lead[v] = BitCast(kI32, Set(kI8, kIdleLead));
-    for (int i = k / 4; i < (k + count) / 4; ++i) {
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        const auto x = BitCast(kI8, Set(kI32, a_.exponents[i][first_lane_ + v / 2]));
-        const auto y = BitCast(kI8, Load(kI32, b_[v % 2].exponents[i]));
-        lead[v] = larger(lead[v], BitCast(kI32, SaturatedAdd(x, y)));
-      }
-    }
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints pairs = larger(lead[v], hn::ShiftLeft<16>(lead[v]));
-      lead[v] = hn::ShiftRight<24>(larger(pairs, hn::ShiftLeft<8>(pairs)));
     }
   }
 

@@ -15,7 +15,7 @@ namespace fpemu::cpu {
 namespace {
 
 std::unique_ptr<Kernel> MakeKernel(const Plan& plan) {
-  for (const auto make : {MakeFp4Kernel, MakeAlignedKernel, MakeProductKernel}) {
+  for (const auto make : {MakeFp4Kernel, MakeCutKernel, MakeAlignedKernel, MakeProductKernel}) {
     if (std::unique_ptr<Kernel> kernel = make(plan.datapath, plan.path)) return kernel;
   }
   return nullptr;

@@ -11,14 +11,19 @@ namespace fpemu::cpu {
 Decoder::Decoder(const Reading& reading, Algorithm algorithm)
     : reading_(reading),
       exact_(algorithm == Algorithm::kExact),
-      zero_{0, exact_ ? kNoQuantum : kZeroTag} {
-  if (reading.format.item_bytes() == 4) return;
-  const uint32_t codes = 1U << CodeBits(reading.format.element);
-  const uint32_t scales = reading.format.scaled() ? 256 : 1;
-  table_.reserve(size_t{scales} * codes);
-  for (uint32_t scale = 0; scale < scales; ++scale) {
-    for (uint32_t code = 0; code < codes; ++code) table_.push_back(Decode(code, scale));
-  }
+      zero_{0, exact_ ? kNoQuantum : kZeroTag} {}
+
+std::span<const TaggedFloat> Decoder::table() const {
+  std::call_once(tabulated_, [this] {
+    if (reading_.format.item_bytes() == 4) return;
+    const uint32_t codes = 1U << CodeBits(reading_.format.element);
+    const uint32_t scales = reading_.format.scaled() ? 256 : 1;
+    table_.reserve(size_t{scales} * codes);
+    for (uint32_t scale = 0; scale < scales; ++scale) {
+      for (uint32_t code = 0; code < codes; ++code) table_.push_back(Decode(code, scale));
+    }
+  });
+  return table_;
 }
 
 TaggedFloat Decoder::Decode(uint32_t code, uint32_t scale) const {
@@ -32,11 +37,6 @@ TaggedFloat Decoder::Decode(uint32_t code, uint32_t scale) const {
   const int lowest_bit =
       std::countr_zero(static_cast<uint32_t>(factor.significand)) - fraction_bits;
   return {narrow, factor.exponent + (exact_ ? lowest_bit : kExponentBias)};
-}
-
-Decoders::Decoders(const Datapath& unit) {
-  decoders_.emplace_back(unit.a, unit.algorithm);
-  if (unit.b != unit.a) decoders_.emplace_back(unit.b, unit.algorithm);
 }
 
 void FloatPacker::Select(std::span<const int64_t> elements) {

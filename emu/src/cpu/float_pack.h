@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -29,29 +30,31 @@ class Decoder {
 
   const Reading& reading() const { return reading_; }
   TaggedFloat zero() const { return zero_; }
-  // By scale, then by code. Empty for formats of 32 bits.
-  std::span<const TaggedFloat> table() const { return table_; }
+  // By scale, then by code. Empty for formats of 32 bits. Made on first use.
+  std::span<const TaggedFloat> table() const;
   TaggedFloat Decode(uint32_t code, uint32_t scale) const;
 
  private:
   Reading reading_;
   bool exact_;
   TaggedFloat zero_;
-  std::vector<TaggedFloat> table_;
+  mutable std::once_flag tabulated_;
+  mutable std::vector<TaggedFloat> table_;
 };
 
 // The decoders of a datapath's two operands.
 class Decoders {
  public:
-  explicit Decoders(const Datapath& unit);
+  explicit Decoders(const Datapath& unit)
+      : a_(unit.a, unit.algorithm), b_(unit.b, unit.algorithm) {}
 
   const Decoder& For(const Operand& operand) const {
-    return operand.format == decoders_.front().reading().format ? decoders_.front()
-                                                                : decoders_.back();
+    return operand.format == a_.reading().format ? a_ : b_;
   }
 
  private:
-  std::vector<Decoder> decoders_;
+  Decoder a_;
+  Decoder b_;
 };
 
 class FloatPacker {

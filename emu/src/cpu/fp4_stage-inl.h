@@ -31,20 +31,6 @@ HWY_INLINE Ints DoubledPlus12(Ints codes) {
   return BitCast(kI32, TableLookupBytes(LoadDup128(kU8, kTable), BitCast(kU8, codes)));
 }
 
-// Lane r of words[i] becomes bytes 4i to 4i + 3 of row r's piece.
-HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
-  const auto load = [&](int i)
-                        HWY_ATTR { return BitCast(kI32, Load(kU8, piece + i * 4 * kLanes)); };
-  const auto low01 = BitCast(kI64, InterleaveLower(kI32, load(0), load(1)));
-  const auto high01 = BitCast(kI64, InterleaveUpper(kI32, load(0), load(1)));
-  const auto low23 = BitCast(kI64, InterleaveLower(kI32, load(2), load(3)));
-  const auto high23 = BitCast(kI64, InterleaveUpper(kI32, load(2), load(3)));
-  words[0] = BitCast(kI32, InterleaveLower(kI64, low01, low23));
-  words[1] = BitCast(kI32, InterleaveUpper(kI64, low01, low23));
-  words[2] = BitCast(kI32, InterleaveLower(kI64, high01, high23));
-  words[3] = BitCast(kI32, InterleaveUpper(kI64, high01, high23));
-}
-
 // Copies bytes of a matrix so that each row ends up in one lane.
 class Stager {
  public:
@@ -102,7 +88,7 @@ class Stager {
     const int runs = count_ / Run;
     for (int r = 0; r < rows; ++r) {
       const uint8_t* from = rows_[first_row + r];
-      uint8_t* slot = to + (r % 4 * kLanes / 4 + r / 4) * 16;
+      uint8_t* slot = to + PieceSlot(r);
       int i = 0;
       for (; i + 16 / Run <= runs; i += 16 / Run, slot += 16 * kLanes) {
         for (int j = 0; j < 16 / Run; ++j) std::memcpy(slot + j * Run, from + offsets_[i + j], Run);

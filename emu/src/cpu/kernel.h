@@ -83,6 +83,7 @@ class Kernel {
 
 // Each is null where it does not cover the datapath, or the processor has no vectors.
 std::unique_ptr<Kernel> MakeFp4Kernel(const Datapath& datapath, const Path& path);
+std::unique_ptr<Kernel> MakeCutKernel(const Datapath& datapath, const Path& path);
 std::unique_ptr<Kernel> MakeAlignedKernel(const Datapath& datapath, const Path& path);
 std::unique_ptr<Kernel> MakeProductKernel(const Datapath& datapath, const Path& path);
 

@@ -29,6 +29,7 @@ inline constexpr hn::ScalableTag<int32_t> kI32;
 inline constexpr hn::ScalableTag<uint32_t> kU32;
 inline constexpr hn::ScalableTag<int16_t> kI16;
 inline constexpr hn::ScalableTag<int64_t> kI64;
+inline constexpr hn::ScalableTag<uint64_t> kU64;
 inline constexpr hn::ScalableTag<uint8_t> kU8;
 inline constexpr hn::ScalableTag<int8_t> kI8;
 inline constexpr hn::ScalableTag<float> kFloat;
@@ -54,6 +55,37 @@ HWY_INLINE Ints JoinHalves(Ints low, Ints high) {
 #else
   return Or(And(low, Set(kI32, 0xFFFF)), hn::ShiftLeft<16>(high));
 #endif
+}
+
+// Undoes InterleaveLower and InterleaveUpper of 32-bit lanes, and gives their first argument.
+HWY_INLINE Ints LowWords(Doubles lower, Doubles upper) {
+  const Floats x = BitCast(kFloat, lower);
+  const Floats y = BitCast(kFloat, upper);
+#if FPEMU_X86 && HWY_TARGET <= HWY_AVX3
+  return BitCast(kI32, Floats{_mm512_shuffle_ps(x.raw, y.raw, 0x88)});
+#elif FPEMU_X86 && HWY_TARGET == HWY_AVX2
+  return BitCast(kI32, Floats{_mm256_shuffle_ps(x.raw, y.raw, 0x88)});
+#else
+  static_assert(kLanes == 4);
+  return BitCast(kI32, ConcatEven(kFloat, y, x));
+#endif
+}
+
+// Where LoadWords wants the 16 bytes of row r, in a piece of kLanes rows.
+constexpr int PieceSlot(int r) { return (r % 4 * kLanes / 4 + r / 4) * 16; }
+
+// Lane r of words[i] becomes bytes 4i to 4i + 3 of row r's piece.
+HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
+  const auto load = [&](int i)
+                        HWY_ATTR { return BitCast(kI32, Load(kU8, piece + i * 4 * kLanes)); };
+  const auto low01 = BitCast(kI64, InterleaveLower(kI32, load(0), load(1)));
+  const auto high01 = BitCast(kI64, InterleaveUpper(kI32, load(0), load(1)));
+  const auto low23 = BitCast(kI64, InterleaveLower(kI32, load(2), load(3)));
+  const auto high23 = BitCast(kI64, InterleaveUpper(kI32, load(2), load(3)));
+  words[0] = BitCast(kI32, InterleaveLower(kI64, low01, low23));
+  words[1] = BitCast(kI32, InterleaveUpper(kI64, low01, low23));
+  words[2] = BitCast(kI32, InterleaveLower(kI64, high01, high23));
+  words[3] = BitCast(kI32, InterleaveUpper(kI64, high01, high23));
 }
 
 // a.low * b.low + a.high * b.high, for the two 16-bit halves of each lane.

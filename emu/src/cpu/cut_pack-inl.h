@@ -1,0 +1,178 @@
+// Turns a chunk of decoded factors into what CutTile reads.
+#if defined(FPEMU_CPU_CUT_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FPEMU_CPU_CUT_PACK_INL_H
+#undef FPEMU_CPU_CUT_PACK_INL_H
+#else
+#define FPEMU_CPU_CUT_PACK_INL_H
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/aligning.h"
+#include "cpu/half_pack-inl.h"
+
+#if FPEMU_HAS_SIMD
+HWY_BEFORE_NAMESPACE();
+namespace fpemu::cpu::HWY_NAMESPACE {
+
+inline constexpr int kCutChunk = 128;
+inline constexpr int kStripRows = std::min(kLanes, 8);
+inline constexpr int kStrips = kLanes / kStripRows;  // in a panel's worth of rows
+
+// Ordinary factors have exponents between these, or are zero. No product of two leaves the range of
+// leads.
+inline constexpr int kLowestOrdinary = kLowestLead / 2;
+inline constexpr int kHighestOrdinary = kHighestLead / 2;
+
+// A word holds up to 16 sign bits of one step, four to a byte.
+inline int SignWords(const Datapath& unit) { return (unit.step + 15) / 16; }
+
+// A few rows of A. The byte of an ordinary exponent, less B's with saturation, is the field of the
+// product's exponent in an f32, and 0 if either factor is zero.
+struct CutStrip {
+  alignas(64) double values[kCutChunk][kStripRows];
+  uint8_t exponents[kCutChunk][kStripRows];
+  int32_t signs[kCutChunk / 4][kStripRows];
+  bool ordinary;
+  bool leaves_room;  // each step's products and C add up in 32 bits, with any panel
+  int16_t tags[kCutChunk][kStripRows];
+};
+
+// One row of B in each lane. Exponents and tags are repeated to fill it.
+struct CutPanel {
+  HWY_ALIGN double values[kCutChunk][kLanes];  // in the order of LowWords's arguments
+  HWY_ALIGN int32_t exponents[kCutChunk][kLanes];
+  HWY_ALIGN int32_t signs[kCutChunk / 4][kLanes];
+  HWY_ALIGN int32_t tags[kCutChunk][kLanes];
+  bool ordinary;
+};
+
+class CutPacker {
+ public:
+  CutPacker(const Datapath& unit, const Side& side, const Decoder& decoder)
+      : unit_(unit), halves_(side, decoder.reading()), packer_(side, decoder) {}
+
+  void Select(std::span<const int64_t> elements) {
+    halves_.Select(elements);
+    packer_.Select(elements);
+    count_ = static_cast<int>(elements.size());
+  }
+
+  void Pack(int64_t first_row, CutStrip* strips) {
+    const bool ordinary = Decode(first_row);
+    // A factor has at most 11 bits. With this one set, a product still fits in a double, and grows
+    // by less than its own last bit and less than any grid.
+    const Doubles nudge = BitCast(kDouble, Set(kI64, int64_t{1} << 16));
+    for (int k = 0; k < count_; ++k) {
+      HWY_ALIGN double values[kLanes];
+      HWY_ALIGN uint8_t exponents[kLanes];
+      HWY_ALIGN int16_t tags[kLanes];
+      for (int half = 0; half < 2; ++half)
+        Store(Or(NonZero(Value(k), half), nudge), kDouble, values + half * kLanes / 2);
+      const hn::Rebind<uint8_t, decltype(kI32)> bytes;
+      const hn::Rebind<int16_t, decltype(kI32)> shorts;
+      StoreU(DemoteTo(bytes, Tag(k) - Set(kI32, kExponentBias - 127 - kHighestOrdinary)), bytes,
+             exponents);
+      StoreU(DemoteTo(shorts, Tag(k)), shorts, tags);
+      for (int s = 0; s < kStrips; ++s) {
+        std::memcpy(strips[s].values[k], values + s * kStripRows, sizeof(strips[s].values[k]));
+        std::memcpy(strips[s].exponents[k], exponents + s * kStripRows, kStripRows);
+        std::memcpy(strips[s].tags[k], tags + s * kStripRows, sizeof(strips[s].tags[k]));
+      }
+    }
+    HWY_ALIGN int32_t signs[kCutChunk / 4][kLanes];
+    const int words = PackSigns(signs);
+    const bool leaves_room = LeavesRoom();
+    for (int s = 0; s < kStrips; ++s) {
+      for (int w = 0; w < words; ++w)
+        std::copy_n(signs[w] + s * kStripRows, kStripRows, strips[s].signs[w]);
+      strips[s].ordinary = ordinary;
+      strips[s].leaves_room = leaves_room;
+    }
+  }
+
+  void Pack(int64_t first_row, CutPanel& panel) {
+    panel.ordinary = Decode(first_row);
+    HWY_ALIGN int32_t order[kLanes];
+    for (int i = 0; i < kLanes; ++i)
+      order[i] = i % (kLanes / 2) / 2 * 4 + i / (kLanes / 2) * 2 + i % 2;
+    const auto indices = SetTableIndices(kFloat, order);
+    for (int k = 0; k < count_; ++k) {
+      const Floats ordered = TableLookupLanes(Value(k), indices);
+      for (int half = 0; half < 2; ++half)
+        Store(NonZero(ordered, half), kDouble, panel.values[k] + half * kLanes / 2);
+      const Ints byte = Min(Set(kI32, kExponentBias + kHighestOrdinary) - Tag(k), Set(kI32, 255));
+      Store(byte * Set(kI32, 0x01010101), kI32, panel.exponents[k]);
+      Store(JoinHalves(Tag(k), Tag(k)), kI32, panel.tags[k]);
+    }
+    PackSigns(panel.signs);
+  }
+
+ private:
+  HWY_INLINE Floats Value(int k) const { return Load(kFloat, values_[k]); }
+  HWY_INLINE Ints Tag(int k) const { return Load(kI32, tags_[k]); }
+
+  // A zero keeps its sign and becomes 2^-511, whose products are below any grid but never vanish.
+  static HWY_INLINE Doubles NonZero(Floats values, int half) {
+    const Doubles wide = Widen(values, half);
+    return Or(wide, IfThenElseZero(wide == Zero(kDouble), Set(kDouble, 0x1p-511)));
+  }
+
+  // Returns whether all are ordinary.
+  bool Decode(int64_t first_row) {
+    if (!halves_.Pack(first_row, values_, tags_))
+      packer_.Pack(first_row, kLanes, values_[0], tags_[0]);
+    auto lowest = Set(kU32, ~0U);  // as unsigned numbers, the tags of zeros are large
+    Ints highest = Zero(kI32);
+    for (int k = 0; k < count_; ++k) {
+      lowest = Min(lowest, BitCast(kU32, Tag(k)));
+      highest = Max(highest, Tag(k));
+    }
+    return AllFalse(kU32, lowest < Set(kU32, kExponentBias + kLowestOrdinary)) &&
+           AllFalse(kI32, highest > Set(kI32, kExponentBias + kHighestOrdinary));
+  }
+
+  // Returns the number of words.
+  int PackSigns(int32_t (*words)[kLanes]) const {
+    const int length = std::min(unit_.step, 16);
+    for (int k = 0; k < count_; k += length) {
+      auto word = Zero(kU32);
+      for (int i = k; i < k + length; i += 4) {
+        word = hn::ShiftLeft<8>(word);
+#pragma GCC unroll 4
+        for (int j = 0; j < 4; ++j)
+          word = Or(word, ShiftLeftSame(hn::ShiftRight<31>(BitCast(kU32, Value(i + j))), j));
+      }
+      Store(BitCast(kI32, word), kI32, words[k / length]);
+    }
+    return count_ / length;
+  }
+
+  // Whether, in every step, twice the sum of the significands and C's own 2 are at most 2^(31 - F).
+  bool LeavesRoom() const {
+    const int room = (1 << (30 - unit_.grid_bits)) - 1 - unit_.step;  // for the fractions
+    if (room >= unit_.step || room < 0) return room > 0;
+    Ints largest = Zero(kI32);
+    for (int k = 0; k < count_; k += unit_.step) {
+      Ints fractions = Zero(kI32);
+      for (int i = k; i < k + unit_.step; ++i)
+        fractions = fractions + And(BitCast(kI32, Value(i)), Set(kI32, 0x7FFFFF));
+      largest = Max(largest, fractions);
+    }
+    return AllFalse(kI32, largest > Set(kI32, room << 23));
+  }
+
+  HWY_ALIGN float values_[kCutChunk][kLanes];
+  HWY_ALIGN int32_t tags_[kCutChunk][kLanes];
+  const Datapath& unit_;
+  HalfPacker halves_;
+  FloatPacker packer_;
+  int count_ = 0;
+};
+
+}  // namespace fpemu::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif  // FPEMU_HAS_SIMD
+
+#endif  // the guard
