@@ -6,6 +6,7 @@
 #include <omp.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <thread>
@@ -100,11 +101,14 @@ void Measure(benchmark::State& state, const GenerateOptions& options,
              const std::vector<std::string>& units) {
   const Case input = Generate(options);
   const bool doubles = options.profile == "outliers";
-  const double peer = Seconds(BlasProducts(Resolve(input), doubles));
+  const std::function<void()> products = BlasProducts(Resolve(input), doubles);
   for ([[maybe_unused]] auto iteration : state) {
+    // The peer runs before and after, so that a busy spell of the host cannot flatter us.
+    double peer = Seconds(products);
+    for (const std::string& unit : units) state.counters[unit] = OurSeconds(state, input, unit);
+    peer = std::min(peer, Seconds(products));
     state.SetIterationTime(peer);
-    for (const std::string& unit : units)
-      state.counters[unit] = peer / OurSeconds(state, input, unit);
+    for (const std::string& unit : units) state.counters[unit] = peer / state.counters[unit];
   }
   state.SetLabel(fmt::format("x the speed of {}", doubles          ? "DGEMM"
                                                   : options.n == 1 ? "SGEMV"

@@ -4,8 +4,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+import timeit
 from pathlib import Path
 
 import torch
@@ -14,12 +13,6 @@ from safetensors.torch import load_file, save_file
 
 PROGRAM = Path(__file__).parents[2] / "build/release/fpemu"
 INSTRUCTION = "m128n256k64.kind::mxf4nvf4.block16.f32.e2m1.e2m1.ue4m3"
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -34,7 +27,7 @@ def main() -> None:
         fpemu(f"generate --shape {shape} -o made")
         a, b, sfa, sfb = map(load_file(f"{folder}/made").__getitem__, ("a", "b", "sfa", "sfb"))
         save_file({"a": a, "b": b, "sfa": sfa, "sfb": sfb}, f"{folder}/in")
-        ours = min(seconds(lambda: fpemu("emulate in --unit blackwell -o out")) for _ in range(3))
+        ours = min(timeit.repeat(lambda: fpemu("emulate in --unit blackwell -o out"), number=1))
         expected = load_file(f"{folder}/out")["out"].clone()
 
     instruction = TCGen05MMABlockScale("Blackwell", INSTRUCTION)
@@ -48,7 +41,7 @@ def main() -> None:
                 operands = (a[rows], b[columns].T, out[rows, columns], sfa[rows], sfb[columns].T)
                 out[rows, columns] = instruction(*operands)
 
-    theirs = seconds(model)
+    theirs = timeit.timeit(model, number=1)
     if not torch.equal(out.view(torch.int32), expected.view(torch.int32)):
         sys.exit("the outputs differ")
     print(f"NVFP4 {shape}, threads: {torch.get_num_threads()}, all bits equal")
