@@ -1,4 +1,7 @@
 // Moves every tensor of a file to another layout.
+#include <algorithm>
+#include <numeric>
+
 #include "checkpoint_writer.h"
 #include "recorded.h"
 
@@ -50,6 +53,38 @@ StoredTensor Current(const TensorFile& file, const std::string& name,
   return stored;
 }
 
+// Whether a matrix in the layout is its bands of rows in that layout, one after the other.
+bool Stacks(const Layout& layout) {
+  return layout.digits.starts_with('r') && layout.digits.find('H') == std::string_view::npos;
+}
+
+// Works a few megabytes at a time where it can: on some matrices of a batch, or a band of one.
+void Move(const StoredTensor& stored, const Layout& to, TensorWriter& file) {
+  constexpr int64_t kPieceItems = 1 << 21;
+  if (stored.tensor.items() <= kPieceItems || !stored.tensor.is_contiguous())
+    return file.Append(stored.name, ToLayout(Linear(stored), to));
+  const Layout& from = stored.layout != nullptr ? *stored.layout : FindLayout("linear");
+  CheckStoredSize(stored.tensor, from, stored.shape);
+  const int64_t rows = stored.shape.end()[-2];
+  const int64_t columns = stored.shape.back();
+  const int64_t matrices = ItemCount(stored.shape) / (rows * columns);
+  const int64_t together = std::max<int64_t>(1, kPieceItems / (rows * columns));
+  const int64_t tile = std::lcm(from.rows.of, to.rows.of);
+  const int64_t band = together == 1 && Stacks(from) && Stacks(to)
+                           ? std::max<int64_t>(1, kPieceItems / columns / tile) * tile
+                           : rows;
+  StoredTensor piece = stored;
+  for (int64_t l = 0; l < matrices; l += together) {
+    for (int64_t r = 0; r < rows; r += band) {
+      piece.shape = {std::min(together, matrices - l), std::min(band, rows - r), columns};
+      piece.tensor.shape = StoredShape(from, piece.shape);
+      piece.tensor.strides = RowMajorStrides(piece.tensor.shape);
+      file.Append(stored.name, ToLayout(Linear(piece), to));
+      piece.tensor.data += piece.tensor.byte_count();
+    }
+  }
+}
+
 }  // namespace
 
 Outcome RelayoutCheckpoint(const Checkpoint& source, const std::filesystem::path& output,
@@ -73,9 +108,7 @@ Outcome RelayoutCheckpoint(const Checkpoint& source, const std::filesystem::path
       had_layout |= stored.layout != nullptr;
       RecordLayout(writer.metadata(), name, &to, stored.shape);
       writer.Add(name, {{name, stored.tensor.dtype, StoredShape(to, stored.shape)}},
-                 [stored, &to](TensorWriter& file) {
-                   file.Append(stored.name, ToLayout(Linear(stored), to));
-                 });
+                 [stored, &to](TensorWriter& file) { Move(stored, to, file); });
     });
   }
   const size_t moved = source.container->tensors.size() - copied.size();

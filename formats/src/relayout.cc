@@ -64,6 +64,8 @@ void CheckItems(const Tensor& tensor, const Layout& layout) {
   }
 }
 
+}  // namespace
+
 void CheckStoredSize(const Tensor& stored, const Layout& layout, const Shape& shape) {
   const Shape expected = StoredShape(layout, shape);
   if (stored.items() != ItemCount(expected)) {
@@ -72,8 +74,6 @@ void CheckStoredSize(const Tensor& stored, const Layout& layout, const Shape& sh
          stored.items());
   }
 }
-
-}  // namespace
 
 void ToLayout(const Tensor& matrix, const Layout& layout, uint8_t* stored) {
   CheckItems(matrix, layout);

@@ -277,5 +277,24 @@ TEST_CASE("relayout takes flat bytes, batches and the 6-D view") {
                  "3072 items");
 }
 
+TEST_CASE("relayout gives a large tensor, which it moves in pieces, the same bytes") {
+  const ScratchFolder folder;
+  const Layout& blocked = FindLayout("blocked_128x4");
+  // Two bands and a rest; padding; more matrices than one piece holds.
+  for (const Shape& shape : {Shape{2, 2336, 1024}, Shape{8201, 261}, Shape{3, 25, 128, 256}}) {
+    const Tensor matrix = RandomBytes(DType::kU8, shape);
+    WriteTensors(folder / "in", {{{"x", matrix}}});
+    RelayoutCheckpoint(OpenCheckpoint(folder / "in"), folder / "blocked", {.to = &blocked});
+    for (const Layout& layout : Layouts()) {
+      if (!Fits(layout, shape.end()[-2], shape.back())) continue;
+      INFO(layout.name, " ", ToString(shape));
+      RelayoutCheckpoint(OpenCheckpoint(folder / "blocked"), folder / "out", {.to = &layout});
+      CHECK(SameBytes(ReadTensors(folder / "out").tensors.at("x"), ToLayout(matrix, layout)));
+      RelayoutCheckpoint(OpenCheckpoint(folder / "out"), folder / "back", {.from = &layout});
+      CHECK(SameBytes(ReadTensors(folder / "back").tensors.at("x"), matrix));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fpemu

@@ -71,6 +71,8 @@ std::vector<Digit> Digits(const Layout& layout, int64_t rows, int64_t columns);
 int64_t Padded(const Multiple& multiple, int64_t size);
 // The shape that ToLayout gives a tensor of `shape`.
 Shape StoredShape(const Layout& layout, const Shape& shape);
+// Fails unless `stored` has as many items as that.
+void CheckStoredSize(const Tensor& stored, const Layout& layout, const Shape& shape);
 
 // The item at an offset. It is padding if it lies outside the matrix.
 struct MatrixIndex {
