@@ -1,5 +1,4 @@
 // verify, audit, emulate and generate.
-#include <charconv>
 #include <cmath>
 #include <cstdio>
 
@@ -10,6 +9,7 @@
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/numbers.h"
 #include "fpemu/gpu/device.h"
 #include "fpemu/verify/audit.h"
 #include "fpemu/verify/groups.h"
@@ -54,10 +54,8 @@ int RunVerify(const Arguments& arguments) {
 std::optional<double> Threshold(const Arguments& arguments, const std::string& name) {
   const std::optional<std::string> text = arguments.Get(name);
   if (!text) return std::nullopt;
-  double number = -1;
-  const char* end = text->data() + text->size();
-  if (std::from_chars(text->data(), end, number).ptr != end || !std::isfinite(number) ||
-      number < 0 || (name == "cosine" && number > 1)) {
+  const double number = ParseNumber<double>(*text).value_or(-1);
+  if (!std::isfinite(number) || number < 0 || (name == "cosine" && number > 1)) {
     Fail("--{} takes a number such as {}, not \"{}\"", name,
          name == "cosine" ? "0.999" : "0.01 or 1e-3", *text);
   }

@@ -1,12 +1,12 @@
 #include "case_options.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <filesystem>
 
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/numbers.h"
 
 namespace fpemu::cli {
 
@@ -50,10 +50,8 @@ Case CaseOf(const Arguments& arguments) {
 int64_t WholeNumber(const Arguments& arguments, const std::string& name, int64_t otherwise) {
   const std::optional<std::string> text = arguments.Get(name);
   if (!text) return otherwise;
-  double number = -1;
-  const char* last = text->data() + text->size();
-  const char* end = std::from_chars(text->data(), last, number).ptr;
-  if (end != last || !(number >= 0 && number <= 0x1p53) || number != std::floor(number)) {
+  const double number = ParseNumber<double>(*text).value_or(-1);
+  if (!(number >= 0 && number <= 0x1p53) || number != std::floor(number)) {
     Fail("--{} takes a whole number such as 5000 or 1e8, not \"{}\"", name, *text);
   }
   return static_cast<int64_t>(number);

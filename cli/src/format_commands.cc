@@ -1,4 +1,3 @@
-#include <charconv>
 #include <cmath>
 
 #include "command.h"
@@ -8,6 +7,7 @@
 #include "fpemu/formats/inspection.h"
 #include "fpemu/formats/layout_manual.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/numbers.h"
 #include "progress_bar.h"
 
 namespace fpemu::cli {
@@ -33,9 +33,8 @@ const Layout* ChosenLayout(const Arguments& arguments, const std::string& option
 std::optional<float> PositiveNumber(const Arguments& arguments, const std::string& option) {
   const auto text = arguments.Get(option);
   if (!text) return std::nullopt;
-  float value = -1;
-  const char* end = text->data() + text->size();
-  if (std::from_chars(text->data(), end, value).ptr != end || !std::isfinite(value) || value < 0) {
+  const float value = ParseNumber<float>(*text).value_or(-1);
+  if (!std::isfinite(value) || value < 0) {
     Fail("--{} needs a finite number that is not negative, such as 5.25, not \"{}\"", option,
          *text);
   }
@@ -84,7 +83,7 @@ int RunQuantize(const Arguments& arguments) {
 
 int RunDequantize(const Arguments& arguments) {
   static constexpr std::array kChoices = {kF32, kBf16, kF16};
-  const std::string name = arguments.Get("dtype").value_or("f32");
+  const std::string name = CanonicalTypeName(arguments.Get("dtype").value_or("f32"));
   const DType dtype = DTypeOf(FindByName(kChoices, "dtype", name));
   return RunJob(arguments, [&](const auto& source, const auto& output, const auto& progress) {
     return DequantizeCheckpoint(source, output, dtype, progress);

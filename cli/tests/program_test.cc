@@ -142,6 +142,15 @@ TEST_CASE("alpha may be a plain number") {
   WriteTensors(run.folder / "in.pt", file);
   CHECK(run("verify in.pt out.safetensors --require bit-exact").status == 0);
   CHECK(run("verify in.pt out.safetensors alpha=1").status == 1);
+  CHECK_CONTAINS(run.Refusal("verify in.pt out.safetensors alpha=0,03"), "such as 0.5");
+  file.metadata.erase("alpha");
+  file.metadata["Alpha"] = " +0.03\r\n";
+  WriteTensors(run.folder / "in.pt", file);
+  CHECK(run("verify in.pt out.safetensors --require bit-exact").status == 0);
+  file.metadata["Alpha"] = "tensor(0.03)";
+  WriteTensors(run.folder / "in.pt", file);
+  CHECK_CONTAINS(run.Refusal("verify in.pt out.safetensors"), "tensor(0.03)");
+  CHECK(run("verify in.pt out.safetensors alpha=0.03").status == 0);
 }
 
 TEST_CASE("a pass under the wide bound of FP8 says how little it proves") {

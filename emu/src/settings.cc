@@ -1,16 +1,15 @@
 #include "fpemu/emu/settings.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "fpemu/emu/like.h"
 #include "fpemu/emu/unit.h"
 #include "fpemu/formats/block_format.h"
 #include "fpemu/formats/error.h"
-#include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/numbers.h"
 #include "fpemu/formats/recipe.h"
 
 namespace fpemu {
@@ -18,31 +17,9 @@ namespace {
 
 using Check = std::function<std::string(std::string_view)>;
 
-template <typename T>
-std::optional<T> ParseNumber(std::string_view text) {
-  const FloatEnvironment environment;
-  T number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
-
-// PyTorch's and NumPy's names for a dtype mean the same as ours.
-std::string OurName(std::string_view value) {
-  constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
-      {"float32", "f32"}, {"fp32", "f32"},      {"float16", "f16"},        {"fp16", "f16"},
-      {"half", "f16"},    {"bfloat16", "bf16"}, {"float8_e4m3fn", "e4m3"}, {"float8_e5m2", "e5m2"}};
-  std::string name = CanonicalName(value);
-  const std::string_view bare = std::string_view(name).substr(name.starts_with("torch.") ? 6 : 0);
-  for (const auto& [theirs, ours] : kOthers) {
-    if (bare == theirs) return std::string(ours);
-  }
-  return name;
-}
-
 Check OneOf(std::vector<std::string> choices) {
   return [choices = std::move(choices)](std::string_view value) {
-    std::string name = OurName(value);
+    std::string name = CanonicalTypeName(value);
     if (std::ranges::count(choices, name) == 0) FailUnknownName("value", value, choices);
     return name;
   };
@@ -74,16 +51,14 @@ Check Count(bool allow_none) {
 }
 
 std::string PositiveFloat(std::string_view value) {
-  std::string text = CanonicalName(value);
-  std::ranges::replace(text, '_', '-');  // as in 1e-3
-  const std::optional<float> number = ParseNumber<float>(text);
+  const std::optional<float> number = ParseNumber<float>(value);
   if (!number || !std::isfinite(*number) || *number <= 0) {
     Fail("\"{}\" is not a positive number such as 7 or 1.702", value);
   }
   return fmt::format("{}", *number);
 }
 
-std::vector<Setting> MakeTable() {
+std::vector<Setting> MakeSettings() {
   const Check format = OneOf(NamesOf(kBlockFormats));
   const Check dtype = OneOf({"f32", "f16", "bf16"});
   return {
@@ -145,7 +120,7 @@ std::vector<Setting> MakeTable() {
 }  // namespace
 
 std::span<const Setting> SettingTable() {
-  static const std::vector<Setting> table = MakeTable();
+  static const std::vector<Setting> table = MakeSettings();
   return table;
 }
 

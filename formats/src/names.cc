@@ -24,12 +24,33 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-std::string CanonicalName(std::string_view name) {
+std::string_view Trimmed(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
-  name.remove_prefix(std::min(name.find_first_not_of(kBlanks), name.size()));
-  std::string canonical(name.substr(0, name.find_last_not_of(kBlanks) + 1));
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+std::string CanonicalName(std::string_view name) {
+  std::string canonical(Trimmed(name));
   for (char& c : canonical) {
     c = c == '-' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  }
+  return canonical;
+}
+
+std::string CanonicalTypeName(std::string_view name) {
+  // clang-format off
+  constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
+      {"float64", "f64"}, {"float32", "f32"}, {"fp32", "f32"}, {"bfloat16", "bf16"},
+      {"float16", "f16"}, {"fp16", "f16"}, {"half", "f16"}, {"uint8", "u8"},
+      {"float8_e4m3fn", "e4m3"}, {"float8_e4m3fnuz", "e4m3fnuz"}, {"float8_e5m2", "e5m2"},
+      {"float8_e5m2fnuz", "e5m2fnuz"}, {"float8_e8m0fnu", "e8m0"},
+      {"fp4", "e2m1"}, {"float4_e2m1fn", "e2m1"}};
+  // clang-format on
+  std::string canonical = CanonicalName(name);
+  const std::string bare = canonical.substr(canonical.starts_with("torch.") ? 6 : 0);
+  for (const auto& [theirs, ours] : kOthers) {
+    if (bare == theirs) return std::string(ours);
   }
   return canonical;
 }

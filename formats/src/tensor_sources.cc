@@ -32,27 +32,14 @@ std::string SomeNames(const TensorMap& tensors) {
 
 // Takes safetensors' names, fpemu's, and those of NumPy and PyTorch.
 std::optional<DType> FindDType(std::string_view typed) {
-  static const std::map<std::string, DType> kAliases = {{"uint8", DType::kU8},
-                                                        {"ue4m3", DType::kE4M3},
-                                                        {"float16", DType::kF16},
-                                                        {"fp16", DType::kF16},
-                                                        {"bfloat16", DType::kBf16},
-                                                        {"float32", DType::kF32},
-                                                        {"fp32", DType::kF32},
-                                                        {"float64", DType::kF64},
-                                                        {"fp4", DType::kF4},
-                                                        {"float4_e2m1fn", DType::kF4},
-                                                        {"float8_e4m3fn", DType::kE4M3},
-                                                        {"float8_e5m2", DType::kE5M2},
-                                                        {"float8_e8m0fnu", DType::kE8M0}};
-  const std::string name = CanonicalName(typed);
+  const std::string name = CanonicalTypeName(typed);
+  if (name == "ue4m3") return DType::kE4M3;
   for (const DTypeInfo& info : DTypes()) {
     if (CanonicalName(info.name) == name || (info.format && info.format->name == name)) {
       return info.dtype;
     }
   }
-  const auto alias = kAliases.find(name);
-  return alias == kAliases.end() ? std::nullopt : std::optional(alias->second);
+  return std::nullopt;
 }
 
 // What stands before the last colon, and what follows it.

@@ -1,12 +1,11 @@
 #include "fpemu/gpu/device.h"
 
-#include <charconv>
-
 #include "backend.h"
 #include "fpemu/emu/groups.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/numbers.h"
 #include "fpemu/formats/recipe.h"
 
 namespace fpemu {
@@ -44,14 +43,10 @@ NamedDevice ParseDevice(std::string_view device) {
   const std::string text = CanonicalName(device);
   const size_t colon = text.find(':');
   const Api& api = FindByName(kApis, "device", text.substr(0, colon));
-  int index = 0;
-  if (colon != std::string::npos) {
-    const char* last = text.data() + text.size();
-    const auto [end, error] = std::from_chars(text.data() + colon + 1, last, index);
-    if (error != std::errc() || end != last || index < 0 || (index > 0 && !api.backend)) {
-      Fail("there is no device \"{}\". `fpemu list devices` shows their names.", device);
-    }
-  }
+  const int index =
+      colon == std::string::npos ? 0 : ParseNumber<int>(text.substr(colon + 1)).value_or(-1);
+  if (index < 0 || (index > 0 && !api.backend))
+    Fail("there is no device \"{}\". `fpemu list devices` shows their names.", device);
   return {api.name, index, api.backend ? &BackendOf(api) : nullptr};
 }
 

@@ -7,8 +7,12 @@
 
 namespace fpemu {
 
+// Without surrounding blanks.
+std::string_view Trimmed(std::string_view text);
 // Lower case, with `_` for `-` and no surrounding blanks.
 std::string CanonicalName(std::string_view name);
+// The same, with fpemu's name for a dtype of NumPy or PyTorch: "torch.bfloat16" becomes "bf16".
+std::string CanonicalTypeName(std::string_view name);
 
 // "a", "a or b", "a, b or c".
 std::string ListNames(const std::vector<std::string>& names, std::string_view last = "or");
