@@ -20,6 +20,8 @@ include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
+add_custom_target(fpemu_generated)  # the generated files that sources include
+
 if(FPEMU_TESTS)
   enable_testing()
   add_subdirectory(testing)

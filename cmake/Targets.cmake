@@ -7,9 +7,20 @@ function(fpemu_options target)
                          -ffp-contract=off>)
 endfunction()
 
+# In a unity build, a file that Highway includes once for each SIMD target must stay on its own.
+function(fpemu_keep_simd_apart)
+  foreach(source ${ARGN})
+    file(STRINGS ${source} includes REGEX "hwy/foreach_target.h")
+    if(includes)
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
+endfunction()
+
 # The library fpemu::<name>, from src/ of the current folder and any further sources.
 function(fpemu_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+  fpemu_keep_simd_apart(${sources})
   add_library(fpemu_${name} STATIC ${sources} ${ARGN})
   add_library(fpemu::${name} ALIAS fpemu_${name})
   target_compile_features(fpemu_${name} PUBLIC cxx_std_20)

@@ -48,7 +48,7 @@ int Summarize(const Case& input, const std::vector<CrossCheck>& checks, const st
   return std::ranges::any_of(checks, &CrossCheck::mismatches) ? kFailed : kPassed;
 }
 
-int Run(const Arguments& arguments) {
+int RunOnDevice(const Arguments& arguments) {
   const std::string device = arguments.Get("device").value();
   const std::optional<std::string> checker = arguments.Get("check-with");
   const std::optional<std::string> output = arguments.Get("output");
@@ -83,7 +83,7 @@ Command RunCommand() {
                      "Compare every bit in the other API, on shared device memory"},
                     {"--portable", "",
                      "On CUDA, keep to the instructions that every GPU from Ampere on has"}}),
-          Run};
+          RunOnDevice};
 }
 
 }  // namespace fpemu::cli

@@ -21,7 +21,7 @@ Preset GpuModeNvfp4(Preset preset) {
   return preset;
 }
 
-std::vector<Preset> MakeTable() {
+std::vector<Preset> MakePresets() {
   const Metadata transposed = {{"b_layout", "transposed"}};
   const Metadata blocked = {{"sfa_layout", "blocked_128x4"}, {"sfb_layout", "blocked_128x4"}};
   Metadata blocked_transposed = blocked;
@@ -170,7 +170,7 @@ std::string Plain(std::string_view name) {
 }  // namespace
 
 std::span<const Preset> Presets() {
-  static const std::vector<Preset> table = MakeTable();
+  static const std::vector<Preset> table = MakePresets();
   return table;
 }
 

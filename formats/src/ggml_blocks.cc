@@ -9,7 +9,7 @@
 namespace fpemu {
 namespace {
 
-constexpr int64_t kBlocksAtOnce = 256;
+constexpr int64_t kBlocksInBuffer = 256;
 
 void Reorder(bool to_ggml, int block, int64_t bytes, const uint8_t* from, uint8_t* to) {
   if (simd::HasSimd()) return simd::ReorderNibbles(to_ggml, block, bytes, from, to);
@@ -27,9 +27,9 @@ void Reorder(bool to_ggml, int block, int64_t bytes, const uint8_t* from, uint8_
 // times faster than a file takes them.
 template <int kScales, int kCodes>
 void Join(int64_t blocks, const uint8_t* codes, const uint8_t* scales, uint8_t* stream) {
-  for (int64_t first = 0; first < blocks; first += kBlocksAtOnce) {
-    const int64_t count = std::min(kBlocksAtOnce, blocks - first);
-    std::array<uint8_t, kBlocksAtOnce * kCodes> reordered;
+  for (int64_t first = 0; first < blocks; first += kBlocksInBuffer) {
+    const int64_t count = std::min(kBlocksInBuffer, blocks - first);
+    std::array<uint8_t, kBlocksInBuffer * kCodes> reordered;
     Reorder(true, 2 * kCodes / kScales, count * kCodes, codes + first * kCodes, reordered.data());
     for (int64_t i = 0; i < count; ++i) {
       uint8_t* block = stream + (first + i) * (kScales + kCodes);
@@ -41,9 +41,9 @@ void Join(int64_t blocks, const uint8_t* codes, const uint8_t* scales, uint8_t* 
 
 template <int kScales, int kCodes>
 void Split(int64_t blocks, const uint8_t* stream, uint8_t* codes, uint8_t* scales) {
-  for (int64_t first = 0; first < blocks; first += kBlocksAtOnce) {
-    const int64_t count = std::min(kBlocksAtOnce, blocks - first);
-    std::array<uint8_t, kBlocksAtOnce * kCodes> gathered;
+  for (int64_t first = 0; first < blocks; first += kBlocksInBuffer) {
+    const int64_t count = std::min(kBlocksInBuffer, blocks - first);
+    std::array<uint8_t, kBlocksInBuffer * kCodes> gathered;
     for (int64_t i = 0; i < count; ++i) {
       const uint8_t* block = stream + (first + i) * (kScales + kCodes);
       std::memcpy(scales + (first + i) * kScales, block, kScales);

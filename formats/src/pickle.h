@@ -10,7 +10,7 @@ namespace fpemu {
 
 struct PickleValue {
   enum class Type : uint8_t {
-    kNone,
+    kNull,
     kBool,
     kInteger,
     kFloat,       // `integer` has its bits
@@ -22,7 +22,7 @@ struct PickleValue {
     kPersistent,  // `items` has the identifier
   };
 
-  Type type = Type::kNone;
+  Type type = Type::kNull;
   int64_t integer = 0;
   std::string_view text;
   std::vector<const PickleValue*> items;

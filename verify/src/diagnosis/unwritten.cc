@@ -14,18 +14,18 @@ namespace fpemu {
 namespace {
 
 // Equal codes side by side along a row or down a column, some of them out of bound.
-struct Run {
+struct Stretch {
   int64_t first;
   int64_t count;
   int64_t step;
 };
 
-std::map<uint32_t, std::vector<Run>> RunsByCode(const Comparison& comparison) {
+std::map<uint32_t, std::vector<Stretch>> RunsByCode(const Comparison& comparison) {
   constexpr int64_t kShortest = 4;
 
   const Problem& problem = comparison.problem();
   const std::span<const uint8_t> marks = comparison.marks();
-  std::map<uint32_t, std::vector<Run>> runs;
+  std::map<uint32_t, std::vector<Stretch>> runs;
   for (const bool down : {false, true}) {
     const int64_t step = down ? problem.n : 1;
     const int64_t size = down ? problem.m : problem.n;
@@ -83,14 +83,14 @@ void AddUnwritten(const Comparison& comparison, Faults& faults) {
     // Overflow gives runs of the largest values, and has other causes.
     if (std::abs(Decode(format, entry.first)) >= MaxFinite(format)) return int64_t{0};
     int64_t count = 0;
-    for (const Run& run : entry.second) count += run.count;
+    for (const Stretch& run : entry.second) count += run.count;
     return count;
   };
-  const std::map<uint32_t, std::vector<Run>> by_code = RunsByCode(comparison);
+  const std::map<uint32_t, std::vector<Stretch>> by_code = RunsByCode(comparison);
   const auto most = std::ranges::max_element(by_code, {}, covered);
   if (most == by_code.end() || covered(*most) == 0) return;
   const auto mask = std::make_shared<std::vector<uint8_t>>(problem.outputs());
-  for (const Run& run : most->second) {
+  for (const Stretch& run : most->second) {
     for (int64_t i = 0; i < run.count; ++i) (*mask)[run.first + i * run.step] = kOutOfBound;
   }
   const Geometry geometry(problem, *mask);
