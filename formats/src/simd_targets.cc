@@ -1,11 +1,25 @@
 #include "fpemu/formats/simd_targets.h"
 
-#include <hwy/targets.h>
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "simd_targets.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
 
 #include "fpemu/formats/names.h"
 
+namespace fpemu::HWY_NAMESPACE {
+namespace {
+
+int64_t DispatchedTarget() { return HWY_TARGET; }
+
+}  // namespace
+}  // namespace fpemu::HWY_NAMESPACE
+
+#if HWY_ONCE
 namespace fpemu {
 namespace {
+
+HWY_EXPORT(DispatchedTarget);
 
 struct Target {
   std::string name;
@@ -23,8 +37,9 @@ std::vector<Target> TargetsIn(int64_t bits) {
 
 std::vector<std::string> SimdTargets() { return NamesOf(TargetsIn(HWY_TARGETS)); }
 
+// Not from hwy::SupportedTargets, which in 1.0.3 undoes LimitSimdTarget without saying so.
 std::string SimdTargetInUse() {
-  return TargetsIn((hwy::SupportedTargets() & HWY_TARGETS) | HWY_STATIC_TARGET).front().name;
+  return TargetsIn(HWY_DYNAMIC_DISPATCH(DispatchedTarget)()).front().name;
 }
 
 void LimitSimdTarget(std::string_view name) {
@@ -32,3 +47,4 @@ void LimitSimdTarget(std::string_view name) {
 }
 
 }  // namespace fpemu
+#endif
