@@ -15,7 +15,11 @@ macro(fpemu_dependency package target repository tag)
       set(${option})
     endforeach()
     FetchContent_Declare(${package} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)
+    # Not every dependency survives a unity build: zlib does not.
+    set(fpemu_unity_build ${CMAKE_UNITY_BUILD})
+    set(CMAKE_UNITY_BUILD OFF)
     FetchContent_MakeAvailable(${package})
+    set(CMAKE_UNITY_BUILD ${fpemu_unity_build})
   endif()
 endmacro()
 
