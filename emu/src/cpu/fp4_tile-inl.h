@@ -34,11 +34,13 @@ class Fp4Tile {
     const unsigned narrow = narrow_steps();
     Floats quanta[kVectors];
     if (narrow != 0) Quanta(quanta);
+    Floats c[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) c[v] = Load(kFloat, sums + Offset(v));
     for (int s = 0; s < steps_; ++s) {
       if ((narrow >> s & 1) == 0) {
         StepInDoubles(s, [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
-          const Floats c = Load(kFloat, sums + Offset(v));
-          Store(Narrow(Widen(c, 0) + lower, Widen(c, 1) + upper), kFloat, sums + Offset(v));
+          c[v] = Narrow(Widen(c[v], 0) + lower, Widen(c[v], 1) + upper);
         });
         continue;
       }
@@ -46,13 +48,12 @@ class Fp4Tile {
 #pragma GCC unroll 8
       for (Ints& lanes : step) lanes = Zero(kI32);
       AddNarrowStep(s, step);
+      // The product is exact, so it does not matter whether this is fused.
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        // The product is exact, so it does not matter whether this is fused.
-        Store(MulAdd(ConvertTo(kFloat, step[v]), quanta[v], Load(kFloat, sums + Offset(v))), kFloat,
-              sums + Offset(v));
-      }
+      for (int v = 0; v < kVectors; ++v) c[v] = MulAdd(ConvertTo(kFloat, step[v]), quanta[v], c[v]);
     }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) Store(c[v], kFloat, sums + Offset(v));
   }
 
   // Adds every step's sum. A product takes part in at most kGroups additions for each step.
