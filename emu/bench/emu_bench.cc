@@ -74,6 +74,15 @@ void UseThreads(int threads) {
   openblas_set_num_threads(threads);
 }
 
+// OpenBLAS may not know the processor, or the environment may hold it back.
+bool PeerHasNarrowerVectors() {
+  const std::string core = openblas_get_corename();
+  const bool avx3 = core == "SkylakeX" || core == "Cooperlake" || core == "SapphireRapids";
+  const bool avx2 = avx3 || core == "Haswell" || core == "Zen";
+  const std::string ours = SimdTargetInUse();
+  return ours.starts_with("avx3") ? !avx3 : ours == "avx2" && !avx2;
+}
+
 // The counters are the speeds on all threads relative to those on one.
 void MeasureScaling(benchmark::State& state, const GenerateOptions& options,
                     const std::vector<std::string>& units) {
@@ -177,11 +186,10 @@ void RegisterAll() {
 // FPEMU_SIMD=avx2 keeps the engine off AVX-512, as it does the program.
 int main(int argc, char** argv) {
   if (const char* simd = std::getenv("FPEMU_SIMD")) fpemu::LimitSimdTarget(simd);
-  if (openblas_get_corename() == std::string_view("Prescott")) {
-    fmt::print(stderr,
-               "OpenBLAS does not know this processor, and would be an easy peer. "
-               "Set OPENBLAS_CORETYPE to SkylakeX for AVX-512, or to Haswell for AVX2.\n");
-    return 1;
+  if (fpemu::PeerHasNarrowerVectors()) {
+    benchmark::AddCustomContext("WARNING",
+                                "OpenBLAS uses narrower vectors than fpemu, and is an easy peer. "
+                                "Set OPENBLAS_CORETYPE to SkylakeX for AVX-512, Haswell for AVX2.");
   }
   fpemu::UseThreads(fpemu::ThreadCount());
   benchmark::AddCustomContext("time",
