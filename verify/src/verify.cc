@@ -2,18 +2,18 @@
 
 #include <algorithm>
 
-#include "bad_input.h"
-#include "bound.h"
-#include "comparison.h"
 #include "diagnosis/diagnose.h"
 #include "drift/study.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
-#include "lost_bits.h"
-#include "runs.h"
-#include "search.h"
+#include "judge/bad_input.h"
+#include "judge/bound.h"
+#include "judge/comparison.h"
+#include "judge/lost_bits.h"
+#include "judge/runs.h"
+#include "judge/search.h"
 #include "text.h"
 
 namespace fpemu {

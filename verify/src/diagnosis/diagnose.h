@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "bound.h"
-#include "comparison.h"
+#include "judge/bound.h"
+#include "judge/comparison.h"
 
 namespace fpemu {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "comparison.h"
 #include "fpemu/formats/names.h"
+#include "judge/comparison.h"
 #include "text.h"
 
 namespace fpemu {

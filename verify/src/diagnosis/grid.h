@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "bound.h"
 #include "diagnosis/model.h"
+#include "judge/bound.h"
 
 namespace fpemu {
 

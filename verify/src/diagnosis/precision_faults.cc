@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "candidates.h"
 #include "diagnosis/distance.h"
+#include "judge/candidates.h"
 
 namespace fpemu {
 namespace {

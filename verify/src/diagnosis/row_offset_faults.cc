@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <set>
 
-#include "comparison.h"
 #include "diagnosis/fault.h"
+#include "judge/comparison.h"
 
 namespace fpemu {
 namespace {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <map>
 
-#include "comparison.h"
 #include "diagnosis/fault.h"
 #include "diagnosis/geometry.h"
+#include "judge/comparison.h"
 #include "text.h"
 
 namespace fpemu {

@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "comparison.h"
 #include "drift/patch.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "judge/comparison.h"
 
 namespace fpemu {
 namespace {

@@ -1,12 +1,12 @@
-#include "runs.h"
+#include "judge/runs.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "comparison.h"
 #include "fpemu/formats/error.h"
+#include "judge/comparison.h"
 #include "text.h"
 
 namespace fpemu {

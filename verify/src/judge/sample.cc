@@ -1,10 +1,10 @@
-#include "sample.h"
+#include "judge/sample.h"
 
 #include <algorithm>
 
-#include "comparison.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "judge/comparison.h"
 
 namespace fpemu {
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <string>
 
-#include "comparison.h"
-#include "partial_sums.h"
+#include "judge/comparison.h"
+#include "judge/partial_sums.h"
 
 namespace fpemu {
 

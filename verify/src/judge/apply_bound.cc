@@ -3,11 +3,11 @@
 #include <cmath>
 #include <optional>
 
-#include "bound.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
-#include "sample.h"
-#include "tally.h"
+#include "judge/bound.h"
+#include "judge/sample.h"
+#include "judge/tally.h"
 
 namespace fpemu {
 namespace {

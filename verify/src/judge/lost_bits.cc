@@ -1,10 +1,10 @@
-#include "lost_bits.h"
+#include "judge/lost_bits.h"
 
 #include <algorithm>
 
 #include "fpemu/formats/error.h"
 #include "fpemu/verify/verify.h"
-#include "search.h"
+#include "judge/search.h"
 #include "text.h"
 
 namespace fpemu {

@@ -1,7 +1,7 @@
-#include "partial_sums.h"
+#include "judge/partial_sums.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "partial_sums.cc"
+#define HWY_TARGET_INCLUDE "judge/partial_sums.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 

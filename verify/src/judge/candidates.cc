@@ -1,4 +1,4 @@
-#include "candidates.h"
+#include "judge/candidates.h"
 
 #include <algorithm>
 

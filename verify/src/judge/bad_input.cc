@@ -1,4 +1,4 @@
-#include "bad_input.h"
+#include "judge/bad_input.h"
 
 #include <fmt/core.h>
 

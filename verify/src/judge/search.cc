@@ -1,11 +1,11 @@
-#include "search.h"
+#include "judge/search.h"
 
 #include <algorithm>
 #include <limits>
 
-#include "candidates.h"
 #include "fpemu/emu/parallel.h"
-#include "sample.h"
+#include "judge/candidates.h"
+#include "judge/sample.h"
 
 namespace fpemu {
 namespace {

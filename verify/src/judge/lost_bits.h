@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "comparison.h"
+#include "judge/comparison.h"
 
 namespace fpemu {
 

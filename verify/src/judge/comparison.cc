@@ -1,11 +1,11 @@
-#include "comparison.h"
+#include "judge/comparison.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "fpemu/emu/parallel.h"
-#include "tally.h"
+#include "judge/tally.h"
 
 namespace fpemu {
 namespace {

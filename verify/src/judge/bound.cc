@@ -1,11 +1,11 @@
-#include "bound.h"
+#include "judge/bound.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "candidates.h"
+#include "judge/candidates.h"
 
 namespace fpemu {
 namespace {
