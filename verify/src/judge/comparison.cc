@@ -40,13 +40,13 @@ int64_t LinesInGroup(const Window& window) {
 
 // The format is a constant, which makes the casts a few instructions each.
 template <const FloatFormat& Format>
-[[gnu::flatten]] Tally Survey(Comparison& comparison, const Window& window, const WindowSums& sums,
-                              Range lines) {
+[[gnu::flatten]] OutputTally Survey(Comparison& comparison, const Window& window,
+                                    const WindowSums& sums, Range lines) {
   const Problem& problem = comparison.problem();
   const bool bare = !problem.dual() && !problem.alpha && !problem.bias;
   const bool nearest = comparison.epilogue().rounding == Rounding::kNearestEven;
   constexpr int64_t kInfinity = OverflowCode(Format, false);
-  Tally tally;
+  OutputTally tally;
   double threshold = -1;
   for (int64_t line = lines.first; line < lines.end(); ++line) {
     Position at = window.LineStart(line);
@@ -113,15 +113,15 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
   const auto survey = problem.out_format == kF32   ? Survey<kF32>
                       : problem.out_format == kF16 ? Survey<kF16>
                                                    : Survey<kBf16>;
-  Tally total;
+  OutputTally total;
   ForEachWindow("computing the exact sums", [&](const Window& window, const WindowSums& sums) {
     const int64_t group = LinesInGroup(window);
-    std::vector<Tally> tallies((window.lines() + group - 1) / group);
+    std::vector<OutputTally> tallies((window.lines() + group - 1) / group);
     ParallelFor(std::ssize(tallies), [&](int64_t i, int /*thread*/) {
       tallies[i] =
           survey(*this, window, sums, {i * group, std::min(group, window.lines() - i * group)});
     });
-    for (const Tally& tally : tallies) total.Add(tally);
+    for (const OutputTally& tally : tallies) total.Add(tally);
   });
   drift_ = total.ToDrift();
   telling_ = total.telling;

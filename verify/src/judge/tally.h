@@ -29,7 +29,7 @@ inline void KeepWorst(std::vector<WorstOutput>& worst, const WorstOutput& output
 // 0, 1, 2, 3 to 4, 5 to 8, and so on.
 constexpr int BucketOf(int64_t ulps) { return ulps == 0 ? 0 : 1 + BitWidth(ulps - 1); }
 
-struct Tally {
+struct OutputTally {
   int64_t equal = 0;
   int64_t telling = 0;
   int64_t matching_nans = 0;
@@ -43,7 +43,7 @@ struct Tally {
   std::array<int64_t, kBuckets> toward_zero = {};
   std::vector<WorstOutput> worst;
 
-  void Add(const Tally& other) {
+  void Add(const OutputTally& other) {
     equal += other.equal;
     telling += other.telling;
     matching_nans += other.matching_nans;
