@@ -37,12 +37,19 @@ std::vector<Instruction> Mxf8f6f4(Evidence evidence) {
   return {{Inputs::kMxf8f6f4, kT, 32, 25, -133, 23, evidence}};
 }
 
-std::vector<Instruction> BlackwellNarrow(Evidence evidence) {
-  return std::vector<Instruction>{{Inputs::kFp8, kT, 32, 25, -133, 23, evidence, -21},
-                                  {Inputs::kNvfp4, kG, 64, 35, -139, 23, evidence},
-                                  {Inputs::kMxfp4, kG, 64, 35, -139, 23, evidence},
-                                  {Inputs::kMxfp4Block16, kG, 64, 35, -139, 23, kPublishedModel}} +
+std::vector<Instruction> BlackwellNarrow(Evidence evidence, int fp4_step = kUsualStep) {
+  return std::vector<Instruction>{
+             {Inputs::kFp8, kT, 32, 25, -133, 23, evidence, -21},
+             {Inputs::kNvfp4, kG, fp4_step, 35, -139, 23, evidence},
+             {Inputs::kMxfp4, kG, fp4_step, 35, -139, 23, evidence},
+             {Inputs::kMxfp4Block16, kG, fp4_step, 35, -139, 23, kPublishedModel}} +
          Mxf8f6f4(evidence);
+}
+
+std::vector<Instruction> Rdna4(Algorithm half_algorithm, int half_step) {
+  return {{Inputs::kF16, half_algorithm, half_step, 24, 0, 23, kPublicData},
+          {Inputs::kBf16, half_algorithm, half_step, 24, 0, 23, kPublicData},
+          {Inputs::kFp8, kW, 8, 24, 0, 23, kPublicData}};
 }
 
 std::vector<Unit> MakeUnits() {
@@ -51,44 +58,57 @@ std::vector<Unit> MakeUnits() {
       {"exact",
        "the true sum, rounded once",
        {},
-       {{Inputs::kAny, kExact, kMaxStep, 0, 0, 23, kDefinition, 0}}},
+       {{Inputs::kAny, kExact, kUsualStep, 0, 0, 23, kDefinition, 0}}},
       {"fp32", "one f32 fused multiply-add for each product", {}, {{Inputs::kAny, kFp32}}},
       {"volta",
        "NVIDIA Volta, mma",
-       {"v100", "sm70"},
+       {"v100", "titanv", "sm70"},
        {{Inputs::kF16, kT, 4, 23, -131, 23, kPublicData, -19}}},
       {"turing",
        "NVIDIA Turing, mma",
-       {"t4", "sm75"},
+       {"t4", "rtx2080", "rtx2080ti", "sm75"},
        {{Inputs::kF16, kT, 8, 24, -132, 23, kPublishedModel, -20}}},
       {"ampere",
        "NVIDIA Ampere, mma",
-       {"a100", "a10", "a40", "a2", "rtx3090", "sm80", "sm86"},
+       {"a100", "a800", "a30", "a10", "a10g", "a40", "a2", "a6000", "rtxa6000", "rtx3090",
+        "rtx3080", "rtx3070", "rtx3060", "sm80", "sm86"},
        AmpereFloats()},
       {"ada",
        "NVIDIA Ada, mma",
-       {"l4", "l40", "l40s", "rtx4090", "sm89"},
+       {"l4", "l20", "l40", "l40s", "rtx6000ada", "rtx4090", "rtx4080", "rtx4070", "rtx4060",
+        "sm89"},
        AmpereFloats() + Rows{{Inputs::kFp8, kT, 16, 13, -132, 13, kPublicData, -20}}},
       {"hopper",
        "NVIDIA Hopper, wgmma",
-       {"h100", "h200", "gh200", "sm90"},
+       {"h100", "h200", "h800", "h20", "gh200", "sm90"},
        HopperFloats(kMeasured, kMeasured) +
            Rows{{Inputs::kFp8, kT, 32, 13, -133, 13, kMeasured, -21}}},
       {"blackwell",
        "NVIDIA data-centre Blackwell, tcgen05.mma",
-       {"b200", "gb200", "sm100"},
+       {"b200", "b100", "gb200", "sm100"},
        HopperFloats(kPublishedModel, kPublishedModel) + BlackwellNarrow(kPublishedModel)},
       {"sm120",
        "NVIDIA GeForce and RTX PRO Blackwell, mma",
-       {"rtx5090", "rtx5080", "rtx5070ti"},
+       {"rtx5090", "rtx5080", "rtx5070ti", "rtx5070", "rtx5060ti", "rtx5060", "rtxpro6000",
+        "rtxpro5000", "gb10", "dgxspark", "sm121"},
        HopperFloats(kPublicData, kPublishedModel) + BlackwellNarrow(kPublicData)},
+      {"b300",
+       "NVIDIA Blackwell Ultra, tcgen05.mma with K = 96 for FP4",
+       {"gb300", "sm103"},
+       HopperFloats(kPublishedModel, kPublishedModel) + BlackwellNarrow(kPublishedModel, kLongStep),
+       "blackwell"},
       {"cdna3",
        "AMD CDNA3, v_mfma",
-       {"mi300", "mi300x", "mi325x", "gfx942"},
-       {{Inputs::kF16, kR, 8, 24, 0, 23, kPublishedModel},
-        {Inputs::kBf16, kR, 8, 24, 0, 23, kPublishedModel},
+       {"mi300", "mi300a", "mi300x", "mi308x", "mi325x", "gfx942"},
+       {{Inputs::kF16, kR, 8, 24, 0, 23, kPublicData},
+        {Inputs::kBf16, kR, 8, 24, 0, 23, kPublicData},
         {Inputs::kTf32, kR, 4, 24, 0, 23, kPublishedModel},
-        {Inputs::kFp8Fnuz, kR8, 16, 24, 0, 23, kPublishedModel}}},
+        {Inputs::kFp8Fnuz, kR8, 16, 24, 0, 23, kPublicData}}},
+      {"rdna4",
+       "AMD RDNA4, v_wmma in a wave of 32",
+       {"r9700", "rx9070", "rx9070xt", "gfx1201"},
+       Rdna4(kW32, 16),
+       "rdna4_wave64"},
       {"hopper_mma",
        "NVIDIA Hopper, mma.sync",
        {},
@@ -106,7 +126,39 @@ std::vector<Unit> MakeUnits() {
        "Blackwell's K = 32 block-scaled instruction, also for FP4 by FP4",
        {},
        Mxf8f6f4(kPublishedModel)},
+      {"rdna4_wave64",
+       "AMD RDNA4, v_wmma in a wave of 64, which takes K in index order",
+       {},
+       Rdna4(kW, 4)},
   };
+}
+
+// Cards that people will ask for, and that must not get a neighbour's arithmetic.
+struct Unmodelled {
+  std::string_view family;
+  std::vector<std::string_view> names;
+};
+
+std::vector<Unmodelled> UnmodelledCards() {
+  return {{"CDNA4", {"cdna4", "mi350x", "mi355x", "gfx950"}},
+          {"Rubin", {"rubin", "sm107"}},
+          {"Jetson Orin", {"orin", "sm87"}},
+          {"Jetson Thor", {"thor", "sm101", "sm110"}}};
+}
+
+// "RTX PRO 6000" becomes "rtxpro6000", and the compiler's targets "sm_100a" and "sm_100f" "sm100".
+std::string CardName(std::string_view name) {
+  std::string card = CanonicalName(name);
+  std::erase_if(card, [](char c) { return c == '_' || c == ' '; });
+  if (card.starts_with("sm") && (card.ends_with('a') || card.ends_with('f'))) card.pop_back();
+  return card;
+}
+
+const Unit* UnitOfCard(std::string_view card) {
+  for (const Unit& unit : Units()) {
+    if (card == unit.name || std::ranges::count(unit.aliases, card) > 0) return &unit;
+  }
+  return nullptr;
 }
 
 bool Takes(Inputs inputs, const BlockFormat& format) {
@@ -182,19 +234,19 @@ std::span<const Unit> Units() {
 }
 
 const Unit& FindUnit(std::string_view name) {
-  std::string card = CanonicalName(name);
-  std::erase_if(card, [](char c) { return c == '_' || c == ' '; });
-  for (const Unit& unit : Units()) {
-    if (card == unit.name || std::ranges::count(unit.aliases, card) > 0) return unit;
-  }
-  if (card == "cdna4" || card == "mi350x" || card == "mi355x" || card == "gfx950") {
+  const std::string card = CardName(name);
+  if (const Unit* unit = UnitOfCard(card)) return *unit;
+  for (const Unmodelled& cards : UnmodelledCards()) {
+    if (std::ranges::count(cards.names, card) == 0) continue;
     Fail(
-        "nobody has published how CDNA4 accumulates, so there is no unit \"{}\". Leave the unit "
-        "out: the output is then judged against the exact sum.",
-        name);
+        "nobody has published how {} accumulates, so there is no unit \"{}\". Leave the unit out: "
+        "the output is then judged without one.",
+        cards.family, name);
   }
   return FindByName(Units(), "unit", name);
 }
+
+const Unit* UnitOfCapability(int capability) { return UnitOfCard(fmt::format("sm{}", capability)); }
 
 std::optional<UnitChoice> Choose(const Unit& unit, const BlockFormat& a, const BlockFormat& b,
                                  const FloatFormat& accumulator,

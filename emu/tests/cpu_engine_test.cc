@@ -52,7 +52,7 @@ void CheckUnits(std::initializer_list<const char*> units, const char* a, const c
 
 TEST_CASE("FP4 under algorithm G and as the exact sum") {
   for (const char* format : {"nvfp4", "mxfp4", "mxfp4_block16"})
-    CheckUnits({"blackwell", "exact"}, format, format, 8);
+    CheckUnits({"blackwell", "exact", "b300"}, format, format, 8);
   CheckUnits({"exact"}, "nvfp4", "mxfp4", 2);
 }
 
@@ -72,6 +72,25 @@ TEST_CASE("FP8 and FP6 on every unit") {
   CheckUnits({"blackwell"}, "mxfp6_e2m3", "mxfp6_e3m2", 1);
 }
 
+TEST_CASE("RDNA4 in both sizes of wave") {
+  for (const char* format : {"f16", "bf16", "mxfp4"})
+    CheckUnits({"rdna4", "rdna4_wave64"}, format, format, 2);
+  CheckUnits({"rdna4"}, "e4m3", "e5m2", 2);
+  // Products far below the range of f32, beside ordinary ones and on their own.
+  std::mt19937 random(19);
+  const auto factors = [&](const Shape& shape, int highest) {
+    std::vector<uint16_t> codes(ItemCount(shape));
+    for (uint16_t& code : codes) code = random() % (highest << 7) | (random() & 0x8000);
+    return CopyTensor(DType::kBf16, shape, codes);
+  };
+  for (const int highest : {60, 100, 150, 180}) {
+    CheckEveryTarget({{{"a", factors({9, 20}, highest)},
+                       {"b", factors({37, 20}, highest)},
+                       {"acc", RandomFloats({9, 37}, -149, highest - 127, random)}},
+                      Settings({{"unit", "rdna4"}, {"out_dtype", "f32"}})});
+  }
+}
+
 TEST_CASE("widened FP4 and f16 accumulators") {
   CheckUnits({"fp32", "volta", "hopper", "cdna3", "blackwell_mxf8f6f4"}, "mxfp4", "mxfp4", 1);
   CheckUnits({"exact", "hopper"}, "bf16", "nvfp4", 1);
@@ -86,7 +105,7 @@ TEST_CASE("both sides of each condition of the FP4 fast path") {
     INFO("spread ", spread);
     // Within a step: narrow or wide, then alignment that cuts terms. Then from chunk to chunk: an
     // accumulator too large for the terms, or too fine for the scales.
-    for (const char* unit : {"blackwell", "exact"}) {
+    for (const char* unit : {"blackwell", "exact", "b300"}) {
       Case input = WithScales(m, "mxfp4_block16", 192,
                               [&](int64_t i) { return 120 + (i % 3 == 1 ? spread : 0); });
       input.settings.Set("unit", unit);

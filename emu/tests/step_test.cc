@@ -64,6 +64,38 @@ TEST_CASE("CDNA3 floors a small accumulator") {
         0xBF800000);
 }
 
+TEST_CASE("a B300 cuts six groups onto one grid, where a B200 has finished four") {
+  // 2^20 - 2^20 in the first group, and 2^-20 in the fifth.
+  const Row a = {{{0, 2}, {1, 0xA}, {64, 2}}, {137, 0, 0, 0, 117, 0}};
+  const Row b = {{{0, 2}, {1, 2}, {64, 2}}, a.scales};
+  CHECK(OneStep("b300", kMxfp4Block16, a, b, 0) == 0);
+  const Row alone = {{{64, 2}}, a.scales};
+  CHECK(OneStep("b300", kMxfp4Block16, alone, b, 0) == 0x35800000);
+}
+
+TEST_CASE("RDNA4 floors each pair of products onto a grid of its own") {
+  const auto run = [](const Row& a, const Row& b, uint32_t c) {
+    return OneStep("rdna4_wave64", Unscaled(kBf16), a, b, c);
+  };
+  const Row ones = {{{0, 0x3F80}, {1, 0x3F80}, {2, 0x3F80}, {3, 0x3F80}}};
+  // 1 - 2^-100 is floored to 1 - 2^-24, and -1 + 2^-100 to -1.
+  CHECK(run({{{0, 0x3F80}, {1, 0x8D80}}}, ones, 0) == 0x3F7FFFFF);
+  CHECK(run({{{0, 0xBF80}, {1, 0x0D80}}}, ones, 0) == 0xBF800000);
+  // Two products of 2^-25 reach the grid of 1 only where they share a pair.
+  CHECK(run({{{0, 0x3F80}, {2, 0x3300}, {3, 0x3300}}}, ones, 0xBF800000) == 0x33800000);
+  CHECK(run({{{0, 0x3F80}, {1, 0x3300}, {3, 0x3300}}}, ones, 0xBF800000) == 0);
+  // A tiny negative C vanishes beside 1, but takes 2^-126 from 2^-102.
+  CHECK(run({{{0, 0x3F80}}}, ones, 0x80000001) == 0x3F800000);
+  CHECK(run({{{0, 0x0C80}}}, ones, 0x80000001) == 0x0C7FFFFF);
+}
+
+TEST_CASE("RDNA4 in a wave of 32 adds element 8 before element 4") {
+  // 1 - 1 + 2^-30 keeps the small term, where 1 + 2^-30 - 1 would lose it.
+  const Row a = {{{0, 0x3F80}, {4, 0x3080}, {8, 0xBF80}}};
+  const Row ones = {{{0, 0x3F80}, {4, 0x3F80}, {8, 0x3F80}}};
+  CHECK(OneStep("rdna4", Unscaled(kBf16), a, ones, 0) == 0x30800000);
+}
+
 TEST_CASE("an f16 accumulator rounds to nearest even") {
   const Row a = {{{0, 0x3C00}, {1, 0x1000}}};
   const Row b = {{{0, 0x3C00}, {1, 0x3C00}}};

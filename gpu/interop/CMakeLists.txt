@@ -4,7 +4,7 @@ if(NOT FPEMU_CUDA OR NOT FPEMU_VULKAN)
   return()
 endif()
 
-set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real 100-real 120-real)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 17)

@@ -1,4 +1,4 @@
-// The other units that align single products: T with an f16 accumulator, H, R and R8.
+// The other units that align single products: T with an f16 accumulator, H, R, R8, W and W32.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/aligned_kernel.cc"
 #include <hwy/foreach_target.h>
@@ -22,6 +22,14 @@ void RunTile(const Datapath& unit, const FloatPanel& a, int first_lane, const Fl
   for (int v = 0; v < kVectors; ++v) Store(tile.Proven(v, c[v]), kFloat, at(v));
 }
 
+auto TileRunner(Algorithm algorithm) {
+  using enum Algorithm;
+  if (algorithm == kT) return &RunTile<&AlignedTile::WideStep>;
+  if (algorithm == kH) return &RunTile<&AlignedTile::HalvedStep>;
+  if (algorithm == kR || algorithm == kR8) return &RunTile<&AlignedTile::RoundedStep>;
+  return &RunTile<&AlignedTile::FlooredStep>;
+}
+
 void Pack(const FloatPacker& packer, int64_t first_row, int count, FloatPanel& panel) {
   HWY_ALIGN int32_t tags[kChunk][kLanes];
   packer.Pack(first_row, kLanes, panel.values[0], tags[0]);
@@ -36,9 +44,7 @@ class AlignedKernel : public Kernel {
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
     const int64_t rows = block.a.rows.count;
-    const auto run_tile = unit_.algorithm == Algorithm::kT   ? RunTile<&AlignedTile::WideStep>
-                          : unit_.algorithm == Algorithm::kH ? RunTile<&AlignedTile::HalvedStep>
-                                                             : RunTile<&AlignedTile::RoundedStep>;
+    const auto run_tile = TileRunner(unit_.algorithm);
     GiveUpTinySums(block);
     auto* a_panels = scratch.Get<FloatPanel>(1, RoundUp(rows, kLanes) / kLanes);
     auto* b_panels = scratch.Get<FloatPanel>(2, kTilePanels);

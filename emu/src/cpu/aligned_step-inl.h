@@ -1,4 +1,4 @@
-// One step of the algorithms T, H, R and R8 on a tile of outputs.
+// One step of the algorithms T, H, R, R8, W and W32 on a tile of outputs.
 //
 // A first pass finds the leading exponent with 16-bit additions and maxima. A second forms
 // each product in f32, where it is exact, moves it onto the grid and cuts it by converting to
@@ -127,6 +127,34 @@ class AlignedTile {
     }
   }
 
+  // Algorithms W and W32. Flooring makes -1 of any negative product, however small, so the products
+  // are formed in doubles, where none underflows.
+  HWY_INLINE void FlooredStep(int first, int count, Floats* c) {
+    const int size = unit_.algorithm == Algorithm::kW32 ? kWave32Quad : count;
+    const Ints grid_bits = Set(kI32, unit_.grid_bits);
+    for (int k = first; k < first + count; k += size) {
+      Ints leads[2][kVectors];
+      for (int set = 0; set < 2; ++set) Leads(k + set * size / 2, size / 2, leads[set]);
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints own[2] = {Max(leads[0][v], Set(kI32, kIdleLead)),
+                             Max(leads[1][v], Set(kI32, kIdleLead))};
+        const Ints lead = Track(v, Max(Max(own[0], own[1]), ExponentOf(c[v]) - Set(kI32, 2)));
+        const auto finish = [&](int half) HWY_ATTR {
+          const Doubles to_grid = PowersOfTwo(grid_bits - lead, half);
+          const Doubles scaled_c = Widen(c[v], half) * to_grid;
+          Doubles sum = IfThenZeroElse(Abs(scaled_c) < Set(kDouble, 1), Floor(scaled_c));
+          for (int set = 0; set < 2; ++set) {
+            const Doubles to_own_grid = PowersOfTwo(grid_bits - own[set], half);
+            const Doubles products = FlooredSum(k + set * size / 2, size / 2, v, half, to_own_grid);
+            sum = sum + Floor(products * to_grid * Inverse(to_own_grid, 0));
+          }
+          return sum * Inverse(to_grid, 0) + Zero(kDouble);
+        };
+        c[v] = Narrow(finish(0), finish(1));
+      }
+    }
+  }
+
   // `c`, with NaN in the lanes that left the range.
   HWY_INLINE Floats Proven(int v, Floats c) const {
     const auto tiny = RebindMask(kI32, lowest_[v] < Set(kU32, kLowestLead + 2 * kExponentBias));
@@ -188,6 +216,16 @@ class AlignedTile {
         sums[v] = sums[v] + CutToInts(product * to_grid[v]);
       }
     }
+  }
+
+  HWY_INLINE Doubles FlooredSum(int k, int count, int v, int half, Doubles to_grid) const {
+    Doubles sum = Zero(kDouble);
+    for (int i = k; i < k + count; ++i) {
+      const Doubles product = Set(kDouble, a_.values[i][first_lane_ + v / 2]) *
+                              Widen(Load(kFloat, b_[v % 2].values[i]), half);
+      sum = sum + Floor(product * to_grid);
+    }
+    return sum;
   }
 
   const Datapath& unit_;

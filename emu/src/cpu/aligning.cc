@@ -9,6 +9,7 @@ namespace fpemu::cpu {
 namespace {
 
 int64_t Source(const Datapath& unit, const Path& path, int64_t position, int64_t length) {
+  if (unit.algorithm == Algorithm::kW32) return Wave32Source(position);
   if (unit.algorithm != Algorithm::kH && unit.algorithm != Algorithm::kR8)
     return path.Source(position, length);
   const int half = unit.step / 2;

@@ -4,6 +4,7 @@
 #include <hwy/foreach_target.h>
 
 #include <bit>
+#include <numeric>
 
 #include "cpu/fp4_tile-inl.h"
 #include "cpu/fp4_vector-inl.h"
@@ -19,8 +20,9 @@ namespace {
 template <int Duos>
 class Fp4Tiles {
  public:
-  Fp4Tiles(const Block& block, Scratch& scratch)
+  Fp4Tiles(const Block& block, int step, Scratch& scratch)
       : block_(block),
+        chunk_(kChunk / std::lcm(step, kUsualStep) * std::lcm(step, kUsualStep)),
         a_(block.a, Fp4Packer::Role::kA),
         b_(block.b, Fp4Packer::Role::kB),
         a_panels_(scratch.Get<Fp4Panel>(1, RoundUp(block.a.rows.count, kLanes) / kLanes)),
@@ -30,7 +32,7 @@ class Fp4Tiles {
   template <typename Visit>
   HWY_NOINLINE void ForEach(const Visit& visit) {
     const int64_t rows = block_.a.rows.count;
-    for (const Range& chunk : Chunks(block_, kChunk)) {
+    for (const Range& chunk : Chunks(block_, chunk_)) {
       a_.Select(chunk);
       b_.Select(chunk);
       steps_ += a_.steps();
@@ -53,6 +55,7 @@ class Fp4Tiles {
 
  private:
   const Block& block_;
+  int chunk_;  // whole steps of the unit, and whole packed steps
   Fp4Packer a_;
   Fp4Packer b_;
   Fp4Panel* a_panels_;
@@ -73,7 +76,7 @@ class TileState {
   // what it was before. A grid set by the scales divides both if `highest` is within F of them. A
   // grid set by C never cuts C, and divides the terms while |C| < 2^(quantum + F + 1). By the
   // Cauchy-Schwarz inequality, C grows by at most the product of the norms. Under these conditions
-  // no sum needs more than 49 bits, so doubles add exactly.
+  // no sum needs more than 50 bits, so doubles add exactly.
   bool AlignmentCutsNothing(int grid_bits, const Fp4Panel& a, const Fp4Panel* b, const float* sums,
                             int64_t stride) {
     const int quantum = a.lowest_quantum + std::min(b[0].lowest_quantum, b[1].lowest_quantum);
@@ -115,7 +118,7 @@ class Fp4Kernel : public Kernel {
   explicit Fp4Kernel(const Datapath& unit) : unit_(unit) {}
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
-    if (block.a.rows.count == 1 && block.from_zero) {
+    if (block.a.rows.count == 1 && block.from_zero && unit_.step == kUsualStep) {
       if (Fp4Vector(block, unit_).Run(block.sums)) return;
       std::fill_n(block.sums, block.stride, 0.0F);
     }
@@ -128,7 +131,7 @@ class Fp4Kernel : public Kernel {
     const int64_t size = RoundUp(block.a.rows.count, kTileRows) * block.stride;
     auto* totals = scratch.Get<double>(0, size);
     std::copy_n(block.sums, size, totals);
-    Fp4Tiles<Duos> tiles(block, scratch);
+    Fp4Tiles<Duos> tiles(block, kUsualStep, scratch);
     tiles.ForEach([&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/,
                       int64_t r, int64_t c) { tile.AddSteps(totals + r * block.stride + c); });
     Certify(block, totals, tiles.a_sizes(), tiles.b_sizes(), tiles.steps() * kGroups);
@@ -139,16 +142,19 @@ class Fp4Kernel : public Kernel {
     const int64_t columns = RoundUp(block.b.rows.count, kTileColumns);
     const int64_t down = RoundUp(rows, kTileRows) / kTileRows;
     std::vector<TileState> states(down * columns / kTileColumns, TileState(block.from_zero));
-    Fp4Tiles<Duos> tiles(block, scratch);
+    Fp4Tiles<Duos> tiles(block, unit_.step, scratch);
+    const bool usual = unit_.step == kUsualStep;
     const FloatEnvironment environment(FE_TOWARDZERO);
     tiles.ForEach(
         [&](const Fp4Tile<Duos>& tile, const Fp4Panel& a, const Fp4Panel* b, int64_t r, int64_t c) {
           float* sums = block.sums + r * block.stride + c;
           TileState& state = states[c / kTileColumns * down + r / kTileRows];
           if (state.AlignmentCutsNothing(unit_.grid_bits, a, b, sums, block.stride)) {
-            tile.CutSteps(sums);
+            usual ? tile.CutSteps(sums) : tile.CutLongSteps(sums);
+          } else if (usual) {
+            tile.template AlignSteps<kGroups>(unit_, sums);
           } else {
-            tile.AlignSteps(unit_, sums);
+            tile.template AlignSteps<kLongStep / kGroupSize>(unit_, sums);
           }
         });
     // A NaN scale makes the norm NaN, and must do the same to every output that it takes part in.
@@ -189,6 +195,7 @@ std::unique_ptr<Kernel> MakeFp4Kernel(const Datapath& datapath, const Path& path
     if (format.element != kE2M1 || path.k_slice % format.block != 0) return nullptr;
   }
   if (!exact && (datapath.algorithm != Algorithm::kG || datapath.result_bits != 23)) return nullptr;
+  if (datapath.step != kUsualStep && datapath.step != kLongStep) return nullptr;
   return std::unique_ptr<Kernel>(HWY_DYNAMIC_DISPATCH(NewFp4Kernel)(datapath));
 }
 

@@ -19,10 +19,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
 
-inline constexpr int kGroups = kMaxStep / kGroupSize;
+inline constexpr int kGroups = kUsualStep / kGroupSize;
 inline constexpr int kPairs = kGroupSize / 2;  // in a group
 inline constexpr int kChunkSteps = 8;
-inline constexpr int kChunk = kChunkSteps * kMaxStep;
+inline constexpr int kChunk = kChunkSteps * kUsualStep;
 
 // 12 more than twice the value of the E2M1 code in each byte.
 HWY_INLINE Ints DoubledPlus12(Ints codes) {
@@ -135,7 +135,7 @@ class Fp4Stager {
 
   // `elements` is at most a chunk, and whole blocks.
   void Select(Range elements) {
-    steps_ = static_cast<int>((elements.count + kMaxStep - 1) / kMaxStep);
+    steps_ = static_cast<int>((elements.count + kUsualStep - 1) / kUsualStep);
     codes_.Select({elements.first / 2, elements.count / 2});
     scales_.Select({elements.first / block_, elements.count / block_});
   }

@@ -82,16 +82,60 @@ class Fp4Tile {
     }
   }
 
-  // Algorithm G in full. Doubles hold every intermediate exactly.
+  // The same as CutSteps for steps of 96. Three packed steps make two of those, which share the
+  // middle one.
+  HWY_NOINLINE void CutLongSteps(float* HWY_RESTRICT sums) const {
+    Floats c[kVectors];
+    for (int v = 0; v < kVectors; ++v) c[v] = Load(kFloat, sums + Offset(v));
+    for (int s = 0; s < steps_; s += 3) {
+      Doubles totals[2][kVectors][2];
+      for (int i = 0; i < 2; ++i) {
+        const auto start = [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
+          totals[i][v][0] = lower;
+          totals[i][v][1] = upper;
+        };
+        if (s + 2 * i < steps_) {
+          StepInDoubles(s + 2 * i, start);
+        } else {
+          for (int v = 0; v < kVectors; ++v) start(v, Zero(kDouble), Zero(kDouble));
+        }
+      }
+      for (int d = 0; d < Duos && s + 1 < steps_; ++d) {
+        Ints duos[kVectors];
+        DuoSums<kDuos / Duos>(s + 1, d, duos);
+        for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 4
+          for (int j = 0; j < 4; ++j) {
+            Doubles& total = totals[j / 2][v][j % 2];
+            total = total + Term(duos[v], s + 1, d + j / 2 * kDuos, v, j % 2);
+          }
+        }
+      }
+      for (int v = 0; v < kVectors; ++v) {
+        for (const auto& total : totals)
+          c[v] = Narrow(Widen(c[v], 0) + total[v][0], Widen(c[v], 1) + total[v][1]);
+      }
+    }
+    for (int v = 0; v < kVectors; ++v) Store(c[v], kFloat, sums + Offset(v));
+  }
+
+  // Algorithm G in full, in steps of `Groups` groups. Doubles hold every intermediate exactly.
+  template <int Groups>
   HWY_NOINLINE void AlignSteps(const Datapath& unit, float* HWY_RESTRICT sums) const {
     Doubles totals[kVectors][2];
     for (int i = 0; i < 2 * kVectors; ++i)
       totals[i / 2][i % 2] = Widen(Load(kFloat, sums + Offset(i / 2)), i % 2);
-    for (int s = 0; s < steps_; ++s) {
-      Ints duos[kDuos][kVectors];
-      for (int d = 0; d < kDuos; ++d) DuoSums<1>(s, d, duos[d]);
+    // A long step reaches into two packed steps, whose sums lie here by their parity.
+    Ints duos[2][kDuos][kVectors];
+    int summed = 0;
+    for (int first = 0; first < steps_ * kGroups; first += Groups) {
+      const int end =
+          Groups == kGroups ? first + Groups : std::min(first + Groups, steps_ * kGroups);
+      for (; summed * kGroups < end; ++summed) {
+        for (int d = 0; d < kDuos; ++d) DuoSums<1>(summed, d, duos[summed % 2][d]);
+      }
       for (int v = 0; v < kVectors; ++v) {
-        const Ints lead = Lead(unit, s, v);
+        const Ints lead = Lead(unit, first, end, v);
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
           const Doubles c = totals[v][half];
@@ -100,8 +144,11 @@ class Fp4Tile {
           const Doubles to_grid = Inverse(Max(PowersOfTwo(lead, half), c_lead), unit.grid_bits);
           Doubles sum = Trunc(c * to_grid);
 #pragma GCC unroll 4
-          for (int g = 0; g < kGroups; ++g)
-            sum = sum + Trunc(Term(duos[g % kDuos][v], s, g, v, half) * to_grid);
+          for (int i = 0; i < end - first; ++i) {
+            const int s = Groups == kGroups ? first / kGroups : (first + i) / kGroups;
+            const int g = Groups == kGroups ? i : (first + i) % kGroups;
+            sum = sum + Trunc(Term(duos[s % 2][g % kDuos][v], s, g, v, half) * to_grid);
+          }
           const Doubles result = CutToF32(sum * Inverse(to_grid, 0));
           totals[v][half] = IfThenElse(Abs(c) < Set(kDouble, 0x1p128), result, c);
         }
@@ -236,20 +283,26 @@ class Fp4Tile {
     }
   }
 
-  // The largest nominal exponent of a group that has a non-zero product.
-  HWY_INLINE Ints Lead(const Datapath& unit, int s, int v) const {
-    const Fp4Details& a = a_.details[s];
-    const Fp4Details& b = b_[v % 2].details[s];
+  // The largest nominal exponent among the chunk's groups [first, end) that have a non-zero
+  // product. Both are even.
+  HWY_INLINE Ints Lead(const Datapath& unit, int first, int end, int v) const {
     const int lane = first_lane_ + v / 2;
-    Shorts lead = Set(kI16, static_cast<int16_t>(unit.min_exponent));
+    Ints largest = Set(kI32, unit.min_exponent);
+    for (int s = first / kGroups; s * kGroups < end; ++s) {
+      const Fp4Details& a = a_.details[s];
+      const Fp4Details& b = b_[v % 2].details[s];
+      Shorts lead = Set(kI16, static_cast<int16_t>(unit.min_exponent));
 #pragma GCC unroll 2
-    for (int d = 0; d < kDuos; ++d) {
-      const Ints products = And(Set(kI32, a.nonzero[d][lane]), Load(kI32, b.nonzero[d]));
-      const Shorts nominal = BitCast(kI16, Set(kI32, a.exponents[d][lane])) +
-                             BitCast(kI16, Load(kI32, b.exponents[d]));
-      lead = IfThenElse(BitCast(kI16, products) == Zero(kI16), lead, Max(lead, nominal));
+      for (int d = 0; d < kDuos; ++d) {
+        const Ints products = And(Set(kI32, a.nonzero[d][lane]), Load(kI32, b.nonzero[d]));
+        const Shorts nominal = BitCast(kI16, Set(kI32, a.exponents[d][lane])) +
+                               BitCast(kI16, Load(kI32, b.exponents[d]));
+        lead = IfThenElse(BitCast(kI16, products) == Zero(kI16), lead, Max(lead, nominal));
+      }
+      if (s * kGroups >= first) largest = Max(largest, LowHalves(BitCast(kI32, lead)));
+      if (s * kGroups + kDuos < end) largest = Max(largest, HighHalves(BitCast(kI32, lead)));
     }
-    return Max(LowHalves(BitCast(kI32, lead)), HighHalves(BitCast(kI32, lead)));
+    return largest;
   }
 
   const Fp4Panel& a_;

@@ -41,7 +41,7 @@ class Fp4Vector {
     stager_.Select(chunks_.front());
     const Operand& operand = *block.a.operand;
     for (const Range& slice : block.slices) {
-      std::vector<uint8_t> codes(RoundUp(slice.count, kMaxStep) / 2);
+      std::vector<uint8_t> codes(RoundUp(slice.count, kUsualStep) / 2);
       std::vector<uint8_t> scales(2 * codes.size() / operand.format.block);
       const Range blocks = {slice.first / operand.format.block, slice.count / operand.format.block};
       GatherRow(operand.codes, block.a.batch, block.a.rows.first,

@@ -42,7 +42,7 @@ bool Fp4Product(const Datapath& datapath, const RawOperand& a, const RawOperand&
   const Fp4Path path = ChooseFp4Path(ranges[0], ranges[1], CurrentCard().capability);
   if (path == Fp4Path::kAligned) AlignedProduct(wide_a, wide_b, out, stream);
   if (path == Fp4Path::kStepwise) {
-    const int64_t pitch = int64_t{2} * kMaxStep * wide_a.steps;
+    const int64_t pitch = int64_t{2} * kUsualStep * wide_a.steps;
     WgmmaStepwise({wide_a.values, pitch, pitch * out.m}, {wide_b.values, pitch, pitch * out.n}, k,
                   out, stream);
   }
@@ -73,7 +73,8 @@ void EmulateWindow(const Problem& problem, const Plan& plan, const Window& windo
   }
   const auto k = static_cast<int>(problem.k);
   const Output out = OutputOf(problem, plan.epilogue, window, to);
-  const bool plain_fp4 = plan.datapath.algorithm == Algorithm::kG && !problem.acc &&
+  const bool plain_fp4 = plan.datapath.algorithm == Algorithm::kG &&
+                         plan.datapath.step == kUsualStep && !problem.acc &&
                          plan.path.SliceLength(k) == k && plan.path.partial == kF32 &&
                          plan.path.total == kF32 && CurrentCard().capability >= 80;
   const RawOperand a = RawOf(problem.a, window.batches, window.rows, k);
@@ -98,6 +99,7 @@ class CudaEngine : public Engine {
   explicit CudaEngine(int index) : index_(index) { UseDevice(index); }
 
   std::string device() const override { return "cuda"; }
+  const Unit* card() const override { return UnitOfCapability(CardAt(index_).capability); }
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
            std::span<uint32_t> codes) override {

@@ -10,7 +10,7 @@ namespace fpemu::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kGroups = kMaxStep / kGroupSize;
+constexpr int kGroups = kUsualStep / kGroupSize;
 
 // With the scales of non-zero blocks within 2^±40, every term and every accumulator is a multiple
 // of 2^-82 and below 2^120. So E_min, subnormals and overflow play no part.
@@ -190,8 +190,8 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
 WideOperand WidenFp4(const Rows& rows, const BlockFormat& format, int batches, int count, int k,
                      Fp4Range* range, Scratch& scratch) {
   const int64_t lines = int64_t{batches} * count;
-  const int steps = CeilDiv(k, kMaxStep);
-  const WideOperand wide = {scratch.Take<uint16_t>(lines * steps * kMaxStep),
+  const int steps = CeilDiv(k, kUsualStep);
+  const WideOperand wide = {scratch.Take<uint16_t>(lines * steps * kUsualStep),
                             scratch.Take<uint32_t>(lines * steps * kGroups), steps};
   const auto kernel = format == kNvfp4   ? WidenKernel<Nvfp4Reader>
                       : format == kMxfp4 ? WidenKernel<Mxfp4Reader>

@@ -117,12 +117,15 @@ std::string NameOf(const Schedule& schedule) {
 }
 
 std::string_view MmaUnit(int capability) {
-  if (capability == 75) return "turing";
-  if (capability == 89) return "ada";
-  if (capability / 10 == 8) return "ampere";
-  if (capability / 10 == 9) return "hopper_mma";
-  if (capability / 10 == 10) return "blackwell_mma";
-  return capability / 10 == 12 ? "sm120" : "";
+  // The cards whose main unit is another instruction.
+  constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
+      {"hopper", "hopper_mma"}, {"blackwell", "blackwell_mma"}, {"b300", "blackwell_mma"}};
+  const Unit* unit = UnitOfCapability(capability);
+  if (unit == nullptr) return "";
+  for (const auto& [main, mma] : kOthers) {
+    if (unit->name == main) return mma;
+  }
+  return unit->name;
 }
 
 }  // namespace fpemu::cuda

@@ -2,6 +2,7 @@
 
 #include "fpemu/formats/error.h"
 #include "operands.h"
+#include "schedule.h"
 #include "support.h"
 
 namespace fpemu::cuda {
@@ -50,6 +51,19 @@ TEST_CASE("the engine has the CPU's bits for every unit and format") {
   }
 }
 
+TEST_CASE("no unit is claimed for a card that nothing backs") {
+  CHECK(MmaUnit(86) == "ampere");
+  CHECK(MmaUnit(90) == "hopper_mma");
+  CHECK(MmaUnit(100) == "blackwell_mma");
+  CHECK(MmaUnit(120) == "sm120");
+  for (const int capability : {87, 88, 101, 107, 110, 122, 130}) CHECK(MmaUnit(capability).empty());
+}
+
+TEST_CASE("the engine names its card's unit") {
+  if (!HasGpu(75)) return;
+  CHECK(MakeEngine("cuda")->card() == UnitOfCapability(CurrentCard().capability));
+}
+
 TEST_CASE("the engine follows every path and epilogue") {
   if (!HasGpu(75)) return;
   const std::vector<Metadata> variants = {
@@ -63,7 +77,7 @@ TEST_CASE("the engine follows every path and epilogue") {
       {{"batch_axis", "last"}},
       {{"sfa_layout", "aiter_scale"}, {"sfb_layout", "blocked_128x4"}, {"b_layout", "transposed"}}};
   for (const Metadata& variant : variants) {
-    for (const char* unit : {"exact", "ampere", "blackwell"}) {
+    for (const char* unit : {"exact", "ampere", "blackwell", "b300", "rdna4"}) {
       for (const bool dual : {false, true}) {
         Case input = MakeCase({2, 21, 35, 320}, "outliers", variant, dual);
         input.settings.Set("unit", unit);

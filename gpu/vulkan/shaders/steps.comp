@@ -5,7 +5,7 @@
 #include "factors.glsl"
 
 // As in enum Algorithm.
-const uint kFp32 = 1, kT = 2, kG = 3, kH = 4, kR = 5, kR8 = 6;
+const uint kFp32 = 1, kT = 2, kG = 3, kH = 4, kR = 5, kR8 = 6, kW = 7, kW32 = 8;
 layout(constant_id = 0) const uint kAlgorithm = kT;
 
 int64_t ShiftFloor(int64_t value, int shift) {
@@ -121,6 +121,44 @@ uint RoundedStep(uint first, uint c_code) {
   return Encode(kFormatF32, FromInteger(ShiftFloor(sum, -excess), exponent + excess));
 }
 
+uint FlooredStep(uint first, uint size, uint c_code) {
+  const int kExtraBitsOfC = 2;
+  const Real c = Decode(kFormatF32, c_code);
+  uint seen = InfinitiesOf(c);
+  int grid = c.exponent + 23 - p.grid_bits - kExtraBitsOfC;
+  int grids[2];
+  int sums[2];
+  [[unroll]] for (uint part = 0; part < 2; ++part) {
+    const uint begin = first + part * size / 2;
+    int lead = 2 * kMinusZero;
+    for (uint k = begin; k < begin + size / 2; ++k) {
+      lead = max(lead, A(k).y + B(k).y);
+      seen |= InfinitiesOf(A(k), B(k));
+    }
+    sums[part] = 0;
+    for (uint k = begin; k < begin + size / 2; ++k) {
+      const int below = clamp(lead - A(k).y - B(k).y, 0, 31);
+      sums[part] += A(k).x * B(k).x << (p.grid_bits - p.fraction_bits) >> below;
+    }
+    grids[part] = lead - p.grid_bits;
+    grid = max(grid, grids[part]);
+  }
+  if (seen != 0) return CodeOfInfinities(seen);
+
+  int64_t sum = ShiftFloor(sums[0], grids[0] - grid) + ShiftFloor(sums[1], grids[1] - grid);
+  if (ShiftRounded(c.magnitude, grid - c.exponent, true) != 0 || grid <= -126) {
+    sum += ShiftFloor(Signed(c), c.exponent - grid);
+  }
+  const uint code = Encode(kFormatF32, FromInteger(sum, grid));
+  return code == SignBit(kFormatF32) ? 0 : code;
+}
+
+// The products 0 to 3, 8 to 11, 4 to 7 and 12 to 15.
+uint Wave32Step(uint first, uint c) {
+  [[dont_unroll]] for (uint i = 0; i < 4; ++i) c = FlooredStep(first + i % 2 * 8 + i / 2 * 4, 4, c);
+  return c;
+}
+
 // A factor as an f32, which a scale can push out of range.
 Real AsF32(ivec2 x, int fraction_bits) {
   if (x.y == kNotFinite) return Real(0, 0, x.x < 0, x.x == 0 ? kNan : kInfinite);
@@ -143,6 +181,8 @@ void main() {
     if (kAlgorithm == kT || kAlgorithm == kG) c = AlignedStep(k, p.step, c);
     if (kAlgorithm == kH) c = HalvedStep(k, c);
     if (kAlgorithm == kR || kAlgorithm == kR8) c = RoundedStep(k, c);
+    if (kAlgorithm == kW) c = FlooredStep(k, p.step, c);
+    if (kAlgorithm == kW32) c = Wave32Step(k, c);
   }
   if ((p.flags & kLastRun) != 0) {
     StoreWord(p.sums, at, c);

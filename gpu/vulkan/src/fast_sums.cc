@@ -53,11 +53,12 @@ std::optional<Shader> FastShaderFor(const Product& product, const Adapter& adapt
   const int64_t slice = product.plan.path.SliceLength(k);
   const bool exact = unit.algorithm == Algorithm::kExact;
   if (exact && unit.accumulator == kF32 && product.problem.n <= kMostVectors && k <= kLongestFp4 &&
-      k % kMaxStep == 0 && slice % kMaxStep == 0 && both(SuitsFp4Gemv)) {
+      k % kUsualStep == 0 && slice % kUsualStep == 0 && both(SuitsFp4Gemv)) {
     return Shader::kFp4Gemv;
   }
-  if ((exact || unit.algorithm == Algorithm::kG) && slice % kGroupSize == 0 &&
-      CeilDiv(k, slice) * CeilDiv(slice, kMaxStep) * kMaxStep <= kLongestFp4 &&
+  if ((exact || (unit.algorithm == Algorithm::kG && unit.step == kUsualStep)) &&
+      slice % kGroupSize == 0 &&
+      CeilDiv(k, slice) * CeilDiv(slice, kUsualStep) * kUsualStep <= kLongestFp4 &&
       both(SuitsFp4Gemm)) {
     return Shader::kFp4Gemm;
   }
@@ -77,9 +78,9 @@ void AddFastSums(Arena& arena, Shader shader, const Product& product, uint64_t u
   uint64_t a_columns = 0;
   uint64_t b_columns = 0;
   if (shader != Shader::kF16Gemm) {
-    const int stride = gemv ? kMaxStep : kGroupSize;
+    const int stride = gemv ? kUsualStep : kGroupSize;
     const std::vector<int64_t> elements = product.Elements(stride);
-    steps = elements.size() * stride / kMaxStep;
+    steps = elements.size() * stride / kUsualStep;
     a_columns = product.a.UploadColumns(arena, elements);
     b_columns = product.b.UploadColumns(arena, elements);
   }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "sums.h"
 
@@ -63,11 +64,13 @@ void GeneralSums::Prepare(Arena& arena, const Product& product) {
   const int64_t state_bytes = unit.algorithm == Algorithm::kExact ? 8 * (kExactLimbs + 1) : 4;
   const int64_t most_factors =
       std::min<int64_t>(limits.linear_items(), limits.buffer_bytes / sizeof(Factor));
+  // A run must not end within a step.
+  const int64_t shortest = std::lcm(kUsualStep, unit.step);
   pieces_ = Split(product.window, [&](const Window& piece) {
     return piece.size() * kLongestRun * kGeneralWork <= limits.work &&
            piece.size() * state_bytes <= limits.buffer_bytes &&
            Invocations(piece) <= limits.linear_items() &&
-           MostLines(piece) * kMaxStep <= most_factors;
+           MostLines(piece) * shortest <= most_factors;
   });
   int64_t lines = 0;
   int64_t outputs = 0;
@@ -75,8 +78,8 @@ void GeneralSums::Prepare(Arena& arena, const Product& product) {
     lines = std::max(lines, MostLines(piece));
     outputs = std::max(outputs, piece.size());
   }
-  run_ = kMaxStep * std::min({kLongestRun / kMaxStep, most_factors / lines / kMaxStep,
-                              CeilDiv(product.problem.k, kMaxStep)});
+  run_ = shortest * std::min({kLongestRun / shortest, most_factors / lines / shortest,
+                              CeilDiv(product.problem.k, shortest)});
   state_ = arena.Take(outputs * state_bytes);
   for (uint64_t& factors : factors_)
     factors = arena.Take(lines * run_ * static_cast<int64_t>(sizeof(Factor)));

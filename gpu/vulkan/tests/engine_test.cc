@@ -48,6 +48,13 @@ TEST_CASE("every unit and format has the CPU's bits, on random paths and epilogu
   CHECK(seen.size() > 100);
 }
 
+TEST_CASE("steps of 96 stay whole from one dispatch to the next") {
+  const auto engine = OpenEngine();
+  if (!engine) return;
+  for (const char* profile : {"outliers", "adversarial"})
+    CheckEngine(*engine, MakeCase({1, 9, 33, 4256}, profile, {{"unit", "b300"}}));
+}
+
 TEST_CASE(
     "the fast FP4 shaders vouch for ordinary data, and are right on both sides of their "
     "conditions") {

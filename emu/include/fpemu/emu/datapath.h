@@ -15,7 +15,7 @@
 namespace fpemu {
 
 // docs/units.md defines the lettered ones.
-enum class Algorithm : uint8_t { kExact, kFp32, kT, kG, kH, kR, kR8 };
+enum class Algorithm : uint8_t { kExact, kFp32, kT, kG, kH, kR, kR8, kW, kW32 };
 
 // How an element and its scale become the factor that the unit multiplies.
 struct Reading {
@@ -59,14 +59,17 @@ constexpr Unpacked ReadFactor(const Reading& reading, uint32_t code, uint32_t sc
 
 // Products that algorithm G adds exactly before it aligns them.
 inline constexpr int kGroupSize = 16;
-inline constexpr int kMaxStep = 64;
+// The steps of the FP4 instructions: the one that every Blackwell card has, and the B300's longer
+// one. The units that model no hardware also go through K in usual steps.
+inline constexpr int kUsualStep = 64;
+inline constexpr int kLongStep = 96;
 
 struct Datapath {
   Algorithm algorithm = Algorithm::kExact;
-  int step = kMaxStep;   // L: products in one step
-  int grid_bits = 0;     // F: fraction bits that a term keeps below the leading exponent
-  int min_exponent = 0;  // E_min: the lowest leading exponent
-  int result_bits = 23;  // P: fraction bits of a step's result
+  int step = kUsualStep;  // L: products in one step
+  int grid_bits = 0;      // F: fraction bits that a term keeps below the leading exponent
+  int min_exponent = 0;   // E_min: the lowest leading exponent
+  int result_bits = 23;   // P: fraction bits of a step's result
   FloatFormat accumulator = kF32;
   Reading a;
   Reading b;

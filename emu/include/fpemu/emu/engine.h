@@ -54,6 +54,8 @@ class Engine {
 
   // As reports name it: "cpu", "cuda" or "vulkan".
   virtual std::string device() const = 0;
+  // The unit of the GPU that the engine runs on; null if there is none, or none is known.
+  virtual const Unit* card() const { return nullptr; }
   // Writes the window's outputs, as codes of problem.out_format. Fails if the engine does not
   // cover the arithmetic.
   virtual void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,

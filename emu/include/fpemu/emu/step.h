@@ -182,6 +182,67 @@ constexpr uint32_t RoundedStep(const Datapath& unit, const A& a, const B& b, int
   return Round(unit.accumulator, sum < 0, sum < 0 ? -sum : sum, exponent);
 }
 
+// Algorithm W, on `size` products, of which those past `count` are zero. Each half of them is
+// floored onto a grid of its own and added. The two sums and C are floored onto a common grid,
+// added, and rounded to nearest even.
+template <typename A, typename B>
+constexpr uint32_t FlooredStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+                               int count, int size, uint32_t c_code) {
+  constexpr int kExtraBitsOfC = 2;
+  const FloatFormat& format = unit.accumulator;
+  const Unpacked c = Unpack(format, c_code);
+  NonFinite specials;
+  specials.Add(c);
+  int grid = c.exponent - unit.grid_bits - kExtraBitsOfC;
+  int grids[2] = {};
+  int64_t sums[2] = {};
+  for (int half = 0; half < 2; ++half) {
+    const int64_t begin = first + half * size / 2;
+    const int64_t end = begin + size / 2 < first + count ? begin + size / 2 : first + count;
+    int lead = kNoExponent;
+    for (int64_t k = begin; k < end; ++k) {
+      specials.AddProduct(a[k], b[k]);
+      const int nominal = a[k].exponent + b[k].exponent;
+      if (a[k].significand * b[k].significand != 0 && nominal > lead) lead = nominal;
+    }
+    grids[half] = lead - unit.grid_bits;
+    if (grids[half] > grid) grid = grids[half];
+    for (int64_t k = begin; k < end; ++k) {
+      sums[half] += ShiftFloor(a[k].significand * b[k].significand,
+                               a[k].exponent + b[k].exponent - unit.fraction_bits() - grids[half]);
+    }
+  }
+  if (specials.any()) return specials.Code(format);
+
+  // A negative C that lies wholly below the grid counts as 0, not as -1, unless the grid itself
+  // lies at or below the smallest normal number.
+  const int c_shift = c.exponent - format.mantissa_bits - grid;
+  const bool c_vanishes = ShiftCut(c.significand, c_shift) == 0 && grid > MinExponent(format);
+  const int64_t sum = ShiftFloor(sums[0], grids[0] - grid) + ShiftFloor(sums[1], grids[1] - grid) +
+                      (c_vanishes ? 0 : ShiftFloor(c.significand, c_shift));
+  const uint32_t code = Round(format, sum < 0, sum < 0 ? -sum : sum, grid);
+  return code == SignBit(format) ? 0 : code;
+}
+
+// In a wave of 32, two lanes share a row, and kernels give each eight consecutive elements. The
+// instruction takes four from each lane in turn: 0 1 2 3, 8 9 10 11, 4 5 6 7, 12 13 14 15. This is
+// the element that comes at `position`.
+inline constexpr int kWave32Quad = 4;
+constexpr int64_t Wave32Source(int64_t position) {
+  return (position & ~int64_t{12}) | (position & 4) << 1 | (position & 8) >> 1;
+}
+
+// Algorithm W32: four steps of W, in that order.
+template <typename A, typename B>
+constexpr uint32_t Wave32Step(const Datapath& unit, const A& a, const B& b, int64_t first,
+                              int count, uint32_t c) {
+  for (int position = 0; position < unit.step; position += kWave32Quad) {
+    const auto k = static_cast<int>(Wave32Source(position));
+    if (k < count) c = FlooredStep(unit, a, b, first + k, count - k, kWave32Quad, c);
+  }
+  return c;
+}
+
 // The unit `fp32`: one fused multiply-add for each product.
 template <typename A, typename B>
 FPEMU_HOST_DEVICE uint32_t FusedSteps(const Datapath& unit, const A& a, const B& b, int64_t first,
@@ -209,6 +270,10 @@ FPEMU_HOST_DEVICE uint32_t Step(const Datapath& unit, const A& a, const B& b, in
       return RoundedStep<1>(unit, a, b, first, count, c);
     case Algorithm::kR8:
       return RoundedStep<2>(unit, a, b, first, count, c);
+    case Algorithm::kW:
+      return FlooredStep(unit, a, b, first, count, unit.step, c);
+    case Algorithm::kW32:
+      return Wave32Step(unit, a, b, first, count, c);
     default:
       return FusedSteps(unit, a, b, first, count, c);
   }

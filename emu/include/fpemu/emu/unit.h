@@ -37,7 +37,7 @@ std::string_view Name(Inputs inputs);
 struct Instruction {
   Inputs inputs = Inputs::kAny;
   Algorithm algorithm = Algorithm::kExact;
-  int step = kMaxStep;
+  int step = kUsualStep;
   int grid_bits = 0;
   int min_exponent = 0;
   int result_bits = 23;
@@ -51,12 +51,20 @@ struct Unit {
   std::string_view summary;
   std::vector<std::string_view> aliases;
   std::vector<Instruction> instructions;  // the first that takes the operands runs them
+  // Another unit that the same cards have for the same operands. Which of the two runs is the
+  // kernel's choice, so a case that names this unit admits that one too.
+  std::string_view sibling = {};
+
+  bool Admits(const Unit& other) const { return &other == this || other.name == sibling; }
 };
 
 // In the order in which ties are settled; `exact` is first.
 std::span<const Unit> Units();
 // By name or alias.
 const Unit& FindUnit(std::string_view name);
+// The unit of an NVIDIA card, from its compute capability (90 for 9.0). Null where nothing is known
+// of the card's arithmetic: a later member of a family need not add as the earlier ones do.
+const Unit* UnitOfCapability(int capability);
 
 struct UnitChoice {
   Datapath datapath;
