@@ -26,6 +26,15 @@ Problem SumsOnly(const Problem& problem, size_t branch) {
   return sums;
 }
 
+bool HasAlpha(const Problem& problem) {
+  return problem.alpha || problem.branches.front().alpha || problem.branches.back().alpha;
+}
+
+float EpilogueInputs::*AlphaOf(const Problem& problem, size_t branch) {
+  if (!problem.dual()) return &EpilogueInputs::alpha;
+  return branch == 0 ? &EpilogueInputs::alpha1 : &EpilogueInputs::alpha2;
+}
+
 EpilogueInputs EpilogueInputsAt(const Problem& problem, int64_t batch, int64_t row,
                                 int64_t column) {
   EpilogueInputs inputs;

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/row_reader.h"
 
@@ -40,14 +41,14 @@ class ReferenceEngine : public Engine {
 }  // namespace
 
 float ReferenceSum(const Datapath& datapath, const Path& path, std::span<const Unpacked> a,
-                   std::span<const Unpacked> b, float acc) {
-  return Dot(datapath, path, a.data(), b.data(), std::ssize(a), acc);
+                   std::span<const Unpacked> b, float acc, float factor) {
+  return Dot(datapath, path, a.data(), b.data(), std::ssize(a), acc, factor);
 }
 
 float AccAt(const Problem& problem, const Position& at) {
   return problem.acc ? std::bit_cast<float>(problem.acc->At(at.batch, at.row, at.column)) : 0;
 }
 
-std::unique_ptr<Engine> MakeReferenceEngine() { return std::make_unique<ReferenceEngine>(); }
+std::unique_ptr<Engine> MakeReferenceEngine() { return WithHostSteps(std::make_unique<ReferenceEngine>()); }
 
 }  // namespace fpemu

@@ -10,6 +10,7 @@
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
+#include "ignored.h"
 #include "infer_formats.h"
 
 namespace fpemu {
@@ -133,7 +134,11 @@ FloatFormat OutputFormat(const Case& input) {
   if (const std::optional<FloatFormat> declared = input.settings.GetFormat("out_dtype"))
     return *declared;
   const auto out = input.tensors.find("out");
-  if (out == input.tensors.end()) return ArithmeticOf(input).accumulator;
+  if (out == input.tensors.end()) {
+    const auto acc = input.tensors.find("acc");
+    const bool half = acc != input.tensors.end() && acc->second.dtype == DType::kF16;
+    return input.settings.GetFormat("acc_dtype").value_or(half ? kF16 : kF32);
+  }
   for (const FloatFormat& format : {kF32, kF16, kBf16}) {
     if (out->second.dtype == DTypeOf(format)) return format;
   }
@@ -242,6 +247,7 @@ Problem Resolve(const Case& given) {
         "on.");
   const FloatEnvironment environment;
   RequireOperands(given);
+  RefuseWhatWouldBeIgnored(given);
   Case input = given;
   NarrowDeclaredOperands(input);
   if (const std::optional<std::string> recipe = input.settings.Get("a_recipe"))

@@ -1,7 +1,11 @@
 #include "fpemu/emu/settings.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <sstream>
 
 #include "fpemu/emu/like.h"
 #include "fpemu/emu/unit.h"
@@ -58,7 +62,24 @@ std::string PositiveFloat(std::string_view value) {
   return fmt::format("{}", *number);
 }
 
-std::vector<Setting> MakeSettings() {
+std::vector<std::string> SplitAtCommas(std::string_view list) {
+  std::vector<std::string> items;
+  std::istringstream stream{std::string(list)};
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  return items;
+}
+
+// Settings that round a value to the output's format, in alphabetical order.
+std::string StepList(std::string_view value) {
+  const Check step = OneOf({"activation_dtype", "alpha_dtype", "none", "operand_dtype",
+                            "partial_dtype", "product_dtype", "sigmoid_dtype", "sum_dtype",
+                            "total_dtype"});
+  std::set<std::string> steps;
+  for (const std::string& item : SplitAtCommas(value)) steps.insert(step(item));
+  return steps.empty() ? "none" : fmt::to_string(fmt::join(steps, ","));
+}
+
+std::vector<Setting> OperationSettings() {
   const Check format = OneOf(NamesOf(kBlockFormats));
   const Check dtype = OneOf({"f32", "f16", "bf16"});
   return {
@@ -86,13 +107,21 @@ std::vector<Setting> MakeSettings() {
        OneOf({"first", "last"})},
       {"n", "COUNT", "How many rows of B count, where B is padded (default: all)", Count(false)},
       {"out_dtype", "f32|f16|bf16",
-       "Format of the output (default: that of out, else the accumulator's)", dtype},
+       "Format of the output (default: that of out, else f32)", dtype},
+  };
+}
+
+std::vector<Setting> ArithmeticSettings() {
+  const Check dtype = OneOf({"f32", "f16", "bf16"});
+  // tf32 is the precision of f16 where a kernel keeps values in range by a power of two.
+  const Check precision = OneOf({"f32", "tf32", "f16", "bf16"});
+  return {
       {"unit", "UNIT", "The matrix unit or card (default: verify searches, emulate uses exact)",
        [](std::string_view value) { return std::string(FindUnit(value).name); }},
       {"widen_to", "bf16|f16",
        "What operands become on a unit that cannot take them (default: bf16)",
        OneOf({"bf16", "f16"})},
-      {"acc_dtype", "f32|f16", "Format of the accumulator (default: that of acc, else f32)",
+      {"acc_dtype", "f32|f16", "Format of the accumulator (default: f32)",
        OneOf({"f32", "f16"})},
       {"k_slice", "COUNT|none", "Cut K into slices of this length, and add their sums in order",
        Count(true)},
@@ -110,11 +139,42 @@ std::vector<Setting> MakeSettings() {
        "Format in which the slices' sums are added up (default: f32)", dtype},
       {"epilogue", "fma|separate", "Whether alpha * sum + bias rounds once (default) or twice",
        OneOf({"fma", "separate"})},
-      {"alpha_dtype", "f32|f16|bf16", "Format to which the kernel rounds alpha (default: f32)",
-       dtype},
+      {"acc_in", "sum|epilogue", "Whether acc starts the sum (default), or is added with the bias",
+       OneOf({"sum", "epilogue"})},
+      {"operand_dtype", "tf32|f16|bf16",
+       "Format to which the kernel rounds A and B, with their scales (default: none)",
+       OneOf({"tf32", "f16", "bf16"})},
+      {"operand_rounding", "nearest|away|zero",
+       "How they are rounded (default: verify searches, emulate uses nearest)",
+       OneOf({"nearest", "away", "zero"})},
+      {"alpha_in", "epilogue|slices|operands",
+       "What alpha multiplies: the finished sum (default), each slice's sum, or A and B",
+       OneOf({"epilogue", "slices", "operands"})},
+      {"a_multiplier", "NUMBER",
+       "A's share of an alpha in the operands (default: verify allows any, emulate uses 1)",
+       PositiveFloat},
+      {"alpha_dtype", "f32|tf32|f16|bf16", "Format to which the kernel rounds alpha (default: f32)",
+       precision},
+      {"sum_dtype", "f32|tf32|f16|bf16", "Format of the finished sum, before alpha (default: f32)",
+       precision},
+      {"product_dtype", "f32|f16|bf16",
+       "Format of alpha * sum, before the bias or the activation (default: f32)", dtype},
+      {"sigmoid_dtype", "f32|f16|bf16", "Format of the gate's sigmoid (default: f32)", dtype},
+      {"activation_dtype", "f32|f16|bf16",
+       "Format of the activated gate, and of its product with up (default: f32)", dtype},
       {"out_rounding", "nearest|zero", "How the output is cast (default: nearest)",
        OneOf({"nearest", "zero"})},
+      {"allowed_steps", "SETTING,...",
+       "Steps such as partial_dtype that pass where verify finds them in the output's format",
+       StepList},
   };
+}
+
+std::vector<Setting> MakeSettings() {
+  std::vector<Setting> table = OperationSettings();
+  for (const Setting& setting : ArithmeticSettings())
+    table.emplace_back(setting).kind = SettingKind::kArithmetic;
+  return table;
 }
 
 }  // namespace
@@ -151,6 +211,18 @@ Settings& Settings::Set(std::string_view name, std::string_view value) {
 Settings& Settings::Update(const Settings& other) {
   for (const auto& [name, value] : other.values_) values_[name] = value;
   return *this;
+}
+
+Settings Settings::WithoutArithmetic() const {
+  Settings rest = *this;
+  for (const Setting& setting : SettingTable()) {
+    if (setting.kind == SettingKind::kArithmetic) rest.Erase(std::string(setting.name));
+  }
+  return rest;
+}
+
+std::vector<std::string> Settings::GetList(const std::string& name) const {
+  return SplitAtCommas(Get(name).value_or(""));
 }
 
 std::optional<std::string> Settings::Get(const std::string& name) const {

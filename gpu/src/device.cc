@@ -2,6 +2,7 @@
 
 #include "backend.h"
 #include "fpemu/emu/groups.h"
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
@@ -96,7 +97,7 @@ std::vector<std::string> BuiltBackends() {
 
 std::unique_ptr<Engine> MakeEngine(std::string_view device) {
   const NamedDevice named = ParseDevice(device);
-  return named.backend ? named.backend->make_engine(named.index) : MakeCpuEngine();
+  return named.backend ? WithHostSteps(named.backend->make_engine(named.index)) : MakeCpuEngine();
 }
 
 KernelRun RunKernel(const Case& input, std::string_view device, const KernelOptions& options) {
@@ -123,12 +124,7 @@ Case WithRun(Case input, const KernelRun& run) {
 }
 
 Case WithOutputs(Case input, const Arithmetic& arithmetic, const TensorMap& outputs) {
-  for (const char* name :
-       {"widen_to", "acc_dtype", "k_ways", "k_width", "k_residue", "partial_dtype", "total_dtype",
-        "epilogue", "alpha_dtype", "out_rounding"}) {
-    input.settings.Erase(name);
-  }
-  input.settings.Update(SettingsOf(arithmetic));
+  input.settings = input.settings.WithoutArithmetic().Update(SettingsOf(arithmetic));
   std::erase_if(input.tensors, [](const auto& entry) {
     const std::optional<GroupedName> name = ParseGroupedName(entry.first);
     return name && name->role == "out";

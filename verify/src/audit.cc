@@ -22,12 +22,12 @@ Faults AuditedFaults(const Case& input, const Model& model) {
       faults.push_back(KRangeFault(model, granules - tail / kGranule, granules, 0));
   }
   faults.push_back(PowerOfTwoFault(2));
-  if (problem.out_format != kF32) faults.push_back(TruncationFault());
-  if (problem.alpha) faults.push_back(AlphaRoundingFault(problem, kBf16));
-  for (const FloatFormat& format : {kBf16, kF16}) {
-    if (problem.k >= 256)
-      faults.push_back(NarrowPartialsFault(
-          {.k_slice = (problem.k + 255) / 256 * 64, .partial = format, .total = format}));
+  const auto add_loss = [&](const Metadata& steps) { faults.push_back(LossFault(problem, Settings(steps))); };
+  if (problem.out_format != kF32) add_loss({{"out_rounding", "zero"}});
+  if (problem.alpha) add_loss({{"alpha_dtype", "bf16"}});
+  const std::string quarter = std::to_string((problem.k + 255) / 256 * 64);
+  for (const char* format : {"bf16", "f16"}) {
+    if (problem.k >= 256) add_loss({{"k_slice", quarter}, {"partial_dtype", format}, {"total_dtype", format}});
   }
   faults.push_back({{{.id = "unwritten",
                       .operand = "out",
@@ -147,11 +147,11 @@ class Auditor {
 
 // Only what describes the tensors counts here: a right kernel is taken to give the exact sum.
 Case WithoutArithmetic(const Case& input) {
-  Case plain = input;
+  Case plain = {input.tensors, input.settings.WithoutArithmetic()};
   plain.settings.Set("out_dtype", Resolve(input).out_format.name);
-  for (const char* name : {"unit", "k_slice", "k_ways", "k_width", "k_residue", "partial_dtype",
-                           "total_dtype", "alpha_dtype", "out_rounding"})
-    plain.settings.Erase(name);
+  // Raw codes of `acc` have the accumulator's format.
+  if (const auto format = input.settings.GetFormat("acc_dtype"); format && input.tensors.contains("acc") && Info(input.tensors.at("acc").dtype).is_integer)
+    plain.tensors.at("acc").dtype = DTypeOf(*format);
   return plain;
 }
 

@@ -14,9 +14,7 @@ std::string CommandFor(const GenerateOptions& options) {
                                     options.n, options.k, options.profile);
   if (options.batch > 1) command += fmt::format(" --batch {}", options.batch);
   if (options.dual) command += " --dual";
-  for (const auto& [name, value] : options.settings.values())
-    command += fmt::format(" {} {}", FlagOf(name), value);
-  return command + " -o better.safetensors";
+  return fmt::format("{} {} -o better.safetensors", command, FlagsOf(options.settings));
 }
 
 }  // namespace

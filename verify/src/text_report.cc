@@ -43,6 +43,7 @@ std::string Headline(const Report& report) {
     case Verdict::kWrong:
       break;
   }
+  if (!report.bound.objection.empty()) return report.bound.objection;
   return fmt::format("{} of {} outputs ({}) break the bound for a correct kernel",
                      Grouped(report.out_of_bound), outputs,
                      Percent(static_cast<double>(report.out_of_bound) / report.outputs));
@@ -87,16 +88,27 @@ std::string Describe(const Arithmetic& arithmetic) {
   const Path& path = arithmetic.path;
   std::string text(arithmetic.unit->name);
   if (arithmetic.widen_to) text += fmt::format(" on {} operands", arithmetic.widen_to->name);
+  const Preparation& preparation = arithmetic.preparation;
+  if (preparation.folds_alpha) text += ", alpha in the operands";
+  if (preparation.operand_format.value_or(kF32) != kF32) {
+    text += fmt::format(", operands {} to {}", preparation.operand_rounding == Rounding::kTowardZero ? "truncated" : "rounded",
+                        preparation.operand_format.value().name);
+    if (preparation.operand_rounding == Rounding::kNearestAway) text += " with ties away";
+  }
+  if (preparation.adds_acc_last) text += ", acc added last";
   if (arithmetic.accumulator != kF32)
     text += fmt::format(", {} accumulator", arithmetic.accumulator.name);
   if (path.k_slice != 0) text += fmt::format(", K in slices of {}", path.k_slice);
   if (path.k_ways != 0) text += fmt::format(" dealt to {} accumulators", path.k_ways);
   if (path.k_width != 0) text += fmt::format(", k_width {}", path.k_width);
   if (path.k_residue != 0) text += fmt::format(", residue of {} first", path.k_residue);
-  if (path.partial != kF32) text += fmt::format(", sums stored in {}", path.partial.name);
-  if (path.total != kF32) text += fmt::format(", added up in {}", path.total.name);
-  if (arithmetic.alpha_format != kF32)
-    text += fmt::format(", alpha in {}", arithmetic.alpha_format.name);
+  if (arithmetic.scales_slices) text += ", each times alpha";
+  const Intermediates& intermediates = arithmetic.intermediates;
+  for (const auto& [words, format] : {std::pair("sums stored", path.partial), {"added up", path.total},
+        {"sum", intermediates.sum}, {"alpha", arithmetic.alpha_format}, {"product", intermediates.product},
+        {"sigmoid", intermediates.sigmoid}, {"activation", intermediates.activation}}) {
+    if (format != kF32) text += fmt::format(", {} in {}", words, format.name);
+  }
   if (!arithmetic.fused_epilogue) text += ", bias added separately";
   if (arithmetic.out_rounding == Rounding::kTowardZero) text += ", output truncated";
   return text;

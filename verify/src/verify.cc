@@ -1,6 +1,7 @@
 #include "fpemu/verify/verify.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "diagnosis/diagnose.h"
 #include "drift/study.h"
@@ -9,11 +10,8 @@
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "judge/bad_input.h"
-#include "judge/bound.h"
-#include "judge/comparison.h"
-#include "judge/lost_bits.h"
+#include "judge/lossy.h"
 #include "judge/runs.h"
-#include "judge/search.h"
 #include "text.h"
 
 namespace fpemu {
@@ -43,108 +41,124 @@ Report Heading(const Case& input, const Problem& problem, const Engine& engine) 
   return report;
 }
 
-void WeighInputs(const Comparison& comparison, Report& report) {
-  const bool silent = comparison.telling() == 0 && comparison.inexact() == 0;
-  const std::optional<Cause> bad =
-      silent || comparison.matching_nans() > 0 ? FindBadInput(comparison.problem()) : std::nullopt;
-  if (silent) {
-    throw Inconclusive(fmt::format(
-        "this case cannot tell a right kernel from a wrong one: each of its {} outputs is zero, "
-        "NaN or infinite by its inputs alone. {}",
-        report.outputs,
-        bad ? bad->text
-            : "Check that the inputs were filled and that the output's dtype can hold the result, "
-              "or make inputs with `fpemu generate`."));
+[[noreturn]] void FailWithNoVerdict(const std::string& reason) {
+  throw Inconclusive("this case cannot tell a right kernel from a wrong one: " + reason);
+}
+
+// One output of one case, from its hearing to its report.
+class Verifier {
+ public:
+  Verifier(const Case& input, Engine& engine, const VerifyOptions& options)
+      : input_(input),
+        engine_(engine),
+        options_(options),
+        problem_(Resolve(input)),
+        sources_(input, problem_),
+        report_(Heading(input, problem_, engine)),
+        hearing_(Hearing::Of(input, engine, options.progress)) {}
+
+  Report Run() {
+    std::optional<FoundLoss> loss = FindLoss(*hearing_, engine_, options_.progress);
+    if (loss && loss->IsAllowedBy(input_.settings)) {
+      hearing_ = std::move(loss->hearing);
+      loss.reset();
+    }
+    const bool unproven = loss && loss->loss.proof == Loss::Proof::kPlausible;
+    if (hearing_->outcome() == Hearing::Outcome::kFailed && (unproven || (!loss && options_.diagnose)))
+      LookForFault(loss);
+    if (loss) {
+      ConcludeLossy(*loss);
+    } else {
+      Conclude();
+    }
+    ShowOutput();
+    ShowArithmetic(loss ? *loss->hearing : *hearing_);
+    return report_;
   }
-  if (comparison.matching_nans() == 0) return;
-  report.warnings.push_back(
-      fmt::format("{} outputs are NaN, as they must be, and check nothing. {}",
-                  comparison.matching_nans(), bad ? bad->text : "Their sums overflow."));
-  if (bad) report.causes.push_back(*bad);
-}
 
-// f16 cannot hold every e8m0 scale. A kernel that widens to it unannounced answers for what is
-// lost.
-bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& arithmetic) {
-  return arithmetic.widen_to == kF16 && !input.settings.Has("widen_to") &&
-         (problem.a.format.scale == kE8M0 || problem.branches.front().b.format.scale == kE8M0);
-}
-
-// For an output that no lossless arithmetic reproduces.
-Verdict JudgeByBound(const Case& input, Comparison& comparison, const Bound& bound, Engine& engine,
-                     const VerifyOptions& options, Report& report) {
-  const Arithmetic& nearest = report.arithmetic.arithmetic;
-  const bool emulated =
-      nearest != comparison.exact() && !MayLoseScales(input, comparison.problem(), nearest);
-  const BoundResult result = ApplyBound(comparison, bound, emulated ? kReproduced : 0);
-  report.out_of_bound = result.out_of_bound;
-  if (result.out_of_bound > 0) report.drift.worst = result.worst;
-  // A handful of outputs could have few bits by chance.
-  const bool widened = result.out_of_bound >= 8 && FindWidenedOutput(input, engine, report);
-  if (widened || FindHalfAccumulator(input, comparison, report)) return Verdict::kLossy;
-  const Diagnosis diagnosis = Diagnose(input, comparison, bound, result.out_of_bound,
-                                       options.diagnose, engine, options.progress);
-  report.causes.insert(report.causes.begin(), diagnosis.causes.begin(), diagnosis.causes.end());
-  report.findings = diagnosis.findings;
-  if (!diagnosis.loss) return result.out_of_bound > 0 ? Verdict::kWrong : Verdict::kRounding;
-  const Case declared = {input.tensors, Settings(input.settings).Update(*diagnosis.loss)};
-  const Arithmetic lossy = ArithmeticOf(declared);
-  Comparison with_loss(comparison.problem(), lossy, engine, options.progress);
-  Search(with_loss, declared.settings, lossy).CopyTo(report);
-  return Verdict::kLossy;
-}
-
-void WarnOfWideBound(const Case& input, const Bound& bound, Report& report) {
-  const double share = report.bound.hidden_fault / report.drift.rms_exact;
-  if (!bound.has_short_sums() || !(share > 0.02)) return;
-  report.warnings.push_back(fmt::format(
-      "This pass proves little: an error of {} of a typical output would pass too, since the FP8 "
-      "units of Ada and Hopper keep only 13 bits. {}",
-      Percent(share),
-      input.settings.Has("unit")
-          ? "A right kernel on one of them is usually bit-exact, so add --require bit-exact."
-          : "On any other card, declare its unit for a tight bound. On those, add --require "
-            "bit-exact."));
-}
-
-Report VerifyRun(const Case& input, Engine& engine, const VerifyOptions& options) {
-  const Problem problem = Resolve(input);
-  if (!problem.out) FailMissingTensor(input, "out");
-  const Sources sources(input, problem);
-  const Arithmetic declared = ArithmeticOf(input);
-  const Bound bound(problem, input.settings, declared);
-  Report report = Heading(input, problem, engine);
-
-  Comparison comparison(problem, declared, engine, options.progress);
-  report.telling = comparison.telling();
-  report.drift = comparison.drift();
-  WeighInputs(comparison, report);
-
-  const SearchResult found = Search(comparison, input.settings, declared);
-  found.CopyTo(report);
-  if (found.misses > 0 || (MayLoseScales(input, problem, found.best.arithmetic) &&
-                           ApplyBound(comparison, bound, 0).out_of_bound > 0)) {
-    report.verdict = JudgeByBound(input, comparison, bound, engine, options, report);
-  } else if (found.proven) {
-    report.verdict = Verdict::kBitExact;
-  } else {
-    report.verdict = Verdict::kRounding;
-    report.warnings.push_back(
-        fmt::format("{} reproduces every output, but too few tell it from a simpler arithmetic to "
-                    "rule out chance. Declare it, or check more outputs or f32 ones.",
-                    Describe(found.best.arithmetic)));
+ private:
+  // A fault that reproduces the output wins over a loss that is only plausible. Two losses together
+  // are found as a pair of faults.
+  void LookForFault(std::optional<FoundLoss>& loss) {
+    const Diagnosis diagnosis = Diagnose(input_, hearing_->comparison(),
+                                         hearing_->judgement().value().widest_rate, engine_, options_.progress);
+    if (diagnosis.loss) {
+      const Loss both = {*diagnosis.loss, Loss::Proof::kReproduced, HUGE_VAL};
+      if (std::optional<FoundLoss> found = TryLoss(*hearing_, both, engine_, options_.progress)) {
+        loss = std::move(found);
+        return;
+      }
+    }
+    if (std::ranges::any_of(diagnosis.causes, &Cause::confirmed)) loss.reset();
+    if (loss) return;
+    report_.causes = diagnosis.causes;
+    report_.findings = diagnosis.findings;
   }
-  if (report.verdict != Verdict::kBitExact)
-    report.bound = {bound.name(), HiddenFault(comparison, bound)};
-  if (report.verdict == Verdict::kRounding && found.misses > 0)
-    WarnOfWideBound(input, bound, report);
-  if (report.verdict == Verdict::kWrong && std::ranges::none_of(report.causes, &Cause::confirmed)) {
-    if (const auto warning = SuspectUnpackedData(problem)) report.warnings.push_back(*warning);
+
+  void ConcludeLossy(const FoundLoss& loss) {
+    const Drift& drift = hearing_->comparison().drift();
+    if (!loss.loss.BeyondChance() && std::abs(drift.bias) > kProvenGain / 2 * drift.rms_exact) {
+      FailWithNoVerdict(fmt::format(
+          "the outputs are off by {}, which {} would explain, but too few of them differ to tell that "
+          "from a fault. Use inputs that vary.",
+          Percent(std::abs(drift.bias) / drift.rms_exact), FlagsOf(loss.loss.steps)));
+    }
+    report_.verdict = Verdict::kLossy;
+    report_.causes = loss.Causes();
   }
-  report.map = comparison.Map();
-  StudyDrift(problem, sources, options.study_drift, report);
-  return report;
-}
+
+  void Conclude() {
+    using enum Hearing::Outcome;
+    const Hearing::Outcome outcome = hearing_->outcome();
+    if (outcome == kUndecided) FailWithNoVerdict(hearing_->reason());
+    report_.verdict = outcome == kBitExact ? Verdict::kBitExact : outcome == kRounding ? Verdict::kRounding : Verdict::kWrong;
+    if (outcome == kRounding && hearing_->found().misses == 0) {
+      report_.warnings.push_back(
+          fmt::format("{} reproduces every output, but too few tell it from a simpler arithmetic to "
+                      "rule out chance. Declare it, or check more outputs or f32 ones.",
+                      Describe(hearing_->found().best.arithmetic)));
+    }
+    if (outcome != kFailed || std::ranges::any_of(report_.causes, &Cause::confirmed)) return;
+    if (const auto warning = SuspectUnpackedData(problem_)) report_.warnings.push_back(*warning);
+  }
+
+  void ShowOutput() {
+    const Comparison& comparison = hearing_->comparison();
+    report_.telling = comparison.telling();
+    report_.drift = comparison.drift();
+    report_.map = comparison.Map();
+    if (const std::optional<Judgement>& judgement = hearing_->judgement(); judgement && report_.verdict != Verdict::kBitExact) {
+      report_.out_of_bound = judgement->broken.out_of_bound;
+      if (report_.out_of_bound > 0) report_.drift.worst = judgement->broken.worst;
+      report_.bound = {judgement->bound_name, HiddenFault(comparison, judgement->bound)};
+      if (report_.verdict == Verdict::kWrong) report_.bound.objection = judgement->reason;
+    }
+    if (comparison.matching_nans() == 0) return;
+    const std::optional<Cause> bad = FindBadInput(problem_);
+    report_.warnings.insert(report_.warnings.begin(),
+        fmt::format("{} outputs are NaN, as they must be, and check nothing. {}",
+                    comparison.matching_nans(), bad ? bad->text : "Their sums overflow."));
+    if (bad) report_.causes.push_back(*bad);
+  }
+
+  void ShowArithmetic(const Hearing& hearing) {
+    report_.arithmetic = hearing.found().best;
+    report_.also_match = hearing.found().also_match;
+    report_.bit_equal = report_.outputs - hearing.found().misses;
+    // The search and the study see the problem after its preparation.
+    StudyDrift(hearing.problem(), sources_, options_.study_drift, report_);
+    report_.arithmetic.arithmetic.preparation = hearing.preparation();
+    for (Match& match : report_.also_match) match.arithmetic.preparation = hearing.preparation();
+  }
+
+  const Case& input_;
+  Engine& engine_;
+  const VerifyOptions& options_;
+  Problem problem_;
+  Sources sources_;
+  Report report_;
+  std::unique_ptr<Hearing> hearing_;
+};
 
 }  // namespace
 
@@ -154,7 +168,7 @@ Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
   return JudgeRuns(input, [&](const Case& run, bool diagnose) {
     VerifyOptions own = options;
     own.diagnose &= diagnose;
-    return VerifyRun(run, engine, own);
+    return Verifier(run, engine, own).Run();
   });
 }
 

@@ -189,7 +189,7 @@ TEST_CASE("the quick limit on partial sums is never below their measured size") 
       for (int i = 0; i < kM * 4; ++i) {
         const ScaledRow x(reader, 0, i % kM);
         const ScaledRow y(reader, 0, i / kM);
-        const PartialSums measured = MeasurePartialSums(x, y, false);
+        const PartialSums measured = MeasurePartialSums(x, y);
         const PartialSums limit = LargestPartialSums(x, y);
         CHECK((std::abs(measured.sum) <= limit.sum && measured.spread <= limit.spread &&
                measured.walk <= limit.walk));

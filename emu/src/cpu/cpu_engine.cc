@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cpu/kernel.h"
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
 #include "fpemu/emu/row_reader.h"
@@ -255,6 +256,6 @@ class CpuEngine : public Engine {
 
 namespace fpemu {
 
-std::unique_ptr<Engine> MakeCpuEngine() { return std::make_unique<cpu::CpuEngine>(); }
+std::unique_ptr<Engine> MakeCpuEngine() { return WithHostSteps(std::make_unique<cpu::CpuEngine>()); }
 
 }  // namespace fpemu

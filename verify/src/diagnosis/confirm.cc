@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "diagnosis/region.h"
+#include "fpemu/emu/host_steps.h"
+#include "judge/hearing.h"
 
 namespace fpemu {
 namespace {
@@ -11,14 +13,41 @@ namespace {
 // What the model does for one output.
 enum Gain : uint8_t { kNothing, kMendedUnknown, kMended, kRightBits };
 
+// The region's outputs against the faulty kernel's, judged as any output is. Outputs that the model
+// cannot know have no say.
+Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine, Confirmation& outcome) {
+  Arithmetic arithmetic = model.arithmetic;
+  Comparison local(LeavesShareOpen(arithmetic.preparation)
+                       ? region.problem
+                       : Prepared(region.problem, std::exchange(arithmetic.preparation, {})),
+                   arithmetic, engine, {});
+  RoundingOptions options = {.slack = model.slack};
+  if (narrow) {
+    Arithmetic& on_path = options.nearest.emplace(local.exact());
+    on_path.path = {arithmetic.path.k_slice, arithmetic.path.k_ways, 0, arithmetic.path.partial, arithmetic.path.total};
+    on_path.scales_slices = arithmetic.scales_slices;
+    local.Emulate(on_path, INT64_MAX);
+  }
+  const Window& window = region.window;
+  for (int64_t line = 0; line < window.lines(); ++line) {
+    const Position start = window.LineStart(line);
+    uint8_t* marks = &local.MarksAt({line / window.rows.count, line % window.rows.count, 0});
+    for (int64_t c = 0; c < window.columns.count; ++c) {
+      const bool unwritten = model.unwritten && model.unwritten({start.batch, start.row, start.column + c});
+      if (unwritten || !region.Knows(line, c)) marks[c] |= kIgnored;
+    }
+  }
+  outcome.tight |= local.inexact() == 0 ||
+      JudgeRounding(local, model.settings, arithmetic, options).outcome == Judgement::Outcome::kHonest;
+  return local;
+}
+
 }  // namespace
 
-Confirmation Confirm(const Model& model, const Comparison& comparison, Mark suspect,
+Confirmation Confirm(const Model& model, const Comparison& comparison,
                      std::span<const Grid> grids, Engine& engine, const Progress& progress) {
   constexpr size_t kAnchors = 64;
   const Problem& whole = comparison.problem();
-  const Bound bound =
-      Bound(model.problem, model.settings, model.arithmetic).With(model.epilogue(), model.slack);
   const bool narrow = model.arithmetic.path.partial != kF32 || model.arithmetic.path.total != kF32;
   Confirmation outcome = {std::vector<uint8_t>(whole.outputs())};
   std::vector<Gain> explained(whole.outputs());
@@ -31,23 +60,17 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, Mark susp
     if (progress) progress("emulating a fault", static_cast<double>(w) / std::ssize(windows));
     const Window& window = windows[w];
     const Region region = MakeRegion(model, window);
-    Comparison local(region.problem, model.arithmetic, engine, {});
-    Arithmetic on_path = local.exact();
-    on_path.path = model.arithmetic.path;
-    if (narrow) local.Emulate(on_path, INT64_MAX);
-    if (local.inexact() > 0) ApplyBound(local, bound, kReproduced);
+    const Comparison local = JudgeRegion(model, region, narrow, engine, outcome);
     for (int64_t line = 0; line < window.lines(); ++line) {
       Position at = window.LineStart(line);
-      const char* known_columns =
-          &region.known_columns[(at.batch - window.batches.first) * window.columns.count];
       for (int64_t c = 0, i = index(at); c < window.columns.count; ++c, ++i, ++at.column) {
         const bool unwritten = model.unwritten && model.unwritten(at);
-        const bool known = region.known_rows[line] != 0 && known_columns[c] != 0;
+        const bool known = region.Knows(line, c);
         const uint8_t marks = local.marks()[line * window.columns.count + c];
         if (!unwritten && known && (narrow ? (marks & kReproduced) == 0 : (marks & kInexact) != 0))
           ++outcome.misses;
         if (unwritten || (marks & kOutOfBound) == 0) {
-          if ((comparison.marks()[i] & suspect) != 0) {
+          if ((comparison.marks()[i] & kOutOfBound) != 0) {
             explained[i] = known ? kMended : kMendedUnknown;
           } else if (narrow && (comparison.marks()[i] & kInexact) != 0 &&
                      (marks & kReproduced) != 0) {

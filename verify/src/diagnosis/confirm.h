@@ -14,7 +14,7 @@ struct Confirmation {
   std::vector<Position> anchors;  // some of those
   int64_t unknown = 0;            // others that differ, but depend on bytes outside the tensors
   int64_t misses = 0;             // outputs without the model's bits
-  int64_t mended = 0;             // outputs that were `suspect`, and that the model explains
+  int64_t mended = 0;             // outputs that were out of bound, and that the model explains
   // Those of them that no grid holds.
   int64_t fresh = 0;
   // Those of them whose inputs all lie within the tensors.
@@ -24,9 +24,11 @@ struct Confirmation {
   int64_t fresh_bits = 0;
   // The model explains outputs that are finite, not zero and not all alike.
   bool informative = false;
+  // Its bound would not cover a gain of 2% as well. A wider bound excuses outputs, and explains none.
+  bool tight = false;
 };
 
-Confirmation Confirm(const Model& model, const Comparison& comparison, Mark suspect,
+Confirmation Confirm(const Model& model, const Comparison& comparison,
                      std::span<const Grid> grids, Engine& engine, const Progress& progress);
 
 }  // namespace fpemu

@@ -25,26 +25,24 @@ std::vector<FaultRef> Fitted(const Bench& bench,
   return Share(faults);
 }
 
+// Wide enough for any honest kernel with a fault on top. What passes it is then judged in full.
+Bound SiftingBound(const Model& model, double widest_rate) {
+  const std::optional<FloatFormat>& rounded = model.arithmetic.preparation.operand_format;
+  return Bound(model.epilogue(), model.problem.k)
+      .WithRate(std::max(widest_rate, WorstF32Rate(model.problem.k)) + 4 * HalfUlp(rounded.value_or(kF32)));
+}
+
 class Detective {
  public:
-  Detective(const Case& input, Comparison& comparison, const Bound& bound, int64_t out_of_bound,
-            Engine& engine, const Progress& progress)
+  Detective(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
+            const Progress& progress)
       : input_(input),
         comparison_(comparison),
-        bound_(bound),
-        out_of_bound_(out_of_bound),
-        suspect_(out_of_bound > 0 ? kOutOfBound : kInexact),
         engine_(engine),
         progress_(progress),
         base_(input),
-        anchors_(comparison.Pick(suspect_, kAnchors)) {}
-
-  Diagnosis FindLoss() {
-    const Bench bench = NewBench(anchors_, {}, comparison_.marks());
-    const std::optional<Explanation> found =
-        Settle(bench, bench.Try(Fitted(bench, {FitPrecision}), true));
-    return found || fallback_ ? Conclude(found) : Diagnosis{};
-  }
+        bound_(SiftingBound(base_, widest_rate)),
+        anchors_(comparison.Pick(kOutOfBound, kAnchors)) {}
 
   Diagnosis FindAny() {
     catalogue_ = Share(Catalogue(input_, base_));
@@ -77,31 +75,23 @@ class Detective {
   Bench NewBench(const std::vector<Position>& anchors, const Hypothesis& start,
                  std::span<const uint8_t> marks) {
     used_.push_back(Grid::Around(comparison_.problem(), bound_, anchors, kCells));
-    return {used_.back(), base_, start, marks, suspect_};
+    return {used_.back(), base_, start, marks};
   }
 
   Confirmation Emulate(const Hypothesis& hypothesis) {
     ++confirmations_;
-    return Confirm(hypothesis.Apply(base_), comparison_, suspect_, used_, engine_, progress_);
+    return Confirm(hypothesis.Apply(base_), comparison_, used_, engine_, progress_);
   }
 
-  bool Holds(const Hypothesis& hypothesis, const Confirmation& outcome) const {
-    if (outcome.failing > 0 ||
-        (outcome.unknown > 0 &&
-         outcome.fresh_and_known < std::max<int64_t>(4, outcome.unknown / 16)))
-      return false;
-    if (!hypothesis.OnlyLosesPrecision() || !hypothesis.faults.back()->provable) return true;
-    // A biased but honest sum can mimic a little lost precision, and the bound for a large loss
-    // can cover a small fault.
-    const bool narrow = hypothesis.faults.back()->causes[0].id == "narrow-partials";
-    const bool widespread =
-        out_of_bound_ >= std::max<int64_t>(8, comparison_.problem().outputs() / 50);
-    return outcome.misses * (narrow ? 4 : 20) <= comparison_.inexact() || widespread;
+  static bool Holds(const Confirmation& outcome) {
+    return outcome.failing == 0 &&
+           (outcome.unknown == 0 || outcome.fresh_and_known >= std::max<int64_t>(4, outcome.unknown / 16));
   }
 
   // Whether it may hold only because it asks too little.
   bool IsDoubtful(const Hypothesis& hypothesis, const Confirmation& outcome) const {
     if (!std::ranges::all_of(hypothesis.faults, &Fault::provable)) return true;
+    if (outcome.informative && !outcome.tight) return true;
     // One of two faults can excuse what the other leaves, just by reading out of bounds.
     if (hypothesis.faults.size() > 1 && outcome.unknown > 0) return true;
     // The room that a fitted figure gets can hide a small fault, which then shows in the last bits.
@@ -133,7 +123,7 @@ class Detective {
       if (std::ranges::any_of(refuted_, same)) continue;
       if (tries++ == kMostTries || confirmations_ >= kMostConfirmations) break;
       Confirmation outcome = Emulate(hypothesis);
-      if (!Holds(hypothesis, outcome)) {
+      if (!Holds(outcome)) {
         if (!found && refuted_.size() < 4) refuted_.push_back({hypothesis, std::move(outcome)});
       } else if (!found && IsDoubtful(hypothesis, outcome)) {
         if (!fallback_) fallback_ = {hypothesis, std::move(outcome), true};
@@ -151,10 +141,6 @@ class Detective {
   std::optional<Explanation> OneMore(const Bench& bench) {
     if (progress_) progress_("trying known faults", 0);
     std::vector<FaultRef> faults = Fitted(bench, {FitPrecision});
-    const auto unprovable =
-        std::stable_partition(faults.begin(), faults.end(), std::mem_fn(&Fault::provable));
-    const std::vector<FaultRef> last(unprovable, faults.end());
-    faults.erase(unprovable, faults.end());
     // A misused alpha says more than the factor that it amounts to.
     const auto others = std::ranges::find_if(
         catalogue_, [](const FaultRef& fault) { return fault->aspects != kGain; });
@@ -171,7 +157,6 @@ class Detective {
     faults = Fitted(bench, {FitFusedScales, FitScaleShift, FitValueTable});
     Append(fitted_, faults);
     Append(faults, Unwritten());
-    Append(faults, last);
     return Settle(bench, bench.Try(faults, true));
   }
 
@@ -211,7 +196,7 @@ class Detective {
   // goes before a fitted one.
   Explanation WithRivalsOf(const FaultRef& lead, Explanation found, const Grid& grid) {
     const FaultRef& other = found.hypothesis.faults[found.hypothesis.faults[0] == lead ? 1 : 0];
-    const Bench reverse(grid, base_, {{other}}, {}, suspect_);
+    const Bench reverse(grid, base_, {{other}}, {});
     std::vector<FaultRef> rivals = Fitted(reverse, {FitPrecision});
     Append(rivals, catalogue_);
     Append(rivals, placed_);
@@ -257,13 +242,13 @@ class Detective {
       if (lead.mended > 0.5 && confirmations_ < kMostConfirmations)
         outcome = Emulate(lead.hypothesis);
       if (outcome && outcome->anchors.empty()) {
-        if (!Holds(lead.hypothesis, *outcome)) continue;
+        if (!Holds(*outcome)) continue;
         if (!IsDoubtful(lead.hypothesis, *outcome)) return Explanation{lead.hypothesis, *outcome};
         if (!fallback_) fallback_ = {lead.hypothesis, *outcome, true};
         continue;
       }
       const Bench second = outcome ? NewBench(outcome->anchors, lead.hypothesis, outcome->marks)
-                                   : Bench(bench.grid(), base_, lead.hypothesis, {}, suspect_);
+                                   : Bench(bench.grid(), base_, lead.hypothesis, {});
       if (std::optional<Explanation> found = OneMore(second))
         return WithRivalsOf(lead.hypothesis.faults[0], *found, bench.grid());
       // A fit made beside another fault is rough: start again from that other fault.
@@ -285,8 +270,8 @@ class Detective {
     if (!suspect_lead_ && !Unwritten().empty() && Unwritten()[0]->provable)
       suspect_lead_ = {Unwritten()};
     if (!suspect_lead_ || suspect_lead_->Ids().front().empty()) return;
-    Append(diagnosis.causes,
-           Suspects(*suspect_lead_->faults[0], Emulate(*suspect_lead_), out_of_bound_));
+    const int64_t bad = std::ranges::count_if(comparison_.marks(), [](uint8_t marks) { return (marks & kOutOfBound) != 0; });
+    Append(diagnosis.causes, Suspects(*suspect_lead_->faults[0], Emulate(*suspect_lead_), bad));
   }
 
   Diagnosis Conclude(const std::optional<Explanation>& found) const {
@@ -295,12 +280,10 @@ class Detective {
 
   const Case& input_;
   Comparison& comparison_;
-  const Bound& bound_;
-  int64_t out_of_bound_;
-  Mark suspect_;
   Engine& engine_;
   const Progress& progress_;
   Model base_;
+  Bound bound_;
   std::vector<Position> anchors_;
   std::vector<FaultRef> catalogue_;
   std::vector<FaultRef> placed_;  // found from where the bad outputs lie
@@ -315,10 +298,9 @@ class Detective {
 
 }  // namespace
 
-Diagnosis Diagnose(const Case& input, Comparison& comparison, const Bound& bound,
-                   int64_t out_of_bound, bool thorough, Engine& engine, const Progress& progress) {
-  Detective detective(input, comparison, bound, out_of_bound, engine, progress);
-  return thorough && out_of_bound > 0 ? detective.FindAny() : detective.FindLoss();
+Diagnosis Diagnose(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
+                   const Progress& progress) {
+  return Detective(input, comparison, widest_rate, engine, progress).FindAny();
 }
 
 }  // namespace fpemu

@@ -16,9 +16,9 @@ struct Diagnosis {
   std::optional<Settings> loss;
 };
 
-// The comparison has been held to the bound. With no output outside it, or without `thorough`, this
-// looks only for lost precision.
-Diagnosis Diagnose(const Case& input, Comparison& comparison, const Bound& bound,
-                   int64_t out_of_bound, bool thorough, Engine& engine, const Progress& progress);
+// The comparison has the bad outputs marked kOutOfBound. `widest_rate` is that of the loosest honest
+// arithmetic.
+Diagnosis Diagnose(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
+                   const Progress& progress);
 
 }  // namespace fpemu

@@ -55,14 +55,11 @@ Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found) 
     proof += fmt::format(" These inputs cannot tell it from {}.", ListNames(found.rivals));
   diagnosis.causes.back().text += proof;
   const std::optional<Settings> changes = Redescribed(input, hypothesis);
-  if (changes && hypothesis.OnlyLosesPrecision()) diagnosis.loss = changes;
-  std::vector<std::string> flags;
-  const Settings given = changes.value_or(Settings());
-  for (const auto& [name, value] : given.values()) flags.push_back(FlagOf(name) + " " + value);
+  if (confirmed && hypothesis.OnlyLosesPrecision()) diagnosis.loss = changes;
   for (Cause& cause : diagnosis.causes) {
     cause.confirmed = confirmed;
     cause.alternatives = found.rivals;
-    if (outcome.unknown == 0) cause.flags = fmt::to_string(fmt::join(flags, " "));
+    if (outcome.unknown == 0) cause.flags = FlagsOf(changes.value_or(Settings()));
     if (cause.id.empty()) diagnosis.findings.push_back({"epilogue", cause.text, 0.0});
   }
   std::erase_if(diagnosis.causes, [](const Cause& cause) { return cause.id.empty(); });

@@ -44,7 +44,7 @@ struct Fault {
   bool provable = true;    // reproducing the output confirms it
   Metadata redescription;  // the settings under which the kernel would be right
 
-  bool LosesPrecision() const { return aspects == kPrecision || aspects == kAlphaPrecision; }
+  bool LosesPrecision() const { return (aspects & ~(kPrecision | kAlphaPrecision)) == 0; }
 };
 
 using Faults = std::vector<Fault>;
@@ -106,8 +106,7 @@ Fault FusedScaleFault(const std::string& operand, const std::string& text,
 Fault GainFault(const Model& model, double gain, double error);
 // Granules [first, end) count `weight` times.
 Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight);
-Fault TruncationFault();
-Fault AlphaRoundingFault(const Problem& problem, const FloatFormat& format);
-Fault NarrowPartialsFault(const Path& path);
+// The settings `steps` declare the loss.
+Fault LossFault(const Problem& problem, const Settings& steps);
 
 }  // namespace fpemu

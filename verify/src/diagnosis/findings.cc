@@ -70,9 +70,8 @@ std::optional<Finding> FindNoise(const Comparison& comparison, const Geometry& g
   }
   return Finding{
       "noise",
-      fmt::format("The errors are small: their RMS is {} of the output's. Rounding the operands to "
-                  "bf16 gives about 0.2%, and to f16 0.03%, as when a per-tensor scale is applied "
-                  "before the product.",
+      fmt::format("The errors are small: their RMS is {} of the output's. That is the size of "
+                  "lost precision, but no 16-bit step that fpemu knows gives them.",
                   Percent(share)),
       std::nullopt,
       {{"share", {share}}}};

@@ -58,8 +58,7 @@ std::vector<std::string> Hypothesis::Ids() const {
   return ids;
 }
 
-Bench::Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uint8_t> marks,
-             Mark suspect)
+Bench::Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uint8_t> marks)
     : grid_(std::move(grid)), base_(base), start_(std::move(start)), model_(start_.Apply(base)) {
   grid_.Pin(base_);
   if (!start_.faults.empty()) grid_.Pin(model_);
@@ -70,7 +69,7 @@ Bench::Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uin
     const bool bad =
         marks.empty()
             ? prediction_.hit[cell] == 0
-            : (marks[(at.batch * problem.m + at.row) * problem.n + at.column] & suspect) != 0;
+            : (marks[(at.batch * problem.m + at.row) * problem.n + at.column] & kOutOfBound) != 0;
     suspects_.push_back(bad ? 1 : 0);
   }
 }

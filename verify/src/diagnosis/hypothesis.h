@@ -34,8 +34,7 @@ struct Scored {
 class Bench {
  public:
   // `marks` says which those are; if it is empty, the grid's own tolerance does.
-  Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uint8_t> marks,
-        Mark suspect);
+  Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uint8_t> marks);
 
   const Grid& grid() const { return grid_; }
   const Hypothesis& start() const { return start_; }

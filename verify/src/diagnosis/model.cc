@@ -199,8 +199,9 @@ EpilogueInputs Model::InputsAt(const Position& at) const {
 }
 
 Epilogue Model::epilogue() const {
-  return {problem.dual(),          problem.activation, arithmetic.fused_epilogue,
-          arithmetic.alpha_format, problem.out_format, arithmetic.out_rounding};
+  Epilogue epilogue = EpilogueOf(problem, arithmetic);
+  epilogue.fused = arithmetic.fused_epilogue;  // a fault may bring an alpha that the case lacks
+  return epilogue;
 }
 
 }  // namespace fpemu

@@ -13,6 +13,10 @@ struct Region {
   // By batch of the window, then by row or column: no read left its tensor.
   std::vector<char> known_rows;
   std::vector<char> known_columns;
+
+  bool Knows(int64_t line, int64_t column) const {
+    return known_rows[line] != 0 && known_columns[line / window.rows.count * window.columns.count + column] != 0;
+  }
 };
 
 // Covers the output with windows whose operands are small enough to copy.

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/random.h"
+#include "fpemu/emu/selection.h"
 
 namespace fpemu {
 namespace {
@@ -26,39 +27,6 @@ std::vector<std::vector<int64_t>> Pieces(const std::vector<int64_t>& indices, in
                         indices.begin() + std::min(first + most, std::ssize(indices)));
   }
   return pieces;
-}
-
-Matrix Gather(const Matrix& matrix, int64_t batch, const std::vector<int64_t>& rows,
-              const std::vector<int64_t>& column_offsets) {
-  const int64_t columns = std::ssize(column_offsets);
-  const NewTensor copy(matrix.tensor.dtype, {std::ssize(rows), columns});
-  const int bytes = matrix.tensor.item_bytes();
-  uint8_t* to = copy.data;
-  for (const int64_t row : rows) {
-    const uint8_t* from = matrix.tensor.data + matrix.placement.Offset(batch, row, 0) * bytes;
-    for (const int64_t offset : column_offsets) {
-      StoreItem(to, bytes, LoadItem(from + offset * bytes, bytes));
-      to += bytes;
-    }
-  }
-  return {copy.tensor, RowMajor(std::ssize(rows), columns)};
-}
-
-std::vector<int64_t> ColumnOffsets(const Matrix& matrix, std::vector<int64_t> columns) {
-  for (int64_t& column : columns) column = matrix.placement.column.Offset(column);
-  return columns;
-}
-
-Operand GatherOperand(const Operand& operand, int64_t batch, const std::vector<int64_t>& rows,
-                      int64_t k) {
-  const auto whole_rows = [&](const Matrix& matrix, int64_t length) {
-    std::vector<int64_t> columns(length);
-    std::iota(columns.begin(), columns.end(), 0);
-    return Gather(matrix, batch, rows, ColumnOffsets(matrix, std::move(columns)));
-  };
-  const BlockFormat& format = operand.format;
-  return {format, whole_rows(operand.codes, k / format.elements_per_item()),
-          format.scaled() ? whole_rows(operand.scales, k / format.block) : Matrix{}};
 }
 
 }  // namespace
@@ -94,29 +62,15 @@ std::vector<Patch> SamplePatches(const Problem& problem, int64_t products) {
 }
 
 Problem Extract(const Problem& problem, const Patch& patch) {
-  Problem small = {.m = std::ssize(patch.rows),
-                   .n = std::ssize(patch.columns),
-                   .k = problem.k,
-                   .a = GatherOperand(problem.a, patch.batch, patch.rows, problem.k)};
-  for (const Branch& branch : problem.branches)
-    small.branches.push_back({GatherOperand(branch.b, patch.batch, patch.columns, problem.k)});
-  if (problem.acc) {
-    small.acc =
-        Gather(*problem.acc, patch.batch, patch.rows, ColumnOffsets(*problem.acc, patch.columns));
-  }
-  small.out_shape = {small.m, small.n};
-  small.out_placement = RowMajor(small.m, small.n);
-  return small;
+  return Extract(problem, Selection{{patch.batch}, patch.rows, patch.columns});
 }
 
 std::vector<float> PatchSums(const Problem& extracted, size_t branch, int64_t depth,
                              const Arithmetic& arithmetic, Engine& engine) {
-  Problem prefix = SumsOnly(extracted, branch);
+  Problem prefix = extracted;
   prefix.k = depth;
-  std::vector<float> sums(prefix.outputs());
-  engine.Run(prefix, arithmetic, WholeOutput(prefix),
-             {reinterpret_cast<uint32_t*>(sums.data()), sums.size()});
-  return sums;
+  const std::vector<double> sums = BareSums(prefix, branch, arithmetic, engine);
+  return {sums.begin(), sums.end()};
 }
 
 std::vector<double> OperandValues(const Operand& operand, int64_t rows, int64_t k) {

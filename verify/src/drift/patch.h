@@ -23,7 +23,7 @@ struct Patch {
 // megabytes each. They cover the output if that is enough. The choice depends only on the sizes.
 std::vector<Patch> SamplePatches(const Problem& problem, int64_t products);
 
-// The operands and the initial accumulator of a patch, copied into a problem with no epilogue.
+// The patch as a problem of its own.
 Problem Extract(const Problem& problem, const Patch& patch);
 
 // The bare sums of one branch of such a problem, over the first `depth` elements of K.

@@ -1,7 +1,6 @@
 // Holds every output to the bound, measuring partial sums only where cheaper tests do not decide.
 #include <algorithm>
 #include <cmath>
-#include <optional>
 
 #include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
@@ -34,25 +33,18 @@ class Rows {
   std::vector<RowReader> readers_;
 };
 
-// The values that one output may have, by the partial sums that `measure` gives. None if anything
-// goes, because a partial sum may overflow.
-template <typename Measure>
-std::optional<Interval> Allowed(const Bound& bound, const EpilogueInputs& inputs, float acc,
-                                const RowSet& a, const RowSet& b, const Measure& measure) {
-  std::array<double, 2> errors = {};
-  for (size_t i = 0; i < b.size(); ++i) {
-    const PartialSums partials = measure(a.front(), b[i]);
-    if (bound.MayOverflow(acc, partials)) return std::nullopt;
-    errors[i] = bound.SumError(i == 0 ? inputs.sum : inputs.sum2, acc, partials);
-  }
-  return bound.Outputs(inputs, errors);
+using Measure = PartialSums (*)(const ScaledRow&, const ScaledRow&);
+
+PerBranch TypicalTotals(const EpilogueInputs& inputs, float acc, const RowSet& a, const RowSet& b,
+                        Measure measure) {
+  PerBranch totals = {};
+  for (size_t i = 0; i < b.size(); ++i)
+    totals[i] = TypicalTotal(i == 0 ? inputs.sum : inputs.sum2, acc, measure(a.front(), b[i]));
+  return totals;
 }
 
-std::optional<Interval> Measured(const Bound& bound, const EpilogueInputs& inputs, float acc,
-                                 const RowSet& a, const RowSet& b) {
-  return Allowed(bound, inputs, acc, a, b, [&](const ScaledRow& x, const ScaledRow& y) {
-    return MeasurePartialSums(x, y, bound.has_short_sums());
-  });
+Interval Allowed(const Bound& bound, const EpilogueInputs& inputs, const PerBranch& totals) {
+  return bound.Outputs(inputs, {bound.SumError(totals[0]), bound.SumError(totals[1])});
 }
 
 class WindowCheck {
@@ -73,13 +65,11 @@ class WindowCheck {
       for (Position at = window_.LineStart(line); at.column < window_.columns.end(); ++at.column) {
         uint8_t& marks = comparison_.MarksAt(at);
         marks &= ~kOutOfBound;
-        if ((marks & kInexact) == 0 || (marks & excused) != 0) continue;
+        if ((marks & kInexact) == 0 || ((marks & excused) != 0 && std::isfinite(Got(at)))) continue;
         const EpilogueInputs inputs = comparison_.InputsAt(window_, sums_, at);
         const float acc = AccAt(problem_, at);
-        const PartialSums least = {.imbalance = bound_.has_short_sums() ? 0.0 : 1.0};
-        const Interval allowed = bound_.Outputs(inputs, {bound_.SumError(inputs.sum, acc, least),
-                                                         bound_.SumError(inputs.sum2, acc, least)});
-        if (!std::isfinite(inputs.sum) || !std::isfinite(inputs.sum2) || !allowed.Contains(Got(at)))
+        const PerBranch least = {TypicalTotal(inputs.sum, acc, {}), TypicalTotal(inputs.sum2, acc, {})};
+        if (!std::isfinite(least[0] + least[1]) || !Allowed(bound_, inputs, least).Contains(Got(at)))
           marks |= kOutOfBound;
       }
     });
@@ -130,17 +120,21 @@ class WindowCheck {
     const EpilogueInputs inputs = comparison_.InputsAt(window_, sums_, at);
     const float acc = AccAt(problem_, at);
     const double got = Got(at);
-    const auto passes = [&](const std::optional<Interval>& allowed) {
-      return !allowed || allowed->Contains(got);
+    const auto passes = [&](Measure measure) {
+      const PerBranch totals = TypicalTotals(inputs, acc, a, b, measure);
+      // A sum beyond the range of f32 tells nothing, and one near it may overflow on the way.
+      const double largest = std::max(totals[0], totals[1]);
+      if (!std::isfinite(largest) || (4 * largest > MaxFinite(kF32) && !std::isfinite(got))) return true;
+      return Allowed(bound_, inputs, totals).Contains(got);
     };
     // A NaN or an infinity among the inputs leaves no room: the output had to be the exact one.
     const bool finite =
         a.front().finite && b.front().finite && b.back().finite && std::isfinite(acc);
-    if (finite && passes(Allowed(bound_, inputs, acc, a, b, LargestPartialSums)) &&
-        passes(Measured(bound_, inputs, acc, a, b))) {
+    if (finite && passes(LargestPartialSums) && passes(MeasurePartialSums)) {
       comparison_.MarksAt(at) &= ~kOutOfBound;
       return;
     }
+    if ((comparison_.MarksAt(at) & kIgnored) != 0) return;
     const bool among_worst = ++result.out_of_bound <= std::ssize(result.worst) + 1 ||
                              !(std::abs(got - Combine(comparison_.epilogue(), inputs)) <
                                std::abs(result.worst.back().got - result.worst.back().exact));
@@ -188,15 +182,15 @@ double HiddenFault(const Comparison& comparison, const Bound& bound) {
   for (size_t i = 0; i < sample.positions().size(); ++i) {
     const Position& at = sample.positions()[i];
     const EpilogueInputs inputs = sample.Inputs(plan, i);
-    const std::optional<Interval> allowed =
-        Measured(bound, inputs, AccAt(problem, at), rows.Read(true, at.batch, at.row),
-                 rows.Read(false, at.batch, at.column));
-    if (!allowed || !std::isfinite(allowed->high - allowed->low)) continue;
+    const Interval allowed = Allowed(bound, inputs,
+        TypicalTotals(inputs, AccAt(problem, at), rows.Read(true, at.batch, at.row),
+                 rows.Read(false, at.batch, at.column), MeasurePartialSums));
+    if (!std::isfinite(allowed.high - allowed.low)) continue;
     // Half a unit in the last place more still rounds into the interval.
     const double exact = Combine(plan.epilogue, inputs);
     const double half_ulp =
         exact == 0 ? 0 : std::ldexp(1, std::ilogb(exact) - problem.out_format.mantissa_bits - 1);
-    largest = std::max(largest, std::max(allowed->high - exact, exact - allowed->low) + half_ulp);
+    largest = std::max(largest, std::max(allowed.high - exact, exact - allowed.low) + half_ulp);
   }
   return largest;
 }

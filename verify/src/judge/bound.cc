@@ -1,98 +1,97 @@
 #include "judge/bound.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
-
-#include "judge/candidates.h"
 
 namespace fpemu {
 namespace {
 
 constexpr double kUlp = 0x1p-23;  // of f32, relative: what one truncation can lose
 
-double HalfUlp(const FloatFormat& format) { return PowerOfTwo(-format.mantissa_bits - 1); }
+Estimate Between(double one, double other) {
+  return {(one + other) / 2, std::abs(other - one) / 2};
+}
 
-struct Estimate {
-  double value;
-  double error;
+Estimate Times(const Estimate& x, const Estimate& y) {
+  const double value = x.value * y.value;
+  return {value, x.error * (std::abs(y.value) + y.error) + std::abs(x.value) * y.error +
+                     kUlp * std::abs(value)};
+}
 
-  Estimate Times(double alpha) const {
-    return {alpha * value, std::abs(alpha) * (error + kUlp * std::abs(value))};
+// Takes estimates through the roundings of an epilogue's intermediates.
+struct Rounder {
+  bool rounds;  // if not, it only allows for them
+
+  Estimate operator()(const FloatFormat& format, const Estimate& x) const {
+    if (format == kF32) return x;
+    if (!rounds) {
+      return {x.value,
+              x.error + HalfUlp(format) * (std::abs(x.value) + x.error) + Decode(format, 1U << format.padding_bits) / 2};
+    }
+    return Between(RoundTo(format, static_cast<float>(x.value - x.error)),
+                   RoundTo(format, static_cast<float>(x.value + x.error)));
   }
 };
 
-Estimate Gated(const Activation& activation, const Estimate& gate, const Estimate& up) {
-  const double limit = activation.limit;
-  const auto activate = [&](double g) {
-    g = std::min(g, limit);
-    return g / (1 + std::exp(-activation.slope * g));
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+// What the fast forms of a sigmoid lose, at this argument.
+double SigmoidError(double argument) {
+  const double size = std::abs(argument);
+  // A fast exponential loses bits in proportion to its argument.
+  const double by_exponential = Sigmoid(argument) * kUlp * (8 + (argument < 0 ? 2 * size : 0));
+  // In (tanh(x / 2) + 1) / 2 the error does not shrink with the result. The hardware's tanh is good
+  // to 2^-11 until it saturates, and no f32 near 1 is better than 2^-24.
+  if (size < 80) return by_exponential + (size < 20 ? 0x1p-12 : kUlp);
+  // Here every form has saturated, and a fast exponential may overflow.
+  return argument < 0 ? Sigmoid(argument) : kUlp;
+}
+
+Estimate Activated(const Activation& activation, const Estimate& gate) {
+  const auto activate = [&](double g) { return g * Sigmoid(activation.slope * g); };
+  const double middle = std::min<double>(gate.value, activation.limit);
+  const auto change = [&](double g) {
+    return std::abs(activate(std::min<double>(g, activation.limit)) - activate(middle));
   };
-  const double g = activate(gate.value);
-  double error = std::max(std::abs(activate(gate.value - gate.error) - g),
-                          std::abs(activate(gate.value + gate.error) - g));
+  double error = std::max(change(gate.value - gate.error), change(gate.value + gate.error));
   // The curve has one dip, which the two ends can miss.
-  const double argument = std::abs(activation.slope * std::min(gate.value, limit));
-  if (argument < 2 + activation.slope * gate.error)
+  if (std::abs(activation.slope * middle) < 2 + activation.slope * gate.error)
     error += std::pow(std::min(activation.slope * gate.error, 1.0), 2) * 0.3 / activation.slope;
-  // A fast exponential loses bits in proportion to its argument, and overflows with a large one.
-  error += std::abs(g) *
-           (gate.value < 0 && argument > 80 ? 1 : kUlp * (8 + (gate.value < 0 ? 2 * argument : 0)));
-  // A sigmoid made of the hardware's tanh is good to 2^-12 until it saturates.
-  if (argument < 20) error += argument / activation.slope * 0x1p-12;
-  const auto linear = [&](double u) { return std::clamp(u, -limit, limit) + activation.shift; };
-  const double u = linear(up.value);
-  const double u_error =
-      std::max(linear(up.value + up.error) - u, u - linear(up.value - up.error)) +
-      kUlp * std::abs(u);
-  return {g * u, error * (std::abs(u) + u_error) + std::abs(g) * u_error};
+  return {activate(middle), error + std::abs(middle) * SigmoidError(activation.slope * middle)};
+}
+
+Estimate Clamped(const Estimate& x, double low, double high) {
+  const double value = std::clamp(x.value, low, high);
+  return {value, std::max(std::clamp(x.value + x.error, low, high) - value,
+                          value - std::clamp(x.value - x.error, low, high))};
+}
+
+// For an activation whose sigmoid is stored in `format`.
+Estimate ActivatedInSteps(const Activation& activation, const FloatFormat& format,
+                          const Estimate& unclamped, const Rounder& round) {
+  const Estimate gate = Clamped(unclamped, -HUGE_VAL, activation.limit);
+  const Estimate argument = round(format, Times(gate, {activation.slope}));
+  const double sigmoid = Sigmoid(argument.value);
+  const double error = std::max(Sigmoid(argument.value + argument.error) - sigmoid,
+                                sigmoid - Sigmoid(argument.value - argument.error));
+  return Times(gate, round(format, {sigmoid, error + SigmoidError(argument.value)}));
 }
 
 }  // namespace
 
-Bound::Bound(const Problem& problem, const Settings& settings, const Arithmetic& declared)
-    : largest_sum_(std::min({MaxFinite(declared.accumulator), MaxFinite(declared.path.partial),
-                             MaxFinite(declared.path.total)})) {
-  const auto k = static_cast<double>(problem.k);
-  const auto consider = [&](const std::string& name, const Rate& rate) {
-    if (!name_.empty() && rate.sums + rate.products <= rate_.sums + rate_.products) return;
-    name_ = name;
-    rate_ = rate;
-  };
-  if (!settings.Has("unit"))
-    consider("that of f32 additions in any order, rounding or truncating", {k * kUlp, 0});
-  for (const Candidate& candidate : UnitCandidates(problem, settings, declared)) {
-    const Datapath& unit = candidate.plan.datapath;
-    const std::string name =
-        fmt::format("that of {}{} in any order", candidate.arithmetic().unit->name,
-                    settings.Has("unit") ? "" : ", the loosest unit for these formats,");
-    epilogue_ = candidate.plan.epilogue;
-    if (unit.algorithm == Algorithm::kExact) {
-      consider(name, {2 * HalfUlp(unit.accumulator), 0});
-    } else if (unit.algorithm == Algorithm::kFp32) {
-      consider(name, {k * kUlp / 2, 0});
-    } else {
-      // Each step cuts C and its products onto a grid, and then its result. A group of algorithm G
-      // can be 2^8 times smaller than the exponent that it sets.
-      const double steps = std::ceil(k / unit.step) * (unit.algorithm == Algorithm::kH ? 3 : 1);
-      const double grid = PowerOfTwo(-unit.grid_bits);
-      consider(name, {steps * (grid + PowerOfTwo(-unit.result_bits)),
-                      k * grid * (unit.algorithm == Algorithm::kG ? 16 : 1)});
-    }
-  }
-  has_short_sums_ = rate_.products > 2 * k * kUlp;
-  // Joining the slices. Their number is open unless the case gives it.
-  const Path& path = declared.path;
-  const double partials = settings.Has("k_slice")
-                              ? static_cast<double>(path.Accumulators(problem.k))
-                              : std::ceil(k / 64);
-  rate_.sums += partials * HalfUlp(path.total) + 2 * std::sqrt(partials) * HalfUlp(path.partial);
-  // A kernel may fold alpha into its operands, which rounds them.
-  rate_.sums += 2 * kUlp;
-  for (const FloatFormat& format : {declared.accumulator, path.partial, path.total}) {
-    underflow_ = std::max(underflow_, k * Decode(format, 1));
-  }
+double TypicalTotal(double sum, double acc, const PartialSums& partials) {
+  // In a shuffled order, the running total is a straight line plus a random bridge, whose mean
+  // size passes twice the spread with a probability below 10^-10.
+  return std::abs(acc) + std::max(partials.walk, std::abs(sum - acc) / 2 + 2 * partials.spread);
+}
+
+double WorstF32Rate(int64_t k) { return (1.5 * static_cast<double>(k) + 2) * kUlp; }
+
+Bound Bound::WithRate(double rate, double gain) const {
+  Bound bound = *this;
+  bound.rate_ = rate;
+  bound.gain_ = gain;
+  return bound;
 }
 
 Bound Bound::With(const Epilogue& epilogue, double slack) const {
@@ -102,30 +101,45 @@ Bound Bound::With(const Epilogue& epilogue, double slack) const {
   return bound;
 }
 
-double Bound::SumError(double sum, double acc, const PartialSums& partials) const {
-  // In a shuffled order, the running total is a straight line plus a random bridge, whose mean
-  // size passes twice the spread with a probability below 10^-10.
-  const double typical =
-      std::abs(acc) + std::max(partials.walk, std::abs(sum - acc) / 2 + 2 * partials.spread);
-  return (rate_.sums + rate_.products * partials.imbalance + slack_) * typical + underflow_;
+double Bound::SumError(double typical_total) const {
+  // Each product may also be rounded among f32's subnormals.
+  return (rate_ + slack_) * typical_total + k_ * Decode(kF32, 1);
 }
 
-bool Bound::MayOverflow(double acc, const PartialSums& partials) const {
-  return std::abs(acc) + std::abs(partials.sum) + 2 * std::max(partials.walk, 2 * partials.spread) >
-         largest_sum_;
-}
-
-Interval Bound::Outputs(const EpilogueInputs& exact, const std::array<double, 2>& errors) const {
-  const auto alpha = [&](float value) { return RoundTo(epilogue_.alpha, value); };
-  Estimate y = {exact.sum, errors[0]};
+Estimate Bound::Propagate(const EpilogueInputs& inputs, const PerBranch& sums,
+                          const PerBranch& errors, bool rounds) const {
+  const Intermediates formats = epilogue_.intermediates.value_or(Intermediates{});
+  const Rounder round = {rounds};
+  const auto alpha = [&](float value) { return Estimate{RoundTo(epilogue_.alpha, value)}; };
+  const auto product = [&](float factor, size_t branch) {
+    const Estimate sum = round(formats.sum, {sums[branch], errors[branch]});
+    return round(formats.product, Times(sum, alpha(factor)));
+  };
+  Estimate y = product(epilogue_.dual ? inputs.alpha1 : inputs.alpha, 0);
   if (epilogue_.dual) {
-    y = Gated(epilogue_.activation, y.Times(alpha(exact.alpha1)),
-              Estimate{exact.sum2, errors[1]}.Times(alpha(exact.alpha2)));
+    const Activation& activation = epilogue_.activation;
+    const Estimate gate = formats.sigmoid == kF32
+                              ? Activated(activation, y)
+                              : ActivatedInSteps(activation, formats.sigmoid, y, round);
+    Estimate up = Clamped(product(inputs.alpha2, 1), -activation.limit, activation.limit);
+    if (activation.shift != 0)
+      up = round(formats.activation, Times({up.value + activation.shift, up.error}, {1}));
+    y = Times(round(formats.activation, Times(round(formats.activation, gate), up)),
+              alpha(inputs.alpha));
   }
-  y = y.Times(alpha(exact.alpha));
-  // A kernel may start its accumulator from the bias.
-  y.error += (rate_.sums + rate_.products) * std::abs(exact.bias) + Decode(kF32, 1);
-  y.value += exact.bias;
+  // A kernel may start its accumulator from the bias, and truncate the total after every 4 of K.
+  y.error += (k_ / 4 + 1) * kUlp * std::abs(inputs.bias) + Decode(kF32, 1);
+  return {y.value + inputs.bias, y.error};
+}
+
+Estimate Bound::Smooth(const EpilogueInputs& inputs, const PerBranch& sums,
+                       const PerBranch& errors) const {
+  return Propagate(inputs, sums, errors, false);
+}
+
+Interval Bound::Outputs(const EpilogueInputs& exact, const PerBranch& errors) const {
+  const Estimate y =
+      Propagate(exact, {exact.sum * (1 + gain_), exact.sum2 * (1 + gain_)}, errors, true);
   const auto cast = [&](double value) {
     return Decode(epilogue_.output,
                   Cast(epilogue_.output, static_cast<float>(value), epilogue_.rounding));

@@ -1,9 +1,8 @@
-// The error that a correct kernel may have, whatever its order of additions. docs/verify.md gives
-// the derivation and its assumptions.
+// The values that one output may have, given how far an honest sum can be from the exact one.
+// docs/verify.md says how that distance is measured.
 #pragma once
 
 #include <array>
-#include <string>
 
 #include "judge/comparison.h"
 #include "judge/partial_sums.h"
@@ -15,41 +14,59 @@ struct Interval {
   double high = 0;
 
   bool Contains(double value) const { return low <= value && value <= high; }
+  bool Overlaps(const Interval& other) const { return low <= other.high && other.low <= high; }
 };
+
+struct Estimate {
+  double value = 0;
+  double error = 0;
+};
+
+// One for each branch. A single product uses only the first.
+using PerBranch = std::array<double, 2>;
+
+// The most that rounding to nearest changes a value, as a share of the value.
+constexpr double HalfUlp(const FloatFormat& format) {
+  return PowerOfTwo(-format.mantissa_bits - 1);
+}
+
+// The size of the running total on the way to `sum`, which includes `acc`. Rounding errors grow
+// with it, so every rate is a share of it.
+double TypicalTotal(double sum, double acc, const PartialSums& partials);
+
+// No f32 arithmetic has a higher rate: every one of k additions truncates, and the same way.
+double WorstF32Rate(int64_t k);
 
 class Bound {
  public:
-  // For the declared unit or, if `settings` name none, for the loosest that can run the formats.
-  Bound(const Problem& problem, const Settings& settings, const Arithmetic& declared);
+  Bound(const Epilogue& epilogue, int64_t k) : epilogue_(epilogue), k_(static_cast<double>(k)) {}
 
-  const std::string& name() const { return name_; }
-  // It allows for a unit whose sums keep far fewer bits than f32, so the signs of errors count.
-  bool has_short_sums() const { return has_short_sums_; }
-
-  // The most by which a sum may miss the exact one, `sum`, which includes `acc`.
-  double SumError(double sum, double acc, const PartialSums& partials) const;
-  // Whether a partial sum could leave the accumulator's range.
-  bool MayOverflow(double acc, const PartialSums& partials) const;
-  // The values that the output may have, given the exact sums and the error of each.
-  Interval Outputs(const EpilogueInputs& exact, const std::array<double, 2>& errors) const;
-  // The same bound before another epilogue, and wider by `slack` for an emulation whose own
-  // parameters are known only to that relative error.
+  // A sum may lie `rate` typical totals from the exact sum times 1 + `gain`.
+  Bound WithRate(double rate, double gain = 0) const;
+  // The same bound before another epilogue, and wider for an emulation whose own parameters are
+  // known only to the relative error `slack`.
   Bound With(const Epilogue& epilogue, double slack) const;
 
- private:
-  // Errors as shares of the typical partial sum.
-  struct Rate {
-    double sums = 0;      // from rounding the accumulator
-    double products = 0;  // from cutting products onto its grid
-  };
+  const Epilogue& epilogue() const { return epilogue_; }
+  double rate() const { return rate_; }
 
-  std::string name_;
-  Rate rate_;
-  bool has_short_sums_ = false;
-  double underflow_ = 0;
-  double largest_sum_ = 0;
-  double slack_ = 0;
+  double SumError(double typical_total) const;
+  // The values that the output may have, given the exact sums and the error of each.
+  Interval Outputs(const EpilogueInputs& exact, const PerBranch& errors) const;
+  // The output before its cast, for these sums. The epilogue's intermediates are not rounded: what
+  // their rounding could change is part of the error.
+  Estimate Smooth(const EpilogueInputs& inputs, const PerBranch& sums,
+                  const PerBranch& errors = {}) const;
+
+ private:
+  Estimate Propagate(const EpilogueInputs& inputs, const PerBranch& sums, const PerBranch& errors,
+                     bool rounds) const;
+
   Epilogue epilogue_;
+  double k_;
+  double rate_ = 0;
+  double gain_ = 0;
+  double slack_ = 0;
 };
 
 struct BoundResult {
@@ -57,7 +74,8 @@ struct BoundResult {
   std::vector<WorstOutput> worst;  // of those
 };
 
-// Marks the outputs that break the bound. Those that have any of the marks `excused` pass.
+// Marks the outputs that break the bound, and counts those of them that are not marked kIgnored.
+// A finite output with any of the marks `excused` passes.
 BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused);
 
 // The largest change to one output that would pass, over a sample.

@@ -10,6 +10,22 @@ Match MatchOf(Arithmetic arithmetic, const Plan& plan) {
   return {arithmetic, plan.evidence};
 }
 
+std::vector<const Unit*> UnitsByLikelihood(const Problem& problem, const Arithmetic& declared,
+                                           const Unit* card) {
+  std::vector<std::pair<int, const Unit*>> ranked;
+  for (const Unit& unit : Units()) {
+    const std::optional<UnitChoice> choice = Choose(unit, problem.a.format, problem.branches.front().b.format, declared.accumulator);
+    const bool native = choice && !choice->widened_to && choice->evidence != Evidence::kDefinition;
+    const bool of_card = card != nullptr && unit.name.starts_with(card->name);
+    ranked.emplace_back(&unit == declared.unit ? 0 : of_card ? 1 : native ? 2 : 3, &unit);
+  }
+  std::ranges::stable_sort(ranked, {}, &std::pair<int, const Unit*>::first);
+  std::vector<const Unit*> units;
+  units.reserve(ranked.size());
+  for (const auto& [rank, unit] : ranked) units.push_back(unit);
+  return units;
+}
+
 std::vector<Path> OtherPaths(const Problem& problem, const Settings& settings,
                              const Path& declared) {
   std::vector<Path> paths;
@@ -53,6 +69,8 @@ std::vector<Path> OtherPaths(const Problem& problem, const Settings& settings,
 
 }  // namespace
 
+bool HasShortSums(const Datapath& datapath) { return datapath.result_bits < kF32.mantissa_bits; }
+
 std::vector<int64_t> SplitLengths(int64_t k) {
   std::vector<int64_t> lengths;
   for (int64_t parts = 2; parts <= 96; ++parts) {
@@ -74,7 +92,7 @@ std::vector<int64_t> SliceLengths(int64_t k) {
       add((k + parts * tile - 1) / (parts * tile) * tile);
     if (k % parts == 0) add(k / parts);
   };
-  add(128);  // FP8 promotion
+  add(kPromotion);
   for (const int parts : {2, 4, 8, 16}) split(parts);
   for (int64_t length = 16; length < k; length *= 2) add(length);
   for (int parts = 3; parts <= 64; ++parts) split(parts);
@@ -84,12 +102,12 @@ std::vector<int64_t> SliceLengths(int64_t k) {
 }
 
 std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& settings,
-                                      const Arithmetic& declared) {
+                                      const Arithmetic& declared, const Unit* card) {
   std::vector<Arithmetic> arithmetics;
-  for (const Unit& unit : Units()) {
-    if (settings.Has("unit") && &unit != declared.unit) continue;
+  for (const Unit* unit : UnitsByLikelihood(problem, declared, card)) {
+    if (settings.Has("unit") && !declared.unit->Admits(*unit)) continue;
     arithmetics.push_back(declared);
-    arithmetics.back().unit = &unit;
+    arithmetics.back().unit = unit;
     if (settings.Has("widen_to")) continue;
     arithmetics.push_back(arithmetics.back());
     arithmetics.back().widen_to = kF16;

@@ -15,13 +15,21 @@ struct Candidate {
   const Arithmetic& arithmetic() const { return matches.front().arithmetic; }
 };
 
-// Every unit, widening and epilogue that `settings` allow, all on the path of `declared`.
+// Every unit, widening and epilogue that `settings` allow, all on the path of `declared`. Ties go to
+// the earlier: to the exact sum or the declared unit, then to `card`, then to units that take the
+// operands as they are.
 std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& settings,
-                                      const Arithmetic& declared);
+                                      const Arithmetic& declared, const Unit* card = nullptr);
 
 // Those again on every other path that `settings` allow.
 std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& settings,
                                       const std::vector<Candidate>& units);
+
+// The slices after which FP8 kernels move a 13-bit sum into an f32 one.
+inline constexpr int64_t kPromotion = 128;
+
+// Whether the unit's sums keep fewer bits than f32 has.
+bool HasShortSums(const Datapath& datapath);
 
 // The values of k_slice worth trying, most likely first.
 std::vector<int64_t> SliceLengths(int64_t k);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "fpemu/emu/parallel.h"
 #include "judge/tally.h"
@@ -43,7 +44,7 @@ template <const FloatFormat& Format>
 [[gnu::flatten]] OutputTally Survey(Comparison& comparison, const Window& window,
                                     const WindowSums& sums, Range lines) {
   const Problem& problem = comparison.problem();
-  const bool bare = !problem.dual() && !problem.alpha && !problem.bias;
+  const bool bare = !problem.dual() && !problem.alpha && !problem.bias && !comparison.epilogue().intermediates;
   const bool nearest = comparison.epilogue().rounding == Rounding::kNearestEven;
   constexpr int64_t kInfinity = OverflowCode(Format, false);
   OutputTally tally;
@@ -104,7 +105,8 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
     : problem_(problem),
       exact_{.fused_epilogue = declared.fused_epilogue,
              .alpha_format = declared.alpha_format,
-             .out_rounding = declared.out_rounding},
+             .out_rounding = declared.out_rounding,
+ .intermediates = declared.intermediates},
       epilogue_(MakePlan(problem, exact_).epilogue),
       engine_(engine),
       progress_(progress),
@@ -126,6 +128,21 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
   drift_ = total.ToDrift();
   telling_ = total.telling;
   matching_nans_ = total.matching_nans;
+}
+
+int64_t Comparison::DistinctInexact(int64_t most) const {
+  std::set<float> seen;
+  for (size_t w = 0; w < kept_.size(); ++w) {
+    const Window& window = windows_[w];
+    for (int64_t line = 0; line < window.lines() && std::ssize(seen) < most; ++line) {
+      const uint8_t* marks = &marks_[Index(window.LineStart(line))];
+      const float* sums = &kept_[w].front()[line * window.columns.count];
+      for (int64_t c = 0; c < window.columns.count; ++c) {
+        if ((marks[c] & kInexact) != 0 && std::isfinite(sums[c])) seen.insert(std::abs(sums[c]));
+      }
+    }
+  }
+  return std::min(std::ssize(seen), most);
 }
 
 void Comparison::ForEachWindow(std::string_view stage,

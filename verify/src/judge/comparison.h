@@ -26,6 +26,7 @@ enum Mark : uint8_t {
   kInexact = 1,     // it lacks the exact result's bits
   kReproduced = 2,  // the best arithmetic gives its bits
   kOutOfBound = 4,
+  kIgnored = 8,  // it depends on something unknown, so it has no say in a judgement
 };
 
 // Up to `count` indices from all over, among those that have the mark or, if not `with`, lack it.
@@ -44,10 +45,15 @@ class Comparison {
   const Problem& problem() const { return problem_; }
   const Arithmetic& exact() const { return exact_; }
   const Epilogue& epilogue() const { return epilogue_; }
+  // The unit of the card that the tensors are on, if that is known.
+  const Unit* card() const { return engine_.card(); }
   const Drift& drift() const { return drift_; }
   int64_t telling() const { return telling_; }
   int64_t inexact() const { return problem_.outputs() - drift_.equal; }
   int64_t matching_nans() const { return matching_nans_; }
+  // How many different exact sums the inexact outputs have, counting up to `most`. Equal rows round
+  // alike, so they are no further evidence for an arithmetic.
+  int64_t DistinctInexact(int64_t most) const;
 
   uint8_t& MarksAt(const Position& at) { return marks_[Index(at)]; }
   uint8_t MarksAt(const Position& at) const { return marks_[Index(at)]; }

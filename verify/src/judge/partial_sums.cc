@@ -20,8 +20,6 @@ struct LaneTotals {
   float squares[kWalkLanes];
   float running[kWalkLanes];  // the sum of the running totals
   float running_squares[kWalkLanes];
-  float magnitudes[kWalkLanes];
-  float signs[kWalkLanes];
 };
 
 }  // namespace fpemu
@@ -33,25 +31,16 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-template <bool WithSigns>
-void Walk(const float* a, const float* b, int64_t count, LaneTotals& totals) {
+void WalkLanes(const float* a, const float* b, int64_t count, LaneTotals& totals) {
   const hn::CappedTag<float, kWalkLanes> d;
   for (size_t lane = 0; lane < kWalkLanes; lane += Lanes(d)) {
     auto sum = Zero(d);
     auto squares = Zero(d);
     auto running = Zero(d);
     auto running_squares = Zero(d);
-    auto magnitudes = Zero(d);
-    auto signs = Zero(d);
     for (int64_t k = 0; k < count; k += kWalkStride) {
       const auto product = [&](int i) HWY_ATTR {
-        const auto v =
-            LoadU(d, a + k + i * kWalkLanes + lane) * LoadU(d, b + k + i * kWalkLanes + lane);
-        if (WithSigns) {
-          magnitudes = magnitudes + Abs(v);
-          signs = signs + IfThenZeroElse(v == Zero(d), CopySign(Set(d, 1), v));
-        }
-        return v;
+        return LoadU(d, a + k + i * kWalkLanes + lane) * LoadU(d, b + k + i * kWalkLanes + lane);
       };
       const auto v0 = product(0);
       const auto v1 = product(1);
@@ -66,13 +55,7 @@ void Walk(const float* a, const float* b, int64_t count, LaneTotals& totals) {
     StoreU(squares, d, totals.squares + lane);
     StoreU(running, d, totals.running + lane);
     StoreU(running_squares, d, totals.running_squares + lane);
-    StoreU(magnitudes, d, totals.magnitudes + lane);
-    StoreU(signs, d, totals.signs + lane);
   }
-}
-
-void WalkLanes(const float* a, const float* b, int64_t count, bool with_signs, LaneTotals& totals) {
-  (with_signs ? Walk<true> : Walk<false>)(a, b, count, totals);
 }
 
 }  // namespace
@@ -103,20 +86,18 @@ ScaledRow::ScaledRow(const RowReader& reader, int64_t batch, int64_t row) {
     scaled[i] =
         static_cast<float>(factors[i].significand) * std::bit_cast<float>((exponent + 127) << 23);
   }
-  const PartialSums squares = MeasurePartialSums(*this, *this, false);
+  const PartialSums squares = MeasurePartialSums(*this, *this);
   roots = {std::sqrt(squares.sum), std::sqrt(squares.spread), std::sqrt(squares.walk)};
 }
 
-PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with_imbalance) {
+PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b) {
   const int64_t count = a.size();
   LaneTotals totals;
-  HWY_DYNAMIC_DISPATCH(WalkLanes)(a.values(), b.values(), count, with_imbalance, totals);
+  HWY_DYNAMIC_DISPATCH(WalkLanes)(a.values(), b.values(), count, totals);
   const float per_look = static_cast<float>(kWalkStride) / static_cast<float>(count);
   float sum = 0;
   float squares = 0;
   float walk = 0;
-  float magnitudes = 0;
-  float signs = 0;
   for (int lane = 0; lane < kWalkLanes; ++lane) {
     const float total = totals.sum[lane];
     // The mean of (total - running)^2 exceeds that of running^2 by this much.
@@ -124,16 +105,9 @@ PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with
     walk += std::sqrt(per_look * totals.running_squares[lane] + std::max(backwards, 0.0F));
     sum += total;
     squares += totals.squares[lane];
-    magnitudes += totals.magnitudes[lane];
-    signs += totals.signs[lane];
   }
   const double unit = a.unit * b.unit;
-  PartialSums sums = {sum * unit, std::sqrt(squares) * unit, walk * unit};
-  if (magnitudes > 0) {
-    sums.imbalance = std::min(
-        1.0, (std::abs(signs) + 4 * std::sqrt(count)) / count + std::abs(sum) / magnitudes);
-  }
-  return sums;
+  return {sum * unit, std::sqrt(squares) * unit, walk * unit};
 }
 
 // By the Cauchy-Schwarz inequality, with room for the rounding of the measured figures. For `walk`

@@ -15,8 +15,6 @@ struct PartialSums {
   // Deal the products to 16 lanes. This is the sum, over the lanes, of the RMS size of the lane's
   // running total, forwards or backwards, whichever is larger.
   double walk = 0;
-  // The share of the products whose errors add up rather than cancel, when each is cut toward zero.
-  double imbalance = 1;
 };
 
 // A row of an operand in f32, scaled so that no product or square leaves the range.
@@ -38,8 +36,7 @@ struct ScaledRow {
   PartialSums roots;  // the roots of the figures of its product with itself
 };
 
-// `imbalance` is measured only if asked for.
-PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b, bool with_imbalance);
+PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b);
 // At least as large in each figure, and far cheaper.
 PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b);
 

@@ -44,13 +44,16 @@ void Sample::Prepare(const Datapath& datapath) {
 
 EpilogueInputs Sample::Inputs(const Plan& plan, size_t i) const {
   const Position& at = positions_[i];
-  const auto sum = [&](size_t operand) {
-    return ReferenceSum(plan.datapath, plan.path, Find(0, plan.datapath.a)->rows[i],
-                        Find(operand, plan.datapath.b)->rows[i], AccAt(problem_, at));
-  };
   EpilogueInputs inputs = EpilogueInputsAt(problem_, at.batch, at.row, at.column);
-  inputs.sum = sum(1);
-  if (problem_.dual()) inputs.sum2 = sum(2);
+  const auto sum = [&](size_t branch) {
+    float factor = 1;
+    if (plan.scales_slices)
+      factor = RoundTo(plan.epilogue.alpha, std::exchange(inputs.*AlphaOf(problem_, branch), 1));
+    return ReferenceSum(plan.datapath, plan.path, Find(0, plan.datapath.a)->rows[i],
+                        Find(branch + 1, plan.datapath.b)->rows[i], AccAt(problem_, at), factor);
+  };
+  inputs.sum = sum(0);
+  if (problem_.dual()) inputs.sum2 = sum(1);
   return inputs;
 }
 

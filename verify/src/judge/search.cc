@@ -32,7 +32,7 @@ class Searcher {
   Searcher(Comparison& comparison, const Settings& settings, const Arithmetic& declared)
       : comparison_(comparison),
         settings_(settings),
-        candidates_(UnitCandidates(comparison.problem(), settings, declared)),
+        candidates_(UnitCandidates(comparison.problem(), settings, declared, comparison.card())),
         units_(TrialsOf(candidates_)),
         sample_(comparison.problem()) {
     // Outputs that the exact sum misses tell most, so they come first.
@@ -41,7 +41,7 @@ class Searcher {
     Add(comparison.Pick(kInexact, size - std::ssize(sample_.positions()), false));
   }
 
-  std::optional<SearchResult> Run(bool or_nearest) {
+  SearchResult Run() {
     Sift(units_, 1);
     for (size_t i = 0; i < units_.size(); ++i) {
       if (!ReproducesAll(units_[i])) continue;
@@ -55,12 +55,14 @@ class Searcher {
       if (i % batch == 0) Sift(std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1);
       if (!ReproducesAll(paths[i])) continue;
       const int needed = BitWidth(units_.size() + i) + 1;
-      const bool proven =
+      const bool proven = comparison_.DistinctInexact(needed) == needed &&
           std::ranges::all_of(units_, [&](Trial& rival) { return HasMisses(rival, needed); });
       return Found(paths[i], paths, proven);
     }
-    if (!or_nearest) return std::nullopt;
-    std::erase_if(paths, [](const Trial& trial) { return !trial.emulated; });
+    std::erase_if(paths, [](const Trial& trial) {
+      const Plan& plan = trial.candidate.plan;
+      return !trial.emulated && !(HasShortSums(plan.datapath) && plan.path.k_slice == kPromotion && plan.path.k_ways == 0);
+    });
     paths.insert(paths.begin(), units_.begin(), units_.end());
     return Nearest(paths);
   }
@@ -154,12 +156,7 @@ class Searcher {
 }  // namespace
 
 SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared) {
-  return Searcher(comparison, settings, declared).Run(true).value();
-}
-
-std::optional<SearchResult> SearchForMatch(Comparison& comparison, const Settings& settings,
-                                           const Arithmetic& declared) {
-  return Searcher(comparison, settings, declared).Run(false);
+  return Searcher(comparison, settings, declared).Run();
 }
 
 }  // namespace fpemu

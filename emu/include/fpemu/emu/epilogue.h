@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
 
 #include "fpemu/emu/datapath.h"
 
@@ -29,6 +30,7 @@ constexpr uint32_t Cast(const FloatFormat& format, float value,
 
 constexpr float RoundTo(const FloatFormat& format, float value) {
   if (format.mantissa_bits == 23) return value;
+  if (format.padding_bits != 0) return static_cast<float>(Decode(format, Encode(format, value)));
   return static_cast<float>(Decode(format, Cast(format, value)));
 }
 
@@ -96,6 +98,18 @@ constexpr float Gate(const Activation& activation, float gate, float up) {
   return gate / (1 + Exp(-(activation.slope * gate))) * ClampedUp(activation, up);
 }
 
+// The formats to which an epilogue rounds the values between its steps. Operators that run one after
+// another, as in eager PyTorch, each store a 16-bit result.
+struct Intermediates {
+  FloatFormat sum = kF32;         // the finished sum, before alpha
+  FloatFormat product = kF32;     // alpha * sum, before the bias or the activation
+  FloatFormat sigmoid = kF32;     // slope * gate, and its sigmoid
+  FloatFormat activation = kF32;  // the activated gate, up + shift, and their product
+
+  constexpr bool any() const { return *this != Intermediates{}; }
+  constexpr bool operator==(const Intermediates&) const = default;
+};
+
 struct Epilogue {
   bool dual = false;
   Activation activation;
@@ -103,6 +117,7 @@ struct Epilogue {
   FloatFormat alpha = kF32;  // each alpha is first rounded to this
   FloatFormat output = kF32;
   Rounding rounding = Rounding::kNearestEven;
+  std::optional<Intermediates> intermediates;  // none: all are f32
 };
 
 // What one output is made from. The defaults change nothing, not even the sign of a zero.
@@ -115,8 +130,35 @@ struct EpilogueInputs {
   float bias = -0.0F;
 };
 
+// Combine, for an epilogue with intermediates. Only the host runs such an epilogue.
+inline float CombineInSteps(const Epilogue& epilogue, const Intermediates& formats,
+                            const EpilogueInputs& in) {
+  const auto product = [&](float alpha, float sum) {
+    return RoundTo(formats.product, RoundTo(epilogue.alpha, alpha) * RoundTo(formats.sum, sum));
+  };
+  if (!epilogue.dual && formats.product != kF32) return product(in.alpha, in.sum) + in.bias;
+  float value = RoundTo(formats.sum, in.sum);
+  if (epilogue.dual) {
+    const Activation& activation = epilogue.activation;
+    const float gate = ClampedGate(activation, product(in.alpha1, in.sum));
+    float up = ClampedUp(activation, product(in.alpha2, in.sum2));
+    if (activation.shift != 0) up = RoundTo(formats.activation, up);
+    const float activated =
+        formats.sigmoid == kF32
+            ? gate / (1 + Exp(-(activation.slope * gate)))
+            : gate * RoundTo(formats.sigmoid,
+                             1 / (1 + Exp(-RoundTo(formats.sigmoid, activation.slope * gate))));
+    value = RoundTo(formats.activation, RoundTo(formats.activation, activated) * up);
+  }
+  const float alpha = RoundTo(epilogue.alpha, in.alpha);
+  return epilogue.fused ? fmaf(alpha, value, in.bias) : alpha * value + in.bias;
+}
+
 // The output before its cast.
 FPEMU_HOST_DEVICE inline float Combine(const Epilogue& epilogue, const EpilogueInputs& in) {
+#ifndef __CUDA_ARCH__
+  if (epilogue.intermediates) return CombineInSteps(epilogue, *epilogue.intermediates, in);
+#endif
   const float value = epilogue.dual
                           ? Gate(epilogue.activation, RoundTo(epilogue.alpha, in.alpha1) * in.sum,
                                  RoundTo(epilogue.alpha, in.alpha2) * in.sum2)

@@ -109,15 +109,16 @@ FPEMU_HOST_DEVICE uint32_t Partial(const Datapath& unit, const Path& path, const
 }
 
 // `acc` plus the dot product of two rows of k factors, as this unit gives it along this path.
+// `factor` multiplies each partial sum before the sum is stored.
 template <typename A, typename B>
 FPEMU_HOST_DEVICE float Dot(const Datapath& unit, const Path& path, const A& a, const B& b,
-                            int64_t k, float acc) {
+                            int64_t k, float acc, float factor = 1) {
   float total = 0;
   const int64_t accumulators = path.Accumulators(k);
   for (int64_t index = 0; index < accumulators; ++index) {
     const uint32_t c = index == 0 ? Cast(unit.accumulator, acc) : 0;
     const uint32_t partial = Partial(unit, path, a, b, k, index, c);
-    total = Join(path, index, total, static_cast<float>(Decode(unit.accumulator, partial)));
+    total = Join(path, index, total, factor * static_cast<float>(Decode(unit.accumulator, partial)));
   }
   return total;
 }

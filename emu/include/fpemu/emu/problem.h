@@ -83,6 +83,10 @@ std::vector<std::string> UnusedTensors(const Case& input);
 // The bare f32 sums of one branch: no activation, alpha or bias.
 Problem SumsOnly(const Problem& problem, size_t branch);
 
+bool HasAlpha(const Problem& problem);
+// The alpha that multiplies the sum of a branch: `alpha`, or in a dual GEMM `alpha1` or `alpha2`.
+float EpilogueInputs::*AlphaOf(const Problem& problem, size_t branch);
+
 // The alphas and bias of one output, with no sums yet.
 EpilogueInputs EpilogueInputsAt(const Problem& problem, int64_t batch, int64_t row, int64_t column);
 

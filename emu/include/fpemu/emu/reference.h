@@ -12,7 +12,7 @@ namespace fpemu {
 
 // Dot (path.h) on two rows of factors.
 float ReferenceSum(const Datapath& datapath, const Path& path, std::span<const Unpacked> a,
-                   std::span<const Unpacked> b, float acc);
+                   std::span<const Unpacked> b, float acc, float factor = 1);
 
 // The initial accumulator of one output.
 float AccAt(const Problem& problem, const Position& at);

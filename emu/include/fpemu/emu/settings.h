@@ -13,12 +13,18 @@
 
 namespace fpemu {
 
+enum class SettingKind : uint8_t {
+  kOperation,   // what the tensors are, and what is computed from them
+  kArithmetic,  // how the kernel computes it
+};
+
 struct Setting {
   std::string_view name;
   std::string_view value;  // how help shows the value
   std::string_view help;
   // Returns the value's one spelling, or fails.
   std::function<std::string(std::string_view)> check;
+  SettingKind kind = SettingKind::kOperation;
 };
 
 std::span<const Setting> SettingTable();
@@ -34,12 +40,15 @@ class Settings {
   // Takes all of `other`, in place of what is here.
   Settings& Update(const Settings& other);
   void Erase(const std::string& name) { values_.erase(name); }
+  Settings WithoutArithmetic() const;
 
   bool Has(const std::string& name) const { return values_.contains(name); }
   std::optional<std::string> Get(const std::string& name) const;
   std::optional<int64_t> GetInteger(const std::string& name) const;
   std::optional<float> GetFloat(const std::string& name) const;
   std::optional<FloatFormat> GetFormat(const std::string& name) const;
+  // Of a setting whose value is a list with commas.
+  std::vector<std::string> GetList(const std::string& name) const;
   const Metadata& values() const { return values_; }
 
  private:

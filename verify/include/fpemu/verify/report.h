@@ -60,6 +60,8 @@ struct BoundInfo {
   std::string name;
   // The largest change to one output that could pass, over a sample of outputs.
   double hidden_fault = 0;
+  // Where no output is wrong on its own: what is wrong with the errors as a whole.
+  std::string objection;
 };
 
 // The output as a picture of at most 256 x 256 cells, with the batches one below the other.

@@ -6,7 +6,7 @@
 
 namespace fpemu {
 
-// No output of the case tells anything.
+// There is no verdict: the inputs and settings leave so much room that a wrong output could pass.
 class Inconclusive : public Error {
  public:
   using Error::Error;

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "fpemu/emu/problem.h"
+
+namespace fpemu {
+
+// Fails on a setting or tensor that fpemu defines, but that the case's operation has no place for.
+// Leaving it out would check the kernel against another operation than the user described.
+void RefuseWhatWouldBeIgnored(const Case& input);
+
+}  // namespace fpemu

@@ -1,0 +1,23 @@
+import argparse
+import sys
+from collections import Counter
+
+from .trials import run
+
+VERDICTS = ("bit-exact", "rounding", "lossy", "wrong", "no verdict")
+
+parser = argparse.ArgumentParser(prog="campaign")
+parser.add_argument("cases", type=int)
+parser.add_argument("--first", type=int, default=0, help="the first seed")
+parser.add_argument("--model", action="store_true", help="also use a real model's tensors")
+parser.add_argument("--show", action="store_true", help="print every report")
+options = parser.parse_args()
+tally = run(options.cases, options.first, options.model, options.show)
+for what, title, report in tally.complaints:
+    print(f"{what.upper()}: {title}\n{report}")
+print(f"{'':24}", *(f"{verdict:>10}" for verdict in VERDICTS))
+for kind in sorted({kind for kind, _ in tally.counts}):
+    print(f"{kind:24}", *(f"{tally.counts[kind, verdict]:10}" for verdict in VERDICTS))
+print(f"{tally.cases} cases, {tally.undecided / tally.cases:.2%} with no verdict")
+print(dict(Counter(what for what, _, _ in tally.complaints)) or "no complaint")
+sys.exit(1 if tally.complaints or tally.undecided > tally.cases / 100 else 0)
