@@ -63,7 +63,7 @@ class Verifier {
       hearing_ = std::move(loss->hearing);
       loss.reset();
     }
-    const bool unproven = loss && loss->loss.proof == Loss::Proof::kPlausible;
+    const bool unproven = loss && !loss->loss.is_proven();
     if (hearing_->outcome() == Hearing::Outcome::kFailed && (unproven || (!loss && options_.diagnose)))
       LookForFault(loss);
     if (loss) {

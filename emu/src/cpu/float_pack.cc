@@ -13,17 +13,29 @@ Decoder::Decoder(const Reading& reading, Algorithm algorithm)
       exact_(algorithm == Algorithm::kExact),
       zero_{0, exact_ ? kNoQuantum : kZeroTag} {}
 
+std::shared_ptr<const Decoder::Table> Decoder::FindTable() const {
+  // Judging runs many small problems, and a table of 16-bit codes takes longer than one of them.
+  constexpr size_t kMostKept = 4;
+  thread_local std::vector<std::shared_ptr<const Table>> recent;
+  for (const std::shared_ptr<const Table>& table : recent) {
+    if (table->reading == reading_ && table->exact == exact_) return table;
+  }
+  const auto table = std::make_shared<Table>(Table{reading_, exact_});
+  const uint32_t codes = 1U << CodeBits(reading_.format.element);
+  const uint32_t scales = reading_.format.scaled() ? 256 : 1;
+  table->entries.reserve(size_t{scales} * codes);
+  for (uint32_t scale = 0; scale < scales; ++scale) {
+    for (uint32_t code = 0; code < codes; ++code) table->entries.push_back(Decode(code, scale));
+  }
+  if (recent.size() == kMostKept) recent.erase(recent.begin());
+  recent.push_back(table);
+  return table;
+}
+
 std::span<const TaggedFloat> Decoder::table() const {
-  std::call_once(tabulated_, [this] {
-    if (reading_.format.item_bytes() == 4) return;
-    const uint32_t codes = 1U << CodeBits(reading_.format.element);
-    const uint32_t scales = reading_.format.scaled() ? 256 : 1;
-    table_.reserve(size_t{scales} * codes);
-    for (uint32_t scale = 0; scale < scales; ++scale) {
-      for (uint32_t code = 0; code < codes; ++code) table_.push_back(Decode(code, scale));
-    }
-  });
-  return table_;
+  if (reading_.format.item_bytes() == 4) return {};
+  std::call_once(tabulated_, [this] { table_ = FindTable(); });
+  return table_->entries;
 }
 
 TaggedFloat Decoder::Decode(uint32_t code, uint32_t scale) const {

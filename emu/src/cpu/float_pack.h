@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
@@ -35,11 +36,19 @@ class Decoder {
   TaggedFloat Decode(uint32_t code, uint32_t scale) const;
 
  private:
+  struct Table {
+    Reading reading;
+    bool exact = false;
+    std::vector<TaggedFloat> entries;
+  };
+
+  std::shared_ptr<const Table> FindTable() const;
+
   Reading reading_;
   bool exact_;
   TaggedFloat zero_;
   mutable std::once_flag tabulated_;
-  mutable std::vector<TaggedFloat> table_;
+  mutable std::shared_ptr<const Table> table_;
 };
 
 // The decoders of a datapath's two operands.

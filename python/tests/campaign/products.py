@@ -145,7 +145,7 @@ def draw_product(random, with_model):
         *["nvfp4"] * 3, "mxfp4", "w4a16", "e4m3", "e4m3_plain", "e4m3_rows", "f16", "bf16", "f32"
     )
     m, n = pick(1, 4, 16, 33, 64), pick(32, 48, 64, 128)
-    k = pick(64, 256, 512, 1024, 1024, 2080, 4096, 4096, 16384)
+    k = pick(*[64, 128, 256, 512] * 4, *[1024] * 6, 2080, 2080, 4096, 4096, 4096, 16384)
     if k > 4096:
         m, n = min(m, 33), min(n, 48)
     x, ws = draw_data(random, kind, m, n, k, pick(1, 1, 1, 1, 1, 2))

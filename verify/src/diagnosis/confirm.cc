@@ -90,6 +90,7 @@ Confirmation Confirm(const Model& model, const Comparison& comparison,
       }
     }
   }
+  outcome.informative &= comparison.DistinctInexact(2) == 2;  // not by the bias alone
   outcome.mended =
       std::ranges::count(explained, kMended) + std::ranges::count(explained, kMendedUnknown);
   for (const Grid& grid : grids) {

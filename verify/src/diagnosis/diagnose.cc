@@ -32,6 +32,13 @@ Bound SiftingBound(const Model& model, double widest_rate) {
       .WithRate(std::max(widest_rate, WorstF32Rate(model.problem.k)) + 4 * HalfUlp(rounded.value_or(kF32)));
 }
 
+// Whether the errors are a good part of how much the outputs differ from each other.
+bool IsScrambled(const Bench& bench) {
+  const Eigen::ArrayXd& right = bench.prediction().values;
+  const double errors = (bench.grid().got() - right).square().sum();
+  return !(errors < 0.01 * (right - right.mean()).square().sum());
+}
+
 class Detective {
  public:
   Detective(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
@@ -260,6 +267,7 @@ class Detective {
       }
     }
     // Two faults that each scramble the output leave no lead.
+    if (!IsScrambled(bench)) return std::nullopt;
     std::vector<FaultRef> scramblers = catalogue_;
     std::erase_if(scramblers, [](const FaultRef& fault) { return fault->aspects > kBranches; });
     std::stable_partition(scramblers.begin(), scramblers.end(), std::mem_fn(&Fault::common));

@@ -34,7 +34,9 @@ Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found) 
   const bool provable = std::ranges::all_of(hypothesis.faults, &Fault::provable);
   const bool tested =
       outcome.fresh >= 1 || (hypothesis.OnlyLosesPrecision() && outcome.fresh_bits >= 2);
-  const bool confirmed = !found.doubtful && outcome.informative && tested;
+  std::string doubt;
+  for (const FaultRef& fault : hypothesis.faults) doubt += fault->doubt;
+  const bool confirmed = !found.doubtful && outcome.informative && tested && doubt.empty();
   Diagnosis diagnosis;
   for (const FaultRef& fault : hypothesis.faults)
     std::ranges::copy(fault->causes, std::back_inserter(diagnosis.causes));
@@ -47,7 +49,7 @@ Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found) 
                         Grouped(outputs - outcome.unknown), Grouped(outputs));
   if (!provable) proof.clear();
   if (provable && !confirmed)
-    proof += found.doubtful ? " But it fits too loosely to rule out another fault."
+    proof += !doubt.empty() ? doubt : found.doubtful ? " But it fits too loosely to rule out another fault."
              : outcome.informative
                  ? " But no output was left over to confirm it with."
                  : " But outputs that are all alike, zero or not finite prove little.";

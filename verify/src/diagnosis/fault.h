@@ -43,6 +43,7 @@ struct Fault {
   bool common = false;     // an audit tries it
   bool provable = true;    // reproducing the output confirms it
   Metadata redescription;  // the settings under which the kernel would be right
+  std::string doubt;       // why this output, although it is reproduced, does not confirm it
 
   bool LosesPrecision() const { return (aspects & ~(kPrecision | kAlphaPrecision)) == 0; }
 };

@@ -90,6 +90,26 @@ bool IsNear(double gain, double error, double factor) {
 
 double NearestPower(double gain) { return std::exp2(std::round(std::log2(std::abs(gain)))); }
 
+// Whether one number added to every output comes nearly as close as the factor does.
+bool OffsetFitsToo(const Fitting& fitting, double gain) {
+  const Prediction& prediction = fitting.prediction;
+  double cells = 0;
+  double errors = 0;
+  double squares = 0;
+  double left_by_gain = 0;
+  for (int64_t cell = 0; cell < fitting.grid.size(); ++cell) {
+    if (prediction.usable[cell] == 0) continue;
+    const double error = fitting.grid.got()[cell] - prediction.values[cell];
+    const double products = prediction.values[cell] - prediction.inputs[cell].bias;
+    ++cells;
+    errors += error;
+    squares += error * error;
+    left_by_gain += std::pow(error - (gain - 1) * products, 2);
+  }
+  const double left_by_offset = squares - errors * errors / cells;
+  return left_by_offset < 0.1 * squares && left_by_offset <= 4 * left_by_gain + 1e-9 * squares;
+}
+
 struct Segment {
   int64_t batch;
   Range columns;
@@ -192,8 +212,12 @@ void FitGain(const Fitting& fitting, Faults& faults) {
   // Offered also when it is only near: a second fault may blur it.
   const double power = NearestPower(fit.gain);
   if (power != 1 && std::abs(fit.gain / power - 1) < 0.25) faults.push_back(PowerOfTwoFault(power));
-  if (!IsNear(fit.gain, fit.error, power))
-    faults.push_back(GainFault(fitting.model, fit.gain, fit.inliers > 8 ? fit.error : 0));
+  if (IsNear(fit.gain, fit.error, power)) return;
+  faults.push_back(GainFault(fitting.model, fit.gain, fit.inliers > 8 ? fit.error : 0));
+  if (OffsetFitsToo(fitting, fit.gain)) {
+    faults.back().doubt =
+        " But the sums are so alike that an offset or lost products would look the same.";
+  }
 }
 
 void FitFusedScales(const Fitting& fitting, Faults& faults) {

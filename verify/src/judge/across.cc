@@ -83,14 +83,15 @@ class Examination {
         per_gain_(PerGain(specimen)) {}
 
   Resemblance Run() {
-    SetLevel();
     if (!family_.keeps_f32()) gain_ = observed_.Fit(per_gain_);
     result_.gain = gain_.best;
+    const Observed rest = observed_.Less(gain_.best, per_gain_);
+    SetLevel(rest);
     // A sum is at most twice its typical total, and a declared step may tip one rounding over.
     result_.rate = floor_.most + result_.level * measured_.rate + 2 * family_.half_ulp +
                    std::min(gain_.range.high - gain_.range.low, result_.level * measured_.whole_rate);
-    const Observed rest = observed_.Less(gain_.best, per_gain_);
     if (!HasHonestSpread(rest)) return result_;
+    if (family_.kind == Family::Kind::kDeclared) result_.spread = SpreadAfterTheCast();
     if (!family_.keeps_f32() && !(HasHonestGain() && HasHonestOffset(rest))) return result_;
     if (leans() && !ScattersAsItLeans()) return result_;
     if (const auto lost = FindLostProduct(specimen_, observed_, measured_)) {
@@ -114,10 +115,15 @@ class Examination {
 
   // Splitting K shrinks a truncating family's lean and its scatter alike. So a kernel that shows a
   // tenth of the lean may have a tenth of the scatter, with a margin, and no more.
-  void SetLevel() {
+  void SetLevel(const Observed& rest) {
     if (!leans()) return;
     lean_ = observed_.Fit(measured_.lean);
     result_.level = std::clamp(2 * lean_.range.high, 0.0, 1.0);
+    // Nor may one output err as the family does, where hundreds of the kernel's others err less.
+    constexpr int64_t kManyCells = 256;
+    const double honest = MeanSize(measured_.scatter.front());
+    if (family_.kind == Family::Kind::kShortSums && specimen_.size() >= kManyCells && honest > 0)
+      result_.level = std::min(result_.level, 1.1 * MeanSize(rest.Extent()) / honest);
   }
 
   // Over all cells, and over the suspects alone, which a fault in a few outputs stands out in.
@@ -138,7 +144,6 @@ class Examination {
       const double usual = floor_.mean + result_.level * honest;
       const double limit = (floor_.mean + result_.level * honest * MarginsOf(family_).mean) *
                            (1 + 4 / std::sqrt(own.size()));
-      if (!only_suspects) result_.spread = MeanSize(own) / usual;
       // The bound itself comes later, with a second look at each output that breaks it.
       constexpr double kSurelyOutside = 4;
       if (MeanSize(own) <= limit && LargestSize(own) <= kSurelyOutside * result_.rate) continue;
@@ -150,11 +155,18 @@ class Examination {
     return true;
   }
 
+  double SpreadAfterTheCast() const {
+    double least = HUGE_VAL;
+    for (const ByCell& errors : measured_.errors)
+      least = std::min(least, MeanSize(Observed(specimen_, errors).Excess()));
+    return MeanSize(observed_.Excess()) / (floor_.mean + least);
+  }
+
   // The gains of the measured orders, and as much again as they differ.
   Interval GainsOfOrders() const {
     const auto [least, most] = std::ranges::minmax(measured_.gains);
     // Where all outputs round alike, so does every order, and a declared step can go either way.
-    const double step = family_.half_ulp * (specimen_.size() < kFewestCells ? 2 : 1);
+    const double step = family_.half_ulp * (specimen_.has_few_sums() ? 2 : 1);
     const double margin = most - least + step + floor_.most;
     return {least - margin, most + margin};
   }
@@ -169,7 +181,7 @@ class Examination {
   }
 
   bool HasHonestOffset(const Observed& rest) {
-    if (specimen_.size() < kFewestCells) return true;
+    if (specimen_.has_few_sums()) return true;
     const ByCell ones(specimen_.size(), 1);
     double honest = floor_.mean;
     for (const ByCell& scatter : measured_.scatter) {
@@ -212,7 +224,7 @@ class Examination {
   void RequireLittleRoom() {
     const double lean = LargestSize(measured_.gains);
     const bool scatters = lean * MeanSize(per_gain_) <= 2 * MeanSize(measured_.scatter.front());
-    const bool few = specimen_.size() < kFewestCells;
+    const bool few = specimen_.has_few_sums();
     if (scatters && !few && lean * result_.level < 0.01) return;
     if (gain_.range.Overlaps(GainsOfOrders()) && (!few || !scatters)) return;
     if (few && !scatters) {

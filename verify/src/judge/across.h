@@ -37,7 +37,7 @@ struct Resemblance {
   double gain = 0;        // the centre of the bound
   double rate = 0;        // its width
   double level = 1;       // the share of the family's errors that the kernel may have
-  double spread = 0;      // the kernel's spread as a share of the family's
+  double spread = 0;      // the kernel's errors as a share of those of a declared step
 };
 
 // The rate of f32 additions that round to nearest, where their errors cancel as chance has it.

@@ -139,6 +139,7 @@ std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& se
 
 std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& settings,
                                       const std::vector<Candidate>& units) {
+  if (units.empty()) return {};
   std::vector<Candidate> candidates;
   for (const Path& path : OtherPaths(problem, settings, units.front().plan.path)) {
     for (const Candidate& unit : units) {

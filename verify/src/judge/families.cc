@@ -188,7 +188,7 @@ std::vector<Family> HonestFamilies(const Specimen& specimen, const Settings& set
   const Problem& problem = specimen.problem();
   // On constant inputs a folded factor makes errors that all point one way, large enough to hide a
   // lost product. So there it is allowed for only if the case has a factor to fold.
-  const bool folds = HasAlpha(problem) || specimen.size() >= kFewestCells;
+  const bool folds = HasAlpha(problem) || !specimen.has_few_sums();
   const std::string rounding = "f32 additions that round to nearest, in any order";
   std::vector<Family> families = {{kNearest, rounding},
                                   {kNearest, rounding, PlainSums(false, folds), /*orders=*/6}};

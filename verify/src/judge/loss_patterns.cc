@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <ranges>
 
 #include "fpemu/emu/host_steps.h"
 #include "judge/losses.h"
@@ -32,6 +33,21 @@ class Patterns {
   bool HasSizeOf(const FloatFormat& format) const {
     const double size = MeanSize(errors_) / HalfUlp(format);
     return size > 0.01 && size < 4;
+  }
+
+  // A step strikes all outputs alike, and a fault often one row or one column.
+  bool LieInOneLine() const {
+    constexpr int64_t kFewest = 6;
+    const ByCell excess = Observed(specimen_).Excess();
+    const auto bad = std::ranges::count_if(excess, [](double x) { return x != 0; });
+    for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
+      std::map<int64_t, int64_t> by_line;
+      for (size_t i = 0; i < excess.size(); ++i)
+        by_line[specimen_.PositionOf(specimen_.cells()[i]).*axis] += excess[i] != 0 ? 1 : 0;
+      const int64_t most = std::ranges::max(by_line | std::views::values);
+      if (std::ssize(by_line) >= kFewest && most >= kFewest && 4 * most > 3 * bad) return true;
+    }
+    return false;
   }
 
   // A pattern needs many cells, and it drowns where all products have one sign.
@@ -176,9 +192,10 @@ class Patterns {
 
 std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settings) {
   using enum Loss::Proof;
-  if (specimen.size() < kFewestCells) return {};
+  if (specimen.has_few_sums()) return {};
   const Problem& problem = specimen.problem();
   const Patterns patterns(specimen);
+  if (patterns.LieInOneLine()) return {};
   const Arithmetic declared = ArithmeticOf(settings);
   std::vector<Loss> losses;
   for (const FloatFormat& format : {kBf16, kF16}) {

@@ -11,6 +11,7 @@ struct Loss {
   enum class Proof : uint8_t {
     kNone,        // it only comes nearer than the exact sum does
     kPlausible,   // its errors depend on what no dump shows, and too few outputs show their pattern
+    kNear,        // it gives many of the outputs, but so might a small fault
     kPattern,     // the errors have its pattern, far beyond chance
     kReproduced,  // it gives the specimen's outputs
   };
@@ -22,6 +23,7 @@ struct Loss {
   // It is one of a few dozen usual candidates, and not one of thousands of splits of K.
   bool usual = true;
 
+  bool is_proven() const { return proof >= Proof::kPattern; }
   bool BeyondChance() const { return proof == Proof::kPattern || evidence >= (usual ? 16 : 28); }
 };
 

@@ -98,12 +98,16 @@ std::vector<Cause> FoundLoss::Causes() const {
     text += " The errors have that size, but these outputs cannot show its pattern.";
   } else if (loss.proof == Loss::Proof::kPattern) {
     text += fmt::format(" The errors have that pattern, and all {} outputs are within its bound.", outputs);
+  } else if (loss.proof == Loss::Proof::kNear) {
+    text += fmt::format(" {} comes nearest, but reproduces only {} of the {} outputs.", subject,
+                        Grouped(hearing->problem().outputs() - hearing->found().misses), outputs);
   } else {
-    text += fmt::format(" {} reproduces all {} outputs.{}", subject, outputs,
+    text += fmt::format(" {} reproduces all {} outputs{}.{}", subject, outputs,
+                        hearing->found().misses == 0 ? "" : ", but for the order of the sums",
                         loss.BeyondChance() ? "" : " But too few of them differ to rule out chance.");
   }
   for (Cause& cause : causes) {
-    cause.confirmed = loss.proof != Loss::Proof::kPlausible && loss.BeyondChance();
+    cause.confirmed = loss.is_proven() && loss.BeyondChance();
     cause.flags = FlagsOf(loss.steps);
   }
   return causes;
@@ -120,11 +124,17 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
   const Hearing& hearing = *found.hearing;
   if (!hearing.passes()) return std::nullopt;
-  if (loss.proof == Loss::Proof::kNone) {
-    // The specimen's sums were not the kernel's own, but the search has found those.
-    const bool reproduces = 4 * hearing.found().misses <= plain.found().misses;
-    if (!reproduces && (plain.passes() || !hearing.passes_in_f32())) return std::nullopt;
-    found.loss.proof = Loss::Proof::kReproduced;
+  if (loss.proof == Loss::Proof::kNone || loss.proof == Loss::Proof::kReproduced) {
+    // In f32, a sum in an unknown order has other bits, so the step must leave f32's errors only.
+    // In 16 bits, such a sum changes few outputs, and a small fault can look much like a step.
+    const int64_t misses = hearing.found().misses;
+    const bool reproduces = 20 * misses <= plain.found().misses ||
+                            (hearing.problem().out_format == kF32 && hearing.passes_in_f32() &&
+                             !plain.passes_in_f32());
+    if (!reproduces && plain.passes()) return std::nullopt;
+    const bool comes_near = 4 * misses <= plain.found().misses || hearing.passes_in_f32();
+    if (!comes_near && loss.proof == Loss::Proof::kNone) return std::nullopt;
+    found.loss.proof = reproduces ? Loss::Proof::kReproduced : Loss::Proof::kNear;
   }
   // A bound that merely covers the errors has not explained them.
   constexpr double kLeastSpread = 0.25;
@@ -147,7 +157,6 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
   const Settings& settings = plain.input().settings;
   const auto first_of = [&](const std::vector<Loss>& losses) -> std::optional<FoundLoss> {
     for (const Loss& loss : losses) {
-      if (plain.passes() && loss.proof == Loss::Proof::kPlausible) continue;
       if (std::optional<FoundLoss> found = TryLoss(plain, loss, engine, progress)) return found;
     }
     return std::nullopt;
@@ -155,7 +164,7 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
   const auto specimen = [&](int64_t outputs) { return SpecimenOf(plain.comparison(), plain.options(), outputs); };
   if (auto found = first_of(ProposeLosses(specimen(kOutputsToReproduce), settings, LossScope::kAll)))
     return found;
-  if (plain.passes_in_f32()) return std::nullopt;
+  if (plain.passes()) return std::nullopt;
   return first_of(SuspectLosses(specimen(kOutputsForAPattern), settings));
 }
 

@@ -19,8 +19,8 @@ struct FoundLoss {
   std::vector<Cause> Causes() const;
 };
 
-// `plain` is the hearing of the case as it is. A loss whose proof is kPlausible comes only if there is
-// no other, and still needs a diagnosis that finds nothing else.
+// `plain` is the hearing of the case as it is. A loss that is not proven still needs
+// a diagnosis that finds nothing else.
 std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress& progress);
 
 // None unless the case passes with the loss declared, and the loss is known to be there.

@@ -127,15 +127,15 @@ class ProductSigns {
 
 std::optional<std::string> FindLostProduct(const Specimen& specimen, const Observed& observed,
                                            const Measured& measured) {
-  if (specimen.size() < kFewestCells) return FindLostTail(specimen, observed);
+  if (specimen.has_few_sums()) return FindLostTail(specimen, observed);
   // Among 2^16 values of k, chance reaches this in one case of 10^5.
   constexpr double kBeyondChance = 6.5;
   const ByCell per_gain = PerGain(specimen);
   const Observed rest = observed.Less(observed.BestFactor(per_gain), per_gain);
   const ByCell excess = rest.Excess();
   const auto telling = std::ranges::count_if(excess, [](double x) { return x != 0; });
-  if (measured.errors.empty() || static_cast<double>(telling) < kBeyondChance * kBeyondChance)
-    return std::nullopt;
+  constexpr int64_t kFewestTelling = 12;
+  if (measured.errors.empty() || telling < kFewestTelling) return std::nullopt;
   const auto without_gain = [&](const ByCell& errors) {
     return Plus(errors, -Projection(errors, per_gain), per_gain);
   };
@@ -144,11 +144,18 @@ std::optional<std::string> FindLostProduct(const Specimen& specimen, const Obser
       signs.Best({excess, without_gain(measured.errors[0]), without_gain(measured.errors[1])});
   // An honest sum loses a product too, if the product is smaller than the sum's last bit.
   const double honest = std::max(best[1].deviations, best[2].deviations);
-  if (best[0].deviations < std::max(kBeyondChance, 1.8 * honest)) return std::nullopt;
-  const double change = rest.BestFactor(signs.Column(best[0].k));
-  if (std::abs(change) < 0.4) return std::nullopt;
-  return fmt::format("the errors follow the product at k = {}, which counts {:.2g} times", best[0].k,
-                     std::round(10 * (1 + change)) / 10 + 0.0);
+  const bool agrees = best[0].deviations >= std::max(kBeyondChance, 1.8 * honest);
+  for (const int64_t k : {best[0].k, specimen.problem().k - 1}) {
+    const ByCell products = signs.Column(k);
+    const double change = rest.BestFactor(products);
+    // Too few outputs to agree beyond chance still tell if the product leaves nothing else over.
+    const bool explains = std::abs(std::abs(change) - 1) < 0.15 &&
+                          MeanSize(rest.Less(change, products).Excess()) < 0.15 * MeanSize(excess);
+    if (!explains && !(agrees && k == best[0].k && std::abs(change) >= 0.4)) continue;
+    return fmt::format("the errors follow the product at k = {}, which counts {:.2g} times", k,
+                       std::round(10 * (1 + change)) / 10 + 0.0);
+  }
+  return std::nullopt;
 }
 
 }  // namespace fpemu

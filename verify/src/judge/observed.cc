@@ -101,6 +101,13 @@ ByCell Observed::Excess() const {
   return excess;
 }
 
+ByCell Observed::Extent() const {
+  ByCell extent(errors_.size());
+  std::ranges::transform(errors_, extent.begin(),
+                         [](const Interval& error) { return std::max(-error.low, error.high); });
+  return extent;
+}
+
 double Observed::BestFactor(const ByCell& direction) const {
   const auto pull = [&](double factor) {
     double sum = 0;

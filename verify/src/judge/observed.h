@@ -35,6 +35,8 @@ class Observed {
   Observed Less(double factor, const ByCell& errors) const;
   // By cell, the least error that the output can have.
   ByCell Excess() const;
+  // By cell, the largest size that the error can have.
+  ByCell Extent() const;
   // The multiple of `direction` that leaves the least excess.
   double BestFactor(const ByCell& direction) const;
   FittedFactor Fit(const ByCell& direction) const;

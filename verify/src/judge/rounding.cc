@@ -32,7 +32,7 @@ class RoundingJudge {
     const bool narrow = declared.path.partial != kF32 || declared.path.total != kF32;
     const std::vector<Family> families =
         HonestFamilies(specimen_, settings_, declared,
-                       narrow || specimen_.size() >= kFewestCells ? options_.nearest : std::nullopt);
+                       narrow || !specimen_.has_few_sums() ? options_.nearest : std::nullopt);
     const bool beyond_f32 = MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean;
     for (const Family& family : families) {
       // Plain truncation is the widest f32 family, and so is enough to mark the bad outputs by.

@@ -22,7 +22,7 @@ struct Judgement {
 
   // Of the family that the output resembles.
   Family::Kind kind = Family::Kind::kNearest;
-  double spread = 0;       // the output's errors as a share of that family's
+  double spread = 0;       // the output's errors as a share of a kDeclared family's
   double widest_rate = 0;  // of all the families that were measured
 
   bool keeps_f32() const { return Family{kind}.keeps_f32(); }

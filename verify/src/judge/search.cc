@@ -1,9 +1,12 @@
 #include "judge/search.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "fpemu/emu/parallel.h"
+#include "fpemu/emu/reference.h"
+#include "judge/bound.h"
 #include "judge/candidates.h"
 #include "judge/sample.h"
 
@@ -49,7 +52,7 @@ class Searcher {
       return Found(units_[i], units_, i == 0 || HasMisses(units_[0], std::max(2, BitWidth(i))));
     }
     std::vector<Trial> paths =
-        TrialsOf(PathCandidates(comparison_.problem(), settings_, candidates_));
+        TrialsOf(PathCandidates(comparison_.problem(), settings_, WithinReach()));
     const size_t batch = 32 * ThreadCount();
     for (size_t i = 0; i < paths.size() && emulations_ < kMostEmulations; ++i) {
       if (i % batch == 0) Sift(std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1);
@@ -84,6 +87,41 @@ class Searcher {
         trial.misses += sample_.Reproduces(trial.candidate.plan, trial.tried++) ? 0 : 1;
       }
     });
+  }
+
+  // Splitting K moves a sum by little. So a unit is worth its hundreds of splits only if the
+  // outputs of the sample lie that near to what it gives with none.
+  std::vector<Candidate> WithinReach() const {
+    constexpr size_t kLookedAt = 16;
+    const Problem& problem = comparison_.problem();
+    const size_t count = std::min(kLookedAt, sample_.positions().size());
+    std::vector<PerBranch> totals(count);
+    for (size_t branch = 0; branch < problem.branches.size(); ++branch) {
+      const RowReader a(problem.a, {problem.a.format}, problem.k);
+      const Operand& operand = problem.branches[branch].b;
+      const RowReader b(operand, {operand.format}, problem.k);
+      for (size_t i = 0; i < count; ++i) {
+        const Position& at = sample_.positions()[i];
+        const PartialSums partials =
+            MeasurePartialSums({a, at.batch, at.row}, {b, at.batch, at.column});
+        totals[i][branch] = TypicalTotal(partials.sum, 0, partials) + std::abs(AccAt(problem, at));
+      }
+    }
+    std::vector<Candidate> near = candidates_;
+    std::erase_if(near, [&](const Candidate& unit) {
+      const Plan& plan = unit.plan;
+      if (plan.path.partial != kF32 || plan.path.total != kF32 || plan.scales_slices) return false;
+      const int dropped_bits = std::max(0, kF32.mantissa_bits - plan.datapath.result_bits);
+      const Bound bound = Bound(plan.epilogue, problem.k)
+                              .WithRate(std::ldexp(WorstF32Rate(problem.k), dropped_bits - 1));
+      for (size_t i = 0; i < count; ++i) {
+        const Interval reach = bound.Outputs(sample_.Inputs(plan, i), {bound.SumError(totals[i][0]), bound.SumError(totals[i][1])});
+        const double got = Decode(problem.out_format, OutputAt(problem, sample_.positions()[i]));
+        if (got < reach.low || got > reach.high) return true;
+      }
+      return false;
+    });
+    return near;
   }
 
   bool IsExact(const Trial& trial) const { return trial.arithmetic() == comparison_.exact(); }

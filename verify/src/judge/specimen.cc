@@ -111,6 +111,8 @@ Specimen::Specimen(const Problem& whole, const Selection& selection, const Bound
     sums.push_back(RunSums(SumsOnly(problem_, branch), {}, *engine));
   }
   std::set<std::array<double, 3>> seen;
+  std::set<uint32_t> codes;
+  std::vector<Cell> repeats;  // of a sum, but with an output that no other cell has
   // Suspects come first, so that no other output stands for one.
   for (const bool suspects : {true, false}) {
     for (int64_t i = 0; i < selection.size(); ++i) {
@@ -125,9 +127,17 @@ Specimen::Specimen(const Problem& whole, const Selection& selection, const Bound
       if (!Measure(cell)) continue;
       const std::array key = {Significand(cell.inputs.sum), Significand(cell.inputs.sum2),
                               Significand(cell.totals[0])};
-      if (seen.insert(key).second) cells_.push_back(cell);
+      const bool new_code = codes.insert(cell.code).second;
+      if (seen.insert(key).second) {
+        cells_.push_back(cell);
+      } else if (new_code) {
+        repeats.push_back(cell);
+      }
     }
   }
+  constexpr int64_t kFewestSums = 16;
+  has_few_sums_ = size() < kFewestSums;
+  if (has_few_sums_) cells_.insert(cells_.end(), repeats.begin(), repeats.end());
 }
 
 bool Specimen::Measure(Cell& cell) const {

@@ -44,9 +44,12 @@ class Specimen {
   const Problem& problem() const { return problem_; }
   const Bound& bound() const { return bound_; }
   // The outputs that are finite and have products. Outputs with the same sums make the same
-  // rounding errors, as in rows of padding tokens, so one cell stands for them all.
+  // rounding errors, as in rows of padding tokens, so one cell stands for them all unless that
+  // leaves too few.
   const std::vector<Cell>& cells() const { return cells_; }
   int64_t size() const { return std::ssize(cells_); }
+  // Whether there are too few different sums to show a pattern. Constant inputs give a single one.
+  bool has_few_sums() const { return has_few_sums_; }
 
   Position PositionOf(const Cell& cell) const;
   const ScaledRow& RowOfA(const Cell& cell) const;
@@ -62,9 +65,7 @@ class Specimen {
   Bound bound_;
   std::vector<std::vector<ScaledRow>> rows_;  // of A and of each branch, by batch and row
   std::vector<Cell> cells_;
+  bool has_few_sums_ = false;
 };
-
-// Fewer cells than this show no pattern. Constant inputs give a single cell.
-inline constexpr int64_t kFewestCells = 16;
 
 }  // namespace fpemu
