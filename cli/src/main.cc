@@ -9,6 +9,7 @@
 
 #include "command.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/input_files.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/simd_targets.h"
 #include "fpemu/gpu/device.h"
@@ -67,6 +68,19 @@ std::string Version() {
   FailUnknownName("option", flag.substr(2), known);
 }
 
+// An input that changed under the command voids its result, and explains its failure.
+int RunOnSteadyInputs(const Command& command, const Arguments& arguments) {
+  int status = kUnusable;
+  try {
+    status = command.run(arguments);
+  } catch (const Error&) {
+    RequireUnchangedInputs();
+    throw;
+  }
+  RequireUnchangedInputs();
+  return status;
+}
+
 int Run(int argc, char** argv) {
   const char* simd = std::getenv("FPEMU_SIMD");
   if (simd != nullptr && *simd != '\0') LimitSimdTarget(simd);
@@ -110,7 +124,7 @@ int Run(int argc, char** argv) {
     for (const auto& [key, option] : declared[command.name]) given[key] = option->results();
     std::vector<std::string> words(argv, argv + argc);
     words.front() = "fpemu";
-    const int status = command.run(Arguments(std::move(given), std::move(words)));
+    const int status = RunOnSteadyInputs(command, Arguments(std::move(given), std::move(words)));
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
       Fail("cannot write to standard output");
     return status;

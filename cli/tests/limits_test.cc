@@ -100,6 +100,25 @@ TEST_CASE("small files that claim too much are refused") {
   CheckRefused("{\"a\":" + std::string(100'000, '['), "nested more than 64", "index.json");
 }
 
+TEST_CASE("an input that is truncated during a run is named, with the status 2") {
+  const Confined run;
+  for (const char* size : {"100", "-4"}) {
+    REQUIRE(run("", "generate --shape 4x4x4096 -o case.safetensors").status == 0);
+    REQUIRE(run("", "emulate case.safetensors -o out.safetensors").status == 0);
+    // The program cannot finish before the pipe for its report has a reader. That reader comes once
+    // the input is mapped and cut. The time limits only end a wait that would not end.
+    const std::string cut = fmt::format(R"(rm -f pipe; mkfifo pipe
+        (timeout 60 sh -c "until grep -q case.safetensors /proc/$$/maps; do sleep 0.01; done"
+         truncate -s {} case.safetensors
+         exec 3<>pipe
+         timeout 60 tail --pid=$$ -s 0.01 -f /dev/null) >/dev/null 2>&1 &)",
+                                        size);
+    const auto [status, text] = run(cut, "verify case.safetensors out.safetensors --json pipe");
+    CHECK(status == 2);
+    CHECK_CONTAINS(text, "case.safetensors was truncated");
+  }
+}
+
 TEST_CASE("files just past a limit are refused in 2 GiB of address space") {
   if (kSanitized) return testing::Skip("AddressSanitizer cannot run under ulimit -v");
   const char* entry = R"("{}":{{"dtype":"U8","shape":[0],"data_offsets":[0,0]}},)";

@@ -4,13 +4,14 @@
 
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/parallel.h"
 #include "fpemu/formats/recipe.h"
 #include "simd.h"
 
 namespace fpemu {
 namespace {
 
-constexpr int64_t kBlocksAtOnce = 4096;
+constexpr int64_t kBlocksWorthThread = 8192;
 
 float ValueOfCode(const Quantized& quantized, const GlobalScale& global, int scale, int code) {
   const BlockFormat& format = quantized.format;
@@ -98,17 +99,17 @@ void Dequantize(const Quantized& quantized, DType dtype, uint8_t* values) {
   GlobalScale global = quantized.global.value_or(GlobalScale());
   const std::vector<float> all_stored = global.AllStored();
   const int64_t blocks = scales.items() / std::ssize(all_stored);
-  int64_t end = 0;
+  int64_t done = 0;
   for (const float stored : all_stored) {
     global.stored = stored;
     const std::vector<uint8_t> planes = BytePlanes(quantized, global, type);
-    end += blocks;
-#pragma omp parallel for schedule(static) if (blocks > 4 * kBlocksAtOnce)
-    for (int64_t first = end - blocks; first < end; first += kBlocksAtOnce) {
-      DecodeBlocks(planes, format, type.item_bytes, std::min(kBlocksAtOnce, end - first),
+    ParallelRuns(blocks, kBlocksWorthThread, [&](int64_t begin, int64_t end, int /*thread*/) {
+      const int64_t first = done + begin;
+      DecodeBlocks(planes, format, type.item_bytes, end - begin,
                    codes.data + first * format.block / format.elements_per_item(),
                    scales.data + first, values + first * format.block * type.item_bytes);
-    }
+    });
+    done += blocks;
   }
 }
 

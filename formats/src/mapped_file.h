@@ -21,7 +21,7 @@ struct Bytes {
   }
 };
 
-// Maps a file for reading.
+// Maps a file for reading, or copies it after StopMappingInputs.
 Bytes MapAnyFile(const std::filesystem::path& path);
 // Also fails on an empty file and on a Git LFS pointer.
 Bytes MapFile(const std::filesystem::path& path);

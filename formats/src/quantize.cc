@@ -3,11 +3,13 @@
 #include <array>
 #include <cfloat>
 #include <cmath>
+#include <memory>
 #include <set>
 
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/parallel.h"
 #include "fpemu/formats/recipe.h"
 #include "simd.h"
 
@@ -17,7 +19,8 @@ namespace {
 using simd::kChunk;  // stays in a thread's first cache between the passes
 
 constexpr int kMagnitudes = 1 << 15;  // of a 16-bit format
-constexpr int64_t kParallelElements = 1 << 16;
+constexpr int64_t kElementsWorthTable = 1 << 16;
+constexpr int64_t kElementsWorthThread = 8 * kChunk;
 
 void CheckDType(const Tensor& x) {
   if (x.dtype != DType::kF32 && x.dtype != DType::kBf16 && x.dtype != DType::kF16) {
@@ -57,8 +60,7 @@ std::vector<uint32_t> TileMaxima(const Tensor& x, int block, int tile_rows) {
   const int64_t columns = x.shape.back() / block;
   const int64_t rows = x.rank() > 1 ? x.shape.end()[-2] : 1;
   const int64_t tiles = (rows + tile_rows - 1) / tile_rows;
-#pragma omp parallel for if (x.items() >= kParallelElements)
-  for (int64_t tile = 0; tile < std::ssize(maxima) / columns / rows * tiles; ++tile) {
+  const auto measure = [&](int64_t tile) {
     const int64_t height = std::min<int64_t>(tile_rows, rows - tile % tiles * tile_rows);
     const int64_t first = (tile / tiles * rows + tile % tiles * tile_rows) * columns;
     uint32_t* const own = &maxima[first];
@@ -73,7 +75,12 @@ std::vector<uint32_t> TileMaxima(const Tensor& x, int block, int tile_rows) {
       for (int64_t c = 0; c < columns; ++c) own[c] = std::max(own[c], own[row * columns + c]);
     }
     for (int64_t row = 1; row < height; ++row) std::copy_n(own, columns, own + row * columns);
-  }
+  };
+  const int64_t grain = 1 + kElementsWorthThread / (tile_rows * x.shape.back());
+  ParallelRuns(std::ssize(maxima) / columns / rows * tiles, grain,
+               [&](int64_t first, int64_t end, int /*thread*/) {
+                 for (int64_t tile = first; tile < end; ++tile) measure(tile);
+               });
   return maxima;
 }
 
@@ -98,7 +105,7 @@ class ChunkQuantizer {
                   recipe_.element.tie, SignBias(recipe_, quantizer.input())},
         // Only an f32 element can be the one number that `adds_half` treats differently.
         uses_simd_(simd::HasSimd() && !(recipe_.element.adds_half && x.dtype == DType::kF32)) {
-    if (uses_simd_ && x.item_bytes() == 2 && x.items() >= kParallelElements) {
+    if (uses_simd_ && x.item_bytes() == 2 && x.items() >= kElementsWorthTable) {
       known_.resize(kMagnitudes * (recipe_.nv.four_over_six == FourOverSix::kNo ? 1 : 2));
     }
   }
@@ -228,11 +235,14 @@ float FiniteAmax(const Tensor& source) {
   const int bytes = x.item_bytes();
   const int64_t count = x.items();
   const int64_t chunks = simd::HasSimd() ? count / kChunk : 0;
-  uint32_t largest = 0;
-#pragma omp parallel for reduction(max : largest) if (count >= kParallelElements)
-  for (int64_t i = 0; i < chunks; ++i) {
-    largest = std::max(largest, simd::FiniteMaximum(x.dtype, x.data + i * kChunk * bytes, kChunk));
-  }
+  std::vector<uint32_t> by_thread(ThreadCount());
+  ParallelRuns(chunks * kChunk, kElementsWorthThread, [&](int64_t first, int64_t end, int thread) {
+    uint32_t own = by_thread[thread];
+    for (int64_t i = first; i < end; i += kChunk)
+      own = std::max(own, simd::FiniteMaximum(x.dtype, x.data + i * bytes, kChunk));
+    by_thread[thread] = own;
+  });
+  uint32_t largest = std::ranges::max(by_thread);
   for (int64_t i = chunks * kChunk; i < count; ++i) {
     const uint32_t size = LoadItem(x.data + i * bytes, bytes) & (SignBit(format) - 1);
     if (size <= MaxFiniteCode(format)) largest = std::max(largest, size);
@@ -266,18 +276,15 @@ Quantized Quantize(const Tensor& source, const Recipe& recipe, const QuantizeOpt
   const NewTensor codes(CodesDType(format), CodesShape(format, x.shape));
   const NewTensor scales(DTypeOf(format.scale), ScalesShape(format, x.shape));
 
-  const int64_t count = x.items();
+  std::vector<std::unique_ptr<ChunkQuantizer>> workers(ThreadCount());
+  ParallelRuns(x.items(), kElementsWorthThread, [&](int64_t first, int64_t end, int thread) {
+    std::unique_ptr<ChunkQuantizer>& worker = workers[thread];
+    if (!worker)
+      worker = std::make_unique<ChunkQuantizer>(quantizer, x, tile_maxima, codes.data, scales.data);
+    for (int64_t i = first; i < end; i += kChunk) worker->Quantize(i, std::min(kChunk, end - i));
+  });
   int64_t nonfinite = 0;
-#pragma omp parallel reduction(+ : nonfinite) if (count >= kParallelElements)
-  {
-    const FloatEnvironment own_environment;
-    ChunkQuantizer worker(quantizer, x, tile_maxima, codes.data, scales.data);
-#pragma omp for schedule(static) nowait
-    for (int64_t first = 0; first < count; first += kChunk) {
-      worker.Quantize(first, std::min(kChunk, count - first));
-    }
-    nonfinite = worker.nonfinite_blocks();
-  }
+  for (const auto& worker : workers) nonfinite += worker ? worker->nonfinite_blocks() : 0;
   return {format, codes.tensor, scales.tensor, quantizer.global(), nonfinite};
 }
 
@@ -307,12 +314,8 @@ Tensor HadamardTransform(const Tensor& source) {
   const FloatFormat& format = *Info(x.dtype).format;
   const int bytes = x.item_bytes();
   const NewTensor result(x.dtype, x.shape);
-  const int64_t count = x.items();
-#pragma omp parallel if (x.items() >= kParallelElements)
-  {
-    const FloatEnvironment environment;
-#pragma omp for
-    for (int64_t first = 0; first < count; first += kSize) {
+  ParallelRuns(x.items(), kElementsWorthThread, [&](int64_t begin, int64_t end, int /*thread*/) {
+    for (int64_t first = begin; first < end; first += kSize) {
       std::array<float, kSize> v{};
       WidenToFloat(x.dtype, x.data + first * bytes, kSize, v.data());
       std::array<double, kSize> w{};
@@ -332,7 +335,7 @@ Tensor HadamardTransform(const Tensor& source) {
                   x.dtype == DType::kBf16 ? Encode(kBf16, sum) : Encode(format, sum));
       }
     }
-  }
+  });
   return result.tensor;
 }
 

@@ -4,13 +4,14 @@
 #include <cstring>
 #include <optional>
 
+#include "fpemu/formats/parallel.h"
 #include "simd.h"
 
 namespace fpemu {
 namespace {
 
-// Below this, waking other threads takes longer than the copy.
-constexpr int64_t kParallelBytes = 256 << 10;
+// Below this, waking another thread takes longer than the copy.
+constexpr int64_t kBytesWorthThread = 128 << 10;
 constexpr int64_t kBytesAhead = 128 << 10;
 
 // Sorts by the stride of the target, and joins loops of which one continues the other.
@@ -118,23 +119,33 @@ void Rearrange(std::vector<Loop> loops, const uint8_t* from, uint8_t* to) {
   }
   int64_t tiles = 1;
   for (size_t i = 2; i < loops.size(); ++i) tiles *= loops[i].size;
-#pragma omp parallel for schedule(static) if (bytes >= kParallelBytes)
-  for (int64_t tile = 0; tile < tiles; ++tile) {
+  // A line is one turn of loops[1]. Threads share out lines, since one tile can be the whole
+  // matrix.
+  const int64_t lines = loops[1].size;
+  const int64_t line_bytes = bytes / tiles / lines;
+  const auto copy_lines = [&](int64_t first, int64_t count) {
     const uint8_t* source = from;
     uint8_t* target = to;
-    int64_t rest = tile;
-    for (size_t i = 2; i < loops.size(); rest /= loops[i++].size) {
+    int64_t rest = first;
+    for (size_t i = 1; i < loops.size(); rest /= loops[i++].size) {
       source += rest % loops[i].size * loops[i].from;
       target += rest % loops[i].size * loops[i].to;
     }
+    const Loop outer = {count, loops[1].from, loops[1].to};
     if (shuffle) {
-      simd::ShuffleBytes(*shuffle, loops[1], loops[0], source, target);
+      simd::ShuffleBytes(*shuffle, outer, loops[0], source, target);
     } else {
-      const int64_t tile_bytes = run * loops[0].size * loops[1].size;
-      const int64_t ahead = std::min(tile * tile_bytes + kBytesAhead, bytes - tile_bytes);
-      copy(run, loops[1], loops[0], source, target, {from + ahead, to + ahead});
+      const int64_t ahead = std::min(first * line_bytes + kBytesAhead, bytes - count * line_bytes);
+      copy(run, outer, loops[0], source, target, {from + ahead, to + ahead});
     }
-  }
+  };
+  ParallelRuns(tiles * lines, 1 + kBytesWorthThread / line_bytes,
+               [&](int64_t first, int64_t end, int /*thread*/) {
+                 // The first tile and the last may be partial.
+                 for (int64_t count = lines - first % lines; first < end;
+                      first += count, count = lines)
+                   copy_lines(first, std::min(count, end - first));
+               });
 }
 
 }  // namespace fpemu

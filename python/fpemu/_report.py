@@ -1,6 +1,7 @@
 """What `verify` found."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
@@ -43,10 +44,27 @@ def _each(kind: type[_Item], items: list[dict[str, Any]]) -> list[_Item]:
     return [kind(**{f.name: (blank | item)[f.name] for f in fields(kind)}) for item in items]
 
 
+@dataclass(frozen=True)
+class _Rendered:
+    """A report of the C++ side as plain text, which can be pickled."""
+
+    json: str
+    text: str
+    page: str
+    groups: list["_Rendered"]
+
+    @staticmethod
+    def of(shown: "_core.Report | _Rendered") -> "_Rendered":
+        return _Rendered(shown.json, shown.text, shown.html(), [*map(_Rendered.of, shown.groups)])
+
+    def html(self) -> str:
+        return self.page
+
+
 class Report:
     """The fields of `fpemu verify --json`. It is true if the kernel passes."""
 
-    def __init__(self, shown: _core.Report) -> None:
+    def __init__(self, shown: _core.Report | _Rendered) -> None:
         self._shown = shown
         data = self.to_dict()
         self.verdict: Verdict = data["verdict"]
@@ -60,9 +78,10 @@ class Report:
         self.causes: list[Cause] = _each(Cause, data["causes"])
         self.findings: list[Finding] = _each(Finding, data["findings"])
         self.warnings: list[str] = data["warnings"]
+        groups: Sequence[_core.Report | _Rendered] = shown.groups
         self.groups: dict[int, Report] = {
             own["group"]: Report(group)
-            for own, group in zip(data.get("groups", []), shown.groups, strict=True)
+            for own, group in zip(data.get("groups", []), groups, strict=True)
         }
         """For a grouped GEMM, the report of each group that has rows."""
 
@@ -78,6 +97,9 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = json.loads(self._shown.json)
         return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Report, (_Rendered.of(self._shown),)
 
     def __bool__(self) -> bool:
         return self.passes()

@@ -22,10 +22,6 @@ class Mismatch(AssertionError):
     path: str | None = None
     """The saved case, if there is one."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Between processes the message has to do: the report lives in C++.
-        return Mismatch, self.args, {"path": self.path}
-
 
 def mismatch(
     text: str,

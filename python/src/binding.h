@@ -11,31 +11,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/problem.h"
-#include "fpemu/formats/progress.h"
+#include "interpreter.h"
 
 namespace fpemu::python {
-
-namespace nb = nanobind;
-
-// While it lives the GIL is released, and parallel loops stop for a signal such as Ctrl-C.
-class Working {
- public:
-  Working();
-  Working(const Working&) = delete;
-  Working& operator=(const Working&) = delete;
-  ~Working() { SetPoll(before_); }
-
- private:
-  nb::gil_scoped_release release_;
-  Poll before_;
-};
-
-using Work = nb::call_guard<Working>;
-
-// Stops a long job for a signal.
-Progress Interruptible();
 
 // Fails on a name that is no setting.
 Settings SettingsFrom(const Metadata& values);

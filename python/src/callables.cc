@@ -1,6 +1,4 @@
 // fuzz and probe, which call back into Python.
-#include <nanobind/stl/function.h>
-
 #include "binding.h"
 #include "fpemu/gpu/device.h"
 #include "fpemu/verify/fuzz.h"
@@ -10,12 +8,17 @@ namespace fpemu::python {
 namespace {
 
 using Sizes = FuzzOptions::Sizes;
-using Call = std::function<std::pair<std::vector<Tensor>, std::string>(KernelCall)>;
 
-CallableKernel KernelOf(const Call& call, const Metadata& settings, bool dual, bool takes_alpha) {
-  const auto adapted = [&call](const KernelCall& arguments) {
-    auto [outputs, fault] = call(arguments);
-    return KernelReply{std::move(outputs), std::move(fault)};
+CallableKernel KernelOf(nb::handle call, const Metadata& settings, bool dual, bool takes_alpha) {
+  const auto adapted = [call](const KernelCall& arguments) {
+    const InPython python;
+    const auto [outputs, fault] = nb::cast<std::pair<std::vector<Tensor>, std::string>>(
+        python.Call(call, nb::make_tuple(KernelCall(arguments))));
+    // Copies, which can be freed without the GIL.
+    KernelReply reply = {.fault = fault};
+    for (const Tensor& out : outputs)
+      reply.outputs.push_back(CopyTensor(out.dtype, out.shape, Contiguous(out).bytes()));
+    return reply;
   };
   return {adapted, SettingsFrom(settings), dual, takes_alpha};
 }
@@ -23,7 +26,7 @@ CallableKernel KernelOf(const Call& call, const Metadata& settings, bool dual, b
 using Failure = std::tuple<std::string, TensorMap, Metadata, bool>;
 
 std::tuple<std::map<std::string, int>, int, int, std::optional<Failure>> FuzzKernel(
-    const Call& call, const Metadata& settings, bool dual, bool takes_alpha,
+    const nb::callable& call, const Metadata& settings, bool dual, bool takes_alpha,
     const std::string& device, FuzzOptions options, const std::string& required) {
   options.required = ParseVerdict(required);
   options.progress = Interruptible();
@@ -37,7 +40,7 @@ std::tuple<std::map<std::string, int>, int, int, std::optional<Failure>> FuzzKer
   return {verdicts, result.unstable, result.inconclusive, failure};
 }
 
-std::vector<ProbedLayout> ProbeKernel(const Call& call, const Metadata& settings, bool dual,
+std::vector<ProbedLayout> ProbeKernel(const nb::callable& call, const Metadata& settings, bool dual,
                                       bool takes_alpha, const std::optional<Sizes>& sizes) {
   return ProbeLayouts(KernelOf(call, settings, dual, takes_alpha), sizes);
 }

@@ -1,4 +1,6 @@
 // Settings, presets, verify and emulate.
+#include <functional>
+
 #include "binding.h"
 #include "fpemu/emu/generate.h"
 #include "fpemu/emu/groups.h"

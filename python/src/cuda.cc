@@ -1,5 +1,4 @@
 // The production kernels, and work on tensors that lie on a GPU.
-#include <nanobind/stl/function.h>
 #include <sys/mman.h>
 
 #include <new>
@@ -18,7 +17,6 @@ namespace {
 // The outputs, and for each product that has rows its kernel's name and arithmetic.
 using Kernels = std::vector<std::pair<std::string, Metadata>>;
 using Ran = std::pair<TensorMap, Kernels>;
-using Allocator = std::function<uintptr_t(std::string_view dtype, const Shape& shape)>;
 
 void Note(Kernels& kernels, const KernelInfo& kernel) {
   kernels.emplace_back(kernel.name, SettingsOf(kernel.arithmetic).values());
@@ -100,9 +98,14 @@ class StandIns {
   void* memory_ = nullptr;
 };
 
+uintptr_t AllocateInPython(nb::handle allocate, DType dtype, const Shape& shape) {
+  const InPython python;
+  return nb::cast<uintptr_t>(python.Call(allocate, nb::make_tuple(Info(dtype).name, shape)));
+}
+
 // None if the tensors first need work that only the host can do.
 std::optional<Ran> Launch(const TensorMap& tensors, const Metadata& settings, bool production,
-                          int index, uintptr_t stream_address, const Allocator& allocate) {
+                          int index, uintptr_t stream_address, const nb::callable& allocate) {
   // NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives addresses as numbers
   auto* const stream = reinterpret_cast<cuda::Stream>(stream_address);
   cuda::UseDevice(index);
@@ -113,7 +116,7 @@ std::optional<Ran> Launch(const TensorMap& tensors, const Metadata& settings, bo
     const auto [resolved, recipe] = cuda::ResolveForKernel(input);
     const Problem problem = stand_ins.OnDevice(resolved);
     const DType dtype = DTypeOf(problem.out_format);
-    auto* out = reinterpret_cast<uint8_t*>(allocate(Info(dtype).name, problem.out_shape));
+    auto* out = reinterpret_cast<uint8_t*>(AllocateInPython(allocate, dtype, problem.out_shape));
     if (production) {
       Note(ran.second, cuda::LaunchKernel(problem, out, stream, {}, recipe));
     } else {
@@ -134,7 +137,7 @@ std::optional<Ran> Launch(const TensorMap& tensors, const Metadata& settings, bo
 
 std::optional<Ran> Launch(const TensorMap& /*tensors*/, const Metadata& /*settings*/,
                           bool /*production*/, int /*index*/, uintptr_t /*stream*/,
-                          const Allocator& /*allocate*/) {
+                          const nb::callable& /*allocate*/) {
   MakeEngine("cuda");  // says how to build with it
   return std::nullopt;
 }

@@ -1,29 +1,9 @@
-#include <chrono>
-
 #include "binding.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/input_files.h"
 
 namespace fpemu::python {
-namespace {
-
-// Taking the GIL can mean waiting for another thread, so it is done only now and then.
-void CheckSignals() {
-  using Clock = std::chrono::steady_clock;
-  thread_local Clock::time_point next;
-  if (Clock::now() < next) return;
-  const nb::gil_scoped_acquire gil;
-  next = Clock::now() + std::chrono::milliseconds(50);
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
-}  // namespace
-
-Working::Working() : before_(SetPoll(CheckSignals)) {}
-
-Progress Interruptible() {
-  return [](std::string_view /*stage*/, double /*done*/) { CheckSignals(); };
-}
 
 Settings SettingsFrom(const Metadata& values) {
   Settings settings;
@@ -41,6 +21,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace fpemu::python;
   // Tracebacks that a test runner keeps hold tensors until the very end.
   nb::set_leak_warnings(false);
+  StopWorkAtExit();
+  // A truncated file must raise an exception, and `load` hands out copies in any case.
+  fpemu::StopMappingInputs();
   module.attr("version") = FPEMU_VERSION;
   const nb::exception<fpemu::Error> error(module, "Error", PyExc_ValueError);
   BindTensors(module);
