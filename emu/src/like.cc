@@ -42,33 +42,111 @@ bool IsNumber(std::string_view text) {
   return !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
 }
 
-// torch._scaled_mm's f32 scales, [M, 1] and [1, N] or one each, become their product.
-void FoldFloatScales(Case& input) {
-  const auto is_float = [&](const char* name) {
-    return input.tensors.contains(name) && (input.tensors.at(name).dtype == DType::kF32 ||
-                                            input.tensors.at(name).dtype == DType::kF64);
-  };
-  if (!is_float("sfa") || !is_float("sfb")) return;
+bool IsFloat(const Tensor& tensor) {
+  return tensor.dtype == DType::kF32 || tensor.dtype == DType::kF64;
+}
+
+// M, or N of a B that is K x N. None unless the operand is a matrix laid out as the preset has it.
+std::optional<int64_t> OuterSize(const Case& input, const Settings& given,
+                                 const std::string& name) {
+  const auto found = input.tensors.find(name);
+  if (found == input.tensors.end() || found->second.rank() != 2 || given.Has(name + "_layout"))
+    return std::nullopt;
+  return found->second.shape[name == "a" ? 0 : 1];
+}
+
+// The products of two operands' f32 scales become alpha.
+void SetAlpha(Case& input, const Tensor& of_rows, const Tensor& of_columns) {
+  if (input.tensors.contains("alpha"))
+    Fail("the f32 scales of A and B make up alpha, but there is an \"alpha\" too. Remove it.");
+  const FloatEnvironment environment;
+  const NewTensor alpha(DType::kF32, {of_rows.items(), of_columns.items()});
+  const std::vector<double> columns = Values(of_columns);
+  auto* to = alpha.as<float>();
+  for (const double row : Values(of_rows)) {
+    for (const double column : columns)
+      *to++ = static_cast<float>(row) * static_cast<float>(column);
+  }
+  input.tensors["alpha"] = alpha.tensor;
+}
+
+// A list of scales arrives as "0.sfa" and "1.sfa", or as "sfa.0" and "sfa.1". The first entry
+// becomes "sfa", and the second, the global scale, goes into alpha.
+void FoldGlobalScales(Case& input) {
+  TensorMap globals;
+  for (const auto& [name, tensor] : TensorMap(input.tensors)) {
+    const std::optional<GroupedName> entry = ParseGroupedName(name);
+    if (!entry || (entry->role != "sfa" && entry->role != "sfb")) continue;
+    if (entry->group > 1 || (entry->group == 1 && (!IsFloat(tensor) || tensor.items() != 1))) {
+      Fail("entry {} of \"{}\" is {}, but a list of scales is [block scales, one f32 number].",
+           entry->group, entry->role, Describe(tensor));
+    }
+    input.tensors.erase(name);
+    if (!(entry->group == 0 ? input.tensors : globals).emplace(entry->role, tensor).second)
+      Fail("the tensor \"{}\" is given twice, once as \"{}\". Keep one.", entry->role, name);
+  }
+  if (globals.size() == 1)
+    Fail("give both operands a global scale after their block scales, or neither.");
+  if (globals.size() == 2) SetAlpha(input, globals.at("sfa"), globals.at("sfb"));
+}
+
+// F32 scales in place of block scales are [M, 1] and [1, N], or one each.
+void FoldFloatScales(Case& input, const Settings& given) {
+  for (const char* name : {"sfa", "sfb"}) {
+    if (!input.tensors.contains(name) || !IsFloat(input.tensors.at(name))) return;
+  }
   const Tensor sfa = input.tensors.extract("sfa").mapped();
   const Tensor sfb = input.tensors.extract("sfb").mapped();
-  if (input.tensors.contains("alpha"))
-    Fail("f32 scales \"sfa\" and \"sfb\" make up alpha, but there is an \"alpha\" too. Remove it.");
-  if ((sfa.rank() == 2 && sfa.shape[1] != 1) || (sfb.rank() == 2 && sfb.shape[0] != 1) ||
-      sfa.rank() > 2 || sfb.rank() > 2) {
+  const bool per_tensor = sfa.items() == 1 && sfb.items() == 1;
+  const bool per_row = sfa.rank() <= 2 && (sfa.rank() < 2 || sfa.shape[1] == 1) &&
+                       sfb.rank() <= 2 && (sfb.rank() < 2 || sfb.shape[0] == 1) &&
+                       OuterSize(input, given, "a").value_or(sfa.items()) == sfa.items() &&
+                       OuterSize(input, given, "b").value_or(sfb.items()) == sfb.items();
+  if (!per_tensor && !per_row) {
     Fail(
         "\"sfa\" is {} and \"sfb\" is {}, but f32 scales must be one for each tensor, or [M, 1] "
         "and [1, N]. fpemu does not model f32 scales along K.",
         Describe(sfa), Describe(sfb));
   }
-  const FloatEnvironment environment;
-  const NewTensor alpha(DType::kF32, {sfa.items(), sfb.items()});
-  const std::vector<double> columns = Values(sfb);
-  auto* to = alpha.as<float>();
-  for (const double row : Values(sfa)) {
-    for (const double column : columns)
-      *to++ = static_cast<float>(row) * static_cast<float>(column);
+  SetAlpha(input, sfa, sfb);
+}
+
+// The library reads a vector whatever its shape, where broadcasting would go by the shape.
+void FlattenBias(const Preset& preset, Case& input, const Settings& given) {
+  const auto bias = input.tensors.find("bias");
+  if (bias == input.tensors.end()) return;
+  const int64_t count = bias->second.items();
+  if (const auto n = OuterSize(input, given, "b"); n && count != *n) {
+    Fail("\"bias\" is {}, but {} takes N = {} numbers.", Describe(bias->second), preset.name, *n);
   }
-  input.tensors["alpha"] = alpha.tensor;
+  bias->second = Reinterpret(bias->second, bias->second.dtype, {count});
+}
+
+void ShapeAlpha(const Preset& preset, Case& input, const Settings& given) {
+  const auto alpha = input.tensors.find("alpha");
+  if (preset.alphas == Alphas::kNone || alpha == input.tensors.end()) return;
+  const int64_t count = alpha->second.items();
+  if (count == 1) return;
+  if (preset.alphas == Alphas::kOne)
+    Fail("\"alpha\" is {}, but {} takes one number.", Describe(alpha->second), preset.name);
+  if (const auto m = OuterSize(input, given, "a"); m && count != *m) {
+    Fail("\"alpha\" is {}, but {} takes one number, or one for each of the M = {} rows of A.",
+         Describe(alpha->second), preset.name, *m);
+  }
+  alpha->second = Reinterpret(alpha->second, alpha->second.dtype, {count, 1});
+}
+
+// The kernel would read such a view's memory and fpemu its indices, so the two would disagree.
+void RefuseTransposedScales(const Preset& preset, const Case& input, const Settings& given) {
+  for (const std::string name : {"sfa", "sfb"}) {
+    const auto found = input.tensors.find(name);
+    if (found == input.tensors.end() || given.Has(name + "_layout")) continue;
+    const Tensor& scales = found->second;
+    if (scales.rank() == 2 && !scales.is_contiguous() && Transposed(scales).is_contiguous()) {
+      Fail("\"{}\" is a transposed view, but {} takes the scales as the quantizer wrote them.",
+           name, preset.name);
+    }
+  }
 }
 
 // The kernel reads the scales' memory. A copy of the transposed view has lost its strides, so its
@@ -99,6 +177,30 @@ bool FitsAsItIs(const Case& input) {
   }
 }
 
+Settings WithFittingVariant(const Preset& preset, const Case& input, const Settings& given) {
+  std::vector<Settings> fits;
+  for (const Metadata& variant : preset.variants) {
+    Case trial = input;
+    trial.settings.Update(Settings(variant)).Update(given);
+    if (FitsAsItIs(trial)) fits.push_back(trial.settings);
+  }
+  if (fits.empty()) return Settings(input.settings).Update(given);
+  // Where the case names one operand's format, the other is taken to be like it.
+  const auto mixed = [](const Settings& fit) { return fit.Get("a_format") != fit.Get("b_format"); };
+  if (!std::ranges::all_of(fits, mixed)) std::erase_if(fits, mixed);
+  // Tiled scales in plain bytes are padded to the same size for either format if K <= 64.
+  for (const std::string side : {"a", "b"}) {
+    const std::optional<std::string> first = fits.front().Get(side + "_format");
+    const std::optional<std::string> last = fits.back().Get(side + "_format");
+    if (first == last) continue;
+    Fail(
+        "the scales are plain bytes, and could be those of {} or of {}. Say which with "
+        "--{}-format.",
+        first.value_or(""), last.value_or(""), side);
+  }
+  return fits.front();
+}
+
 std::string OutputDType(const Preset& preset, const Case& input) {
   if (!preset.out_dtype.empty()) return std::string(preset.out_dtype);
   const auto a = input.tensors.find("a");
@@ -111,7 +213,13 @@ Case Adapt(const Preset& preset, Case input) {
   TensorMap& tensors = input.tensors;
   const Settings given = input.settings;
   input.settings = Settings(preset.settings);
-  if (preset.float_scales) FoldFloatScales(input);
+  ShapeAlpha(preset, input, given);
+  if (preset.float_scales) {
+    FoldGlobalScales(input);
+    FoldFloatScales(input, given);
+    FlattenBias(preset, input, given);
+  }
+  if (preset.contiguous_scales) RefuseTransposedScales(preset, input, given);
   if (tensors.contains("b")) {
     const auto flipped =
         std::ranges::find(preset.arguments, Holding::kMatrixFlipped, &PresetArgument::holding);
@@ -125,12 +233,7 @@ Case Adapt(const Preset& preset, Case input) {
   }
   if (!tensors.contains("out") || Info(tensors.at("out").dtype).is_integer)
     input.settings.Set("out_dtype", OutputDType(preset, input));
-  for (const Metadata& variant : preset.variants) {
-    Case trial = input;
-    trial.settings.Update(Settings(variant)).Update(given);
-    if (FitsAsItIs(trial)) return trial;
-  }
-  input.settings.Update(given);
+  input.settings = WithFittingVariant(preset, input, given);
   return input;
 }
 

@@ -21,6 +21,18 @@ Preset GpuModeNvfp4(Preset preset) {
   return preset;
 }
 
+// Adds what PyTorch's two forms share.
+Preset ScaledMm(Preset preset) {
+  preset.arguments = {{"a"}, {"b", kColumnMajor}, {"sfa"}, {"sfb"}};
+  preset.variants = {Both("nvfp4"), Both("mxfp4")};
+  preset.out_dtype = "bf16";
+  preset.multiples = {1, 16, 32};
+  preset.typed_fp4 = true;
+  preset.contiguous_scales = true;
+  preset.float_scales = true;
+  return preset;
+}
+
 std::vector<Preset> MakePresets() {
   const Metadata transposed = {{"b_layout", "transposed"}};
   const Metadata blocked = {{"sfa_layout", "blocked_128x4"}, {"sfb_layout", "blocked_128x4"}};
@@ -40,16 +52,16 @@ std::vector<Preset> MakePresets() {
        .arguments = {{"a"}, {"b"}},
        .settings = transposed,
        .variants = {Both("f16")}},
-      {.name = "torch._scaled_mm",
-       .summary = "B is K x N; block scales in blocked_128x4, or f32 scales per tensor or row",
-       .aliases = {"_scaled_mm", "scaled_mm", "torch.scaled_mm"},
-       .arguments = {{"a"}, {"b", kColumnMajor}, {"sfa"}, {"sfb"}},
-       .settings = blocked_transposed,
-       .variants = {Both("nvfp4"), Both("mxfp4")},
-       .out_dtype = "bf16",
-       .multiples = {1, 16, 32},
-       .typed_fp4 = true,
-       .float_scales = true},
+      ScaledMm(
+          {.name = "torch._scaled_mm",
+           .summary = "B is K x N; block scales in blocked_128x4, or f32 scales per tensor or row",
+           .aliases = {"_scaled_mm", "scaled_mm", "torch.scaled_mm"},
+           .settings = blocked_transposed}),
+      ScaledMm({.name = "torch.nn.functional.scaled_mm",
+                .summary = "as torch._scaled_mm, and NVFP4 scales may be lists [block, global]",
+                .aliases = {"F.scaled_mm", "functional.scaled_mm"},
+                .settings = blocked_transposed,
+                .two_levels = true}),
       {.name = "vllm.cutlass_scaled_fp4_mm",
        .summary = "NVFP4; scales in blocked_128x4",
        .aliases = {"vllm", "cutlass_scaled_fp4_mm"},
@@ -57,16 +69,21 @@ std::vector<Preset> MakePresets() {
        .settings = blocked,
        .variants = {Both("nvfp4")},
        .out_dtype = "bf16",
-       .multiples = {1, 32, 32}},
+       .multiples = {1, 32, 32},
+       .alphas = Alphas::kOne,
+       .contiguous_scales = true},
       {.name = "flashinfer.mm_fp4",
-       .summary = "NVFP4 or MXFP4; scales in blocked_128x4; B and its scales as .T",
+       .summary =
+           "NVFP4 or MXFP4; scales in blocked_128x4; B and its scales as .T; alpha may be per row",
        .aliases = {"flashinfer", "mm_fp4"},
        .arguments =
            {{"a"}, {"b", kColumnMajor}, {"sfa", kMatrix}, {"sfb", kMatrixFlipped}, {"alpha"}},
        .settings = blocked_transposed,
        .variants = {Both("nvfp4"), Both("mxfp4")},
        .out_dtype = "bf16",
-       .multiples = {1, 32, 32}},
+       .multiples = {1, 32, 32},
+       .alphas = Alphas::kOneOrPerRow,
+       .raw_e8m0 = true},
       {.name = "aiter.gemm_a4w4",
        .summary = "MXFP4; B in aiter_data_16x16, scales in aiter_scale",
        .aliases = {"gemm_a4w4"},
@@ -77,6 +94,7 @@ std::vector<Preset> MakePresets() {
        .variants = {Both("mxfp4")},
        .out_dtype = "bf16",
        .multiples = {1, 16, 64},
+       .alphas = Alphas::kOne,
        .typed_fp4 = true},
       {.name = "aiter.gemm_a16wfp4_preshuffle",
        .summary = "A in floats, quantized by mx_aiter_even; MXFP4 B and its scales shuffled",
@@ -90,7 +108,7 @@ std::vector<Preset> MakePresets() {
        .variants = {{}, {{"sfb_layout", "aiter_scale"}}, {{"sfb_layout", "triton_cdna4"}}},
        .out_dtype = "bf16",
        .multiples = {1, 32, 256},
-       .raw_scales = true},
+       .raw_e8m0 = true},
       {.name = "triton.dot_scaled",
        .summary = "B is K x N, its scales N x K/32",
        .aliases = {"dot_scaled", "tl.dot_scaled", "triton"},
@@ -98,7 +116,7 @@ std::vector<Preset> MakePresets() {
        .settings = transposed,
        .variants = {Both("mxfp4")},
        .out_dtype = "f32",
-       .raw_scales = true},
+       .raw_e8m0 = true},
       GpuModeNvfp4({.name = "gpumode.nvfp4_gemv",
                     .summary = "batch last; B is padded, and its first row counts",
                     .aliases = {"nvfp4_gemv"},
@@ -134,7 +152,7 @@ std::vector<Preset> MakePresets() {
                                   {"sfb", kSpare, "1.#.1"},
                                   {"sfa", kSixDimensional, "2.#.0"},
                                   {"sfb", kSixDimensional, "2.#.1"}},
-                    .multiples = {8, 128, 256}}),
+                    .multiples = {1, 128, 256}}),
       {.name = "gpumode.mxfp4_mm",
        .summary = "bf16 A, quantized by mx_aiter_even; B as aiter.gemm_a4w4 takes it",
        .aliases = {"mxfp4_mm"},
@@ -145,7 +163,7 @@ std::vector<Preset> MakePresets() {
                     {"sfb_layout", "aiter_scale"}},
        .variants = {{}},
        .out_dtype = "bf16",
-       .multiples = {1, 32, 64},
+       .multiples = {1, 64, 64},
        .one_tuple = true,
        .typed_fp4 = true},
       {.name = "gpumode.matmul",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
+from . import _core, _scaled_mm
 from ._arrays import FP6, Array, Kind, dtype_name, is_array, to_tensor
 from ._errors import SETTINGS, Error
 
@@ -81,6 +81,9 @@ class Case:
             raise Error("out must be an array. For a saved case, use verify(**fpemu.load(path)).")
         if not positional and isinstance(named.get("data"), list | tuple):
             positional, named = named["data"], {**named, "data": None}
+        like = checked_settings({"like": named.get("like")}).get("like")
+        if like == _scaled_mm.PRESET:
+            positional, named = (), _scaled_mm.as_case(positional, named)
         settings = checked_settings(
             {name: v for name, v in named.items() if name in SETTINGS or isinstance(v, str)}
         )
@@ -88,7 +91,7 @@ class Case:
         for name, value in named.items():
             if name not in SETTINGS and not isinstance(value, str):
                 arrays.update(_groups(name, value))
-        arrays = _with_positional(arrays, positional, settings.get("like"))
+        arrays = _with_positional(arrays, positional, like)
         for name, value in arrays.items():
             role = role_of(name)
             if is_array(value):

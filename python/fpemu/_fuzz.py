@@ -22,7 +22,7 @@ class FuzzResult:
     unstable: int
     """Trials that passed, but whose bits changed from one run to the next."""
     inconclusive: int
-    """Trials whose outputs were all zero or infinite."""
+    """Trials that got no verdict, and so prove nothing."""
 
     def __str__(self) -> str:
         counts = {**self.verdicts, "inconclusive": self.inconclusive}
@@ -64,7 +64,7 @@ def fuzz(
         multiples: The kernel takes only multiples of these as M, N and K. By default, the
             library's. What the formats and layouts need is always kept to.
         shapes: Try only these `(M, N, K)`.
-        poison: Put NaNs in the scales' padding, around each input and in the output buffer.
+        poison: Put NaNs in the scales' unread padding, around each input and in the output buffer.
         require: The worst verdict that passes.
         save: Where the failing case goes; by default, into a new temporary folder.
         arrays: "numpy", "torch" or "jax". The default is "torch" with `like=` or a GPU as
@@ -74,6 +74,7 @@ def fuzz(
 
     Raises:
         Mismatch: With the smallest failure found, its diagnosis and its file.
+        Error: No trial got a verdict.
     """
     __tracebackhide__ = True
     if seed < 0:

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._arrays import Array, Kind, integers, is_array, to_tensor
+from . import _core, _scaled_mm
+from ._arrays import Array, Kind, integers, is_array, is_torch, to_tensor
 from ._case import POSITIONAL, checked_settings
 from ._errors import Error
 
 _GUARD_BYTES = 1 << 16
 _POISON = -1  # all ones: a NaN
 _DUAL = ("a", "b1", "b2", "sfa", "sfb1", "sfb2", "alpha")
-_DTYPE_KEYWORDS = ("out_dtype", "dtype")
+_DTYPE_KEYWORDS = ("out_dtype", "output_dtype", "dtype")
+# PyTorch's functions, or wrappers of them, may show no signature.
+_UNLISTED_DTYPE_KEYWORDS = {"torch._scaled_mm": "out_dtype", _scaled_mm.PRESET: "output_dtype"}
 
 
 def _kind(arrays: str | None, device: Any, like: bool) -> Kind:
@@ -40,6 +42,7 @@ class _Guarded:
         strides = [step * size for step in tensor.strides]
         items = np.lib.stride_tricks.as_strided(memory[guard:], tensor.shape, strides)
         items[...] = integers(tensor)
+        self._before = memory.copy()
         self._memory: Array = memory
         if kind.library == "torch":
             self._memory = sys.modules["torch"].from_numpy(memory).to(kind.device)
@@ -52,6 +55,10 @@ class _Guarded:
         ends = self._memory[: self._guard], self._memory[-self._guard :]
         return any(bool((end != self._fill).any()) for end in ends)
 
+    def changed(self) -> bool:
+        now = self._memory.cpu().numpy() if is_torch(self._memory) else self._memory
+        return not np.array_equal(now, self._before)
+
 
 def _nested(entries: Mapping[str, Array]) -> Any:
     """`0.1` and `0.2` back into the lists and tuples that they are paths in."""
@@ -61,6 +68,18 @@ def _nested(entries: Mapping[str, Array]) -> Any:
         parts.setdefault(int(head), {})[rest] = value
     items = [part[""] if "" in part else _nested(part) for _, part in sorted(parts.items())]
     return tuple(items) if all("" in part for part in parts.values()) else items
+
+
+def _format_keywords(settings: Mapping[str, str]) -> dict[str, Any]:
+    """What FlashInfer must be told, since it does not look at dtypes or shapes for it."""
+    keywords: dict[str, Any] = {}
+    if settings.get("like") != "flashinfer.mm_fp4":
+        return keywords
+    if "mxfp4" in (settings.get("a_format"), settings.get("b_format")):
+        keywords |= {"block_size": 32, "use_nvfp4": False}
+    if settings.get("sfa_layout") == "flashinfer_8x4":
+        keywords["use_8x4_sf_layout"] = True
+    return keywords
 
 
 class Kernel:
@@ -90,7 +109,10 @@ class Kernel:
         required = {p.name for p in plain if p.default is p.empty}
         self.dual = "b1" in self._names
         roles = self._preset.roles if self._preset else _DUAL if self.dual else POSITIONAL
-        extras = {"out", *_DTYPE_KEYWORDS}
+        format_keywords = _format_keywords(self.settings)
+        extras = {"out", *_DTYPE_KEYWORDS, *format_keywords}
+        self._scale_roles = [role for role in roles if role.startswith("sf")]
+        self._required = required
         self._by_name = (
             "a" in self._names
             and required <= {*roles, "alpha", *extras}
@@ -106,26 +128,41 @@ class Kernel:
         wanted = self._names if "out_dtype" in self.settings else required
         self._dtype_keyword = next((name for name in _DTYPE_KEYWORDS if name in wanted), None)
         bound = function.keywords if isinstance(function, functools.partial) else {}
-        if self.settings.get("like") == "torch._scaled_mm" and "out_dtype" not in {
-            *bound,
-            *self._names,
-        }:
-            takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-            self._dtype_keyword = "out_dtype" if takes_any else self._dtype_keyword
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        unlisted = _UNLISTED_DTYPE_KEYWORDS.get(self.settings.get("like", ""))
+        if unlisted and takes_any and unlisted not in {*bound, *self._names}:
+            self._dtype_keyword = unlisted
+        self._keywords = {
+            name: value
+            for name, value in format_keywords.items()
+            if name not in bound and (takes_any or name in self._names)
+        }
 
     def _invoke(self, call: _core.Call, arrays: list[Array]) -> Any:
         pairs = list(zip(call.arguments, arrays, strict=True))
         named = {argument.role: array for argument, array in pairs if not argument.spare}
-        keywords = {self._dtype_keyword: named["out"].dtype} if self._dtype_keyword else {}
+        absent = [role for role in self._scale_roles if role not in named]
+        for role in self._scale_roles:
+            if f"{role}.1" in named:
+                named[role] = [named[role], named.pop(f"{role}.1")]
+        keywords = dict(self._keywords)
+        if self._dtype_keyword:
+            keywords[self._dtype_keyword] = named["out"].dtype
         if self._by_name:
+            keywords |= {role: None for role in absent if role in self._required}
             return self._function(
                 **{k: v for k, v in named.items() if k in self._names}, **keywords
             )
-        positional = _nested({argument.path: array for argument, array in pairs if argument.path})
+        paths = {argument.path: array for argument, array in pairs if argument.path}
+        if self._preset and not self._preset.one_tuple:  # an absent scale keeps its place
+            paths |= {str(self._preset.roles.index(role)): None for role in absent}
+        positional = _nested(paths)
         if self._preset and self._preset.grouped:
             return self._function((*positional, [tuple(sizes) for sizes in call.sizes]))
         if self._preset and self._preset.one_tuple:
             return self._function(positional)
+        if self._preset and self._preset.name == _scaled_mm.PRESET:
+            positional = _scaled_mm.as_arguments(named, self.settings)
         if "out" in self._names:
             keywords["out"] = named["out"]
         return self._function(*positional, **keywords)
@@ -146,13 +183,16 @@ class Kernel:
             outputs = buffers if result is None else [result] if is_array(result) else list(result)
             tensors = [to_tensor(out, "out") for out in outputs]
             breached = [role for one, role in zip(placed, roles, strict=True) if one.breached()]
+            changed = [
+                role
+                for one, role in zip(placed, roles, strict=True)
+                if role != "out" and one.changed()
+            ]
         except Exception as error:
             self.raised = error
             return [], f"raised {type(error).__name__}: {str(error).rstrip('.')}"
         if breached:
             return [], f'wrote outside "{breached[0]}"'
-        # Copies, since a kernel may use the same memory for its next result.
-        copies = [integers(tensor).copy() for tensor in tensors]
-        return [
-            to_tensor(Kind().typed(c, t.dtype), "out") for c, t in zip(copies, tensors, strict=True)
-        ], ""
+        if changed:
+            return [], f'overwrote its input "{changed[0]}"'
+        return tensors, ""

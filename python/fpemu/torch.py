@@ -6,49 +6,30 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import _scaled_mm
 from ._case import checked_settings
 from ._compute import emulate
 from ._errors import Error, plain_errors
 
 __all__ = ["emulating"]
 
-_SWIZZLES = {0: "linear", 1: "blocked_128x4"}  # by torch.nn.functional.SwizzleType
-
-
-def _block_scaled(scales: torch.Tensor) -> bool:
-    return str(scales.dtype) in ("torch.float8_e4m3fn", "torch.float8_e8m0fnu")
-
-
-def _layout(swizzles: Sequence[int] | None) -> str:
-    swizzle = swizzles[0] if swizzles else 0
-    if swizzle not in _SWIZZLES:
-        raise Error(
-            f"the swizzle number {swizzle} is not emulated; use SWIZZLE_32_4_4 or NO_SWIZZLE"
-        )
-    return _SWIZZLES[swizzle]
-
 
 def _first_form(given: dict[str, Any]) -> dict[str, Any] | None:
     """The tensors of torch._scaled_mm. It ignores `scale_result` unless the output is FP8."""
-    if not _block_scaled(given["scale_a"]):
+    if not _scaled_mm.is_block_scale(given["scale_a"]):
         return None
-    return {"sfa": given["scale_a"], "sfb": given["scale_b"]}
+    return {"sfa": given["scale_a"], "sfb": given["scale_b"], "like": "torch._scaled_mm"}
 
 
 def _second_form(given: dict[str, Any]) -> dict[str, Any] | None:
     """Those of torch.nn.functional.scaled_mm, where a second scale is the per-tensor one."""
-    (sfa, *global_a), (sfb, *global_b) = given["scale_a"], given["scale_b"]
-    if not _block_scaled(sfa):
+    if not any(map(_scaled_mm.is_block_scale, given["scale_a"][:1])):
         return None
-    if len(global_a) != len(global_b) or len(global_a) > 1:
-        raise Error("give both operands a per-tensor scale after their block scales, or neither")
-    if list(given.get("contraction_dim") or (1, 0)) not in ([1, 0], [-1, -2], [-1, 0], [1, -2]):
-        raise Error(f"contraction_dim must be (1, 0), not {given['contraction_dim']}")
-    case = {"sfa": sfa, "sfb": sfb, "alpha": global_a[0] * global_b[0] if global_a else None}
-    for name, rows in (("a", given["self"].shape[0]), ("b", given["mat2"].shape[1])):
-        case[f"sf{name}_layout"] = layout = _layout(given[f"swizzle_{name}"])
-        if layout == "linear" and case[f"sf{name}"].dim() == 1:
-            case[f"sf{name}"] = case[f"sf{name}"].view(rows, -1)
+    case = {"contraction_dim": given.get("contraction_dim"), "like": _scaled_mm.PRESET}
+    for side in "ab":
+        recipes = given[f"recipe_{side}"]
+        _scaled_mm.require_swizzled(side, recipes, given[f"swizzle_{side}"])
+        case |= {f"scale_{side}": given[f"scale_{side}"], f"scale_recipe_{side}": recipes}
     return case
 
 
@@ -95,5 +76,5 @@ class emulating(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
             result = torch.empty(a.shape[0], b.shape[1], dtype=dtype, device=a.device)
         else:
             case |= {"bias": given.get("bias"), "out_dtype": dtype, **self._settings}
-            result = emulate(a=a, b=b, like="torch._scaled_mm", **case)
+            result = emulate(a=a, b=b, **case)
         return result if out is None else out.resize_(result.shape).copy_(result)

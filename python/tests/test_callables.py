@@ -89,12 +89,78 @@ def test_large_scales_that_overflow_an_intermediate():
     assert "passes on Gaussian values" in str(failure_of(kernel, a_format="mxfp4"))
 
 
-def test_padding_that_reaches_the_result():
+def test_padding_along_k_is_zero_as_blackwell_kernels_need():
     def kernel(a, b, sfa, sfb):
         return blocked_kernel(plain.padded(a, 1, 32), plain.padded(b, 1, 32), sfa, sfb)
 
+    assert fpemu.fuzz(kernel, **SMALL, **BLOCKED).verdicts
+
+
+def test_padding_rows_that_reach_the_result():
+    def kernel(a, b, sfa, sfb):
+        return blocked_kernel(a, b, sfa, sfb) + 0 * sfa.astype("f4").max()
+
     assert "hold no NaNs" in str(failure_of(kernel, **BLOCKED))
     assert fpemu.fuzz(kernel, **SMALL, **BLOCKED, poison=False).verdicts
+
+
+@pytest.mark.parametrize("role", ["a", "b", "sfa", "sfb", "alpha"])
+def test_an_input_that_is_overwritten(role):
+    def kernel(a, b, sfa, sfb, alpha):
+        out = plain.gemm(a, b, sfa, sfb, alpha)
+        {"a": a, "b": b, "sfa": sfa, "sfb": sfb, "alpha": alpha}[role][...] = 0
+        return out
+
+    assert f'overwrote its input "{role}"' in str(failure_of(kernel))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tutorials_bug_is_named(seed):
+    def kernel(a, b, sfa, sfb, alpha):
+        tiles = a.shape[1] // 64
+        x, y = (plain.values(*pair)[:, : 128 * tiles].astype("f4") for pair in ((a, sfa), (b, sfb)))
+        return (x @ y.T * alpha).astype(plain.BF16)
+
+    with pytest.raises(fpemu.Mismatch) as failure:
+        fpemu.fuzz(kernel, seed=seed, save=False)
+    assert [cause.id for cause in failure.value.report.causes if cause.confirmed] == ["k-range"]
+
+
+def first_call(**settings):
+    """The arguments that a kernel gets, by position and by name."""
+    calls = []
+
+    def kernel(*inputs, **keywords):
+        calls.append((inputs, keywords))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fpemu.fuzz(kernel, arrays="numpy", **settings)
+    return calls[0]
+
+
+def test_scales_come_in_the_dtypes_that_the_libraries_want():
+    (_, _, sfa, sfb, _), keywords = first_call(like="flashinfer", a_format="mxfp4")
+    assert sfa.dtype == sfb.dtype == np.uint8
+    assert keywords == {"block_size": 32, "use_nvfp4": False}
+    (_, _, sfa, _, _), keywords = first_call(like="flashinfer")
+    assert (sfa.dtype, keywords) == (plain.E4M3, {})
+    (_, sfa, _, sfb), _ = first_call(like="triton", a_format="nvfp4")
+    assert sfa.dtype == sfb.dtype == plain.E4M3
+    (_, sfa, _, sfb), _ = first_call(like="triton", a_format="bf16", b_format="mxfp4")
+    assert sfa is None and sfb.dtype == np.uint8
+    (_, sfa, _, sfb), _ = first_call(like="triton", a_format="mxfp4", b_format="bf16")
+    assert sfa.dtype == np.uint8 and sfb is None
+
+
+def test_gpu_modes_multiples():
+    groups = [
+        sizes
+        for seed in range(8)
+        for sizes in first_call(like="nvfp4_group_gemm", seed=seed)[0][0][3]
+    ]
+    assert any(m % 4 for m, *_ in groups)
+    assert all(len(first_call(like="mxfp4_mm", seed=seed)[0][0][1]) % 64 == 0 for seed in range(8))
 
 
 def test_an_output_that_is_taken_to_be_zero():

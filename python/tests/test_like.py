@@ -16,14 +16,22 @@ def scaled_mm():
     return plain.gemm(**c), (c["a"], c["b"].T, sfa, sfb)
 
 
+def functional_scaled_mm():
+    out, (a, b, sfa, sfb) = scaled_mm()
+    two_levels, swizzles = [2, 0], [1, 0]  # the numbers of PyTorch's enums
+    scale_a, scale_b = [sfa, np.float32([0.3])], [sfb, np.float32([1.7])]
+    inputs = a, b, scale_a, two_levels, scale_b, two_levels, swizzles, swizzles
+    return out * (scale_a[1] * scale_b[1]), inputs
+
+
 def vllm():
     c = plain.case(150, 128, 96)
     sfa, sfb = plain.blocked(c["sfa"]), plain.blocked(c["sfb"]).view(np.int32)
     return plain.gemm(**c, alpha=0.3), (c["a"], c["b"], sfa, sfb, np.float32(0.3))
 
 
-def flashinfer(n=160, k=256, mx=False):
-    c = plain.case(7, n, k, mx=mx)
+def flashinfer(n=160, k=256, mx=False, m=7):
+    c = plain.case(m, n, k, mx=mx)
     sfa, sfb = (plain.blocked(c[name]).view(np.uint8) for name in ("sfa", "sfb"))
     return plain.gemm(**c, alpha=0.3), (c["a"], c["b"].T, sfa, sfb.T, 0.3)
 
@@ -100,6 +108,7 @@ def group_gemm():
 CALLS = [
     ("torch.mm", mm),
     ("torch._scaled_mm", scaled_mm),
+    ("F.scaled_mm", functional_scaled_mm),
     ("vllm", vllm),
     ("flashinfer", flashinfer),
     ("flashinfer", lambda: flashinfer(mx=True)),
@@ -148,6 +157,61 @@ def test_a_copy_of_square_flipped_scales_is_ambiguous():
     assert fpemu.verify(out, a, b, sfa, sfb.T.ravel(), alpha, like="flashinfer")
 
 
+@pytest.mark.parametrize("shape", [(128,), (128, 1), (1, 128)])
+def test_flashinfers_alpha_runs_along_m(shape):
+    c = plain.case(128, 128)
+    _, (*inputs, _) = flashinfer(128, m=128)
+    alpha = np.linspace(0.5, 2, 128, dtype="f4")
+    given = (*inputs, alpha.reshape(shape))
+    assert fpemu.verify(plain.gemm(**c) * alpha[:, None], *given, like="flashinfer")
+    assert not fpemu.verify(plain.gemm(**c) * alpha, *given, like="flashinfer")
+
+
+def test_alphas_that_a_library_does_not_take():
+    for like, make in (("flashinfer", flashinfer), ("vllm", vllm), ("gemm_a4w4", a4w4)):
+        out, inputs = make()
+        per_row = [] if like == "flashinfer" else [(len(out), 1)]
+        for shape in [out.shape, out.shape[1:], *per_row]:
+            with pytest.raises(fpemu.Error, match="takes one number"):
+                fpemu.verify(out, *inputs[:4], alpha=np.ones(shape, "f4"), like=like)
+
+
+def test_scales_that_a_library_does_not_take():
+    out, (a, b, sfa, sfb, alpha) = vllm()
+    with pytest.raises(fpemu.Error, match="transposed view"):
+        fpemu.verify(out, a, b, sfa.T, sfb, alpha, like="vllm")
+    out, (a, b, sfa, recipe, sfb, *_) = functional_scaled_mm()
+    for scales, message in (
+        ({"sfa": sfa, "sfb": sfb[0]}, "or neither"),
+        ({"sfa": sfa, "sfb": [sfb[0], np.ones(48, "f4")]}, "one f32 number"),
+        ({"sfa": sfa, "sfb": sfb, "alpha": 2.0}, "Remove it"),
+        ({"sfa": sfa[0], "sfb": sfb[0], "scale_recipe_a": recipe}, "does not go with"),
+        ({"sfa": sfa[0], "sfb": sfb[0], "scale_recipe_a": 4}, "but fpemu takes"),
+        ({"sfa": sfa[0], "sfb": sfb[0], "swizzle_a": 2}, "but fpemu takes"),
+    ):
+        with pytest.raises(fpemu.Error, match=message):
+            fpemu.verify(out, a, b, **scales, like="F.scaled_mm")
+
+
+def test_pytorchs_bias_runs_along_n_in_any_shape():
+    c = plain.case(128, 128)
+    inputs = c["a"], c["b"].T, plain.blocked(c["sfa"]), plain.blocked(c["sfb"])
+    bias = np.arange(128, dtype="f4")
+    like = {"like": "torch._scaled_mm"}
+    assert fpemu.verify(plain.gemm(**c) + bias, *inputs, bias=bias[:, None], **like)
+    with pytest.raises(fpemu.Error, match="N = 128 numbers"):
+        fpemu.verify(plain.gemm(**c), *inputs, bias=np.zeros((128, 128), "f4"), **like)
+
+
+@pytest.mark.parametrize("mx", [False, True])
+def test_plain_bytes_that_fit_both_formats_need_a_name(mx):
+    out, inputs = flashinfer(k=64, mx=mx)
+    with pytest.raises(fpemu.Error, match=r"nvfp4 or of mxfp4\. Say which with a_format="):
+        fpemu.verify(out, *inputs, like="flashinfer")
+    for side in ("a_format", "b_format"):
+        assert fpemu.verify(out, *inputs, like="flashinfer", **{side: "mxfp4" if mx else "nvfp4"})
+
+
 def test_a_setting_wins_over_the_preset():
     c = plain.case(7, 128)
     sfa = fpemu.relayout(c["sfa"], "flashinfer_8x4")
@@ -171,6 +235,8 @@ def test_float_scales_of_scaled_mm():
     fpemu.assert_gemm(sums * rows * columns.T, a, b.T, rows, columns.T, **like)
     with pytest.raises(fpemu.Error, match="along K"):
         fpemu.verify(sums, a, b.T, np.ones((16, 2), "f4"), np.ones((2, 1), "f4"), **like)
+    with pytest.raises(fpemu.Error, match="one for each tensor"):
+        fpemu.verify(sums, a, b.T, rows, columns[0], **like)
 
 
 def test_the_tuple_of_another_problem():

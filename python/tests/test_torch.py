@@ -1,7 +1,10 @@
+import itertools
+
 import numpy as np
 import plain
 import pytest
 import test_like
+import test_processes
 
 import fpemu
 from fpemu._arrays import Kind, to_tensor
@@ -123,6 +126,91 @@ def test_fuzz_calls_scaled_mm_as_it_is():
             torch._scaled_mm, like="torch._scaled_mm", trials=5, unit="b200", require="bit-exact"
         )
     assert result.verdicts == {"bit-exact": 5}
+
+
+FORMATS_OF_SCALED_MM = ["nvfp4", "mxfp4", "mxfp8_e4m3", "e4m3"]
+
+
+@pytest.mark.parametrize("name", FORMATS_OF_SCALED_MM)
+def test_pytorchs_meta_kernel_takes_what_fuzz_gives(name):
+    def kernel(*inputs, out_dtype):
+        torch._scaled_mm(*(torch.empty_like(x, device="meta") for x in inputs), out_dtype=out_dtype)
+        return fpemu.emulate(*inputs, like="torch._scaled_mm", out_dtype=out_dtype)
+
+    assert fpemu.fuzz(kernel, like="torch._scaled_mm", a_format=name, trials=8, repeats=1).verdicts
+
+
+def pytorch_accepts(*inputs, **options):
+    """On CPU tensors PyTorch applies its checks for NVIDIA's cards, and only then gives up."""
+    try:
+        torch.nn.functional.scaled_mm(*inputs, **options)
+    except ValueError as error:
+        return "CPU does not support swizzle" in str(error)
+    return True
+
+
+NEEDS_CHECKS_ON_CPU = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs PyTorch 2.16")
+
+
+@NEEDS_CHECKS_ON_CPU
+@pytest.mark.parametrize("name", FORMATS_OF_SCALED_MM)
+def test_functional_scaled_mm_takes_what_fuzz_gives(name):
+    def kernel(*inputs, **options):
+        assert pytorch_accepts(*inputs, **options)
+        assert isinstance(inputs[2], list) == (name == "nvfp4")
+        return fpemu.emulate(*inputs, **options, like="F.scaled_mm")
+
+    options = {"a_format": name, "trials": 8, "repeats": 1, "device": "cpu"}
+    assert fpemu.fuzz(kernel, like="F.scaled_mm", **options).verdicts
+
+
+@NEEDS_CHECKS_ON_CPU
+def test_fuzz_calls_functional_scaled_mm_as_it_is():
+    settings = {"like": "F.scaled_mm", "unit": "b200", "out_dtype": "f32", "require": "bit-exact"}
+    with fpemu.torch.emulating("b200"):
+        result = fpemu.fuzz(torch.nn.functional.scaled_mm, trials=5, **settings)
+    assert set(result.verdicts) == {"bit-exact"}
+
+
+@NEEDS_CHECKS_ON_CPU
+@pytest.mark.parametrize("mx", [False, True])
+def test_emulating_demands_the_recipes_and_swizzles_that_pytorch_does(mx):
+    functional = torch.nn.functional
+    kinds, swizzles = functional.ScalingType, functional.SwizzleType
+    tiled, linear = swizzles.SWIZZLE_32_4_4, swizzles.NO_SWIZZLE
+    case = plain.case(128, 128, 128, mx=mx)  # with no padding, sizes do not tell the layout
+    a, b, sfa, sfb = tensors(list(case.values()))
+    accepted = 0
+    for block, levels, swizzle in itertools.product(
+        [kinds.BlockWise1x16, kinds.BlockWise1x32],
+        [1, 2],
+        [None, linear, tiled, [tiled, linear], [tiled, tiled], [linear, tiled]],
+    ):
+        recipe = [block, kinds.TensorWise][:levels]
+        x, y = ([scales, torch.ones(1)][:levels] for scales in (sfa, sfb))
+        inputs = a, b.t(), x, recipe, y, recipe, swizzle, swizzle
+        expected = pytorch_accepts(*inputs)
+        with fpemu.torch.emulating("b200"):
+            assert pytorch_accepts(*inputs) == expected, (recipe, swizzle)
+        accepted += expected
+    assert accepted == (1 if mx else 3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tensor_that_is_overwritten(device):
+    def kernel(a, b, sfa, sfb):
+        out = fpemu.emulate(a, b, sfa, sfb)
+        b.zero_()
+        return out
+
+    with pytest.raises(fpemu.Mismatch, match='overwrote its input "b"'):
+        fpemu.fuzz(kernel, arrays="torch", device=device, save=False)
+
+
+def test_a_forked_child_works_beside_pytorch():
+    first = "import torch\ntorch.set_num_threads(4)\n"
+    script = "torch.ones(1 << 22).exp()\nwork_in_a_child()" + test_processes.FORKS
+    assert test_processes.output_of(script, first) == ["7"] * 4
 
 
 @NEEDS_GPU

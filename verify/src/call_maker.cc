@@ -24,12 +24,16 @@ std::string LayoutSetting(std::string_view role) {
   return fmt::format("{}_layout", role.substr(0, role.starts_with("sf") ? 3 : 1));
 }
 
-// The matrices in a layout, with NaNs in the padding if asked.
-Tensor LaidOut(const Tensor& matrices, const std::function<Tensor(const Tensor&)>& lay_out,
-               bool poisoned) {
+// The matrices in a layout, with NaNs in the padding if asked. Where the layout's library fills the
+// padding along K, that part keeps its fill: kernels multiply it by zeros, which a NaN would spoil.
+Tensor LaidOut(const Tensor& matrices, const Layout& layout,
+               const std::function<Tensor(const Tensor&)>& lay_out, bool poisoned) {
   Tensor stored = lay_out(matrices);
   if (!poisoned || stored.items() == matrices.items()) return stored;
-  const Tensor used = lay_out(Refilled(matrices, [](int64_t) { return kPoison; }));
+  Shape read = matrices.shape;
+  if (layout.fill) read.back() = Padded(layout.columns, read.back());
+  const Tensor blank = {matrices.dtype, read, RowMajorStrides(read)};
+  const Tensor used = lay_out(Refilled(blank, [](int64_t) { return kPoison; }));
   return Refilled(stored,
                   [&](int64_t i) { return used.data[i] == kPoison ? stored.data[i] : kPoison; });
 }
@@ -41,6 +45,26 @@ Tensor Refilled(const Tensor& tensor, const std::function<uint8_t(int64_t offset
   for (int64_t i = 0, count = tensor.byte_count(); i < count; ++i) result.data[i] = fill(i);
   result.tensor.strides = tensor.strides;
   return result.tensor;
+}
+
+KernelReply CallOnCopies(const CallableKernel& kernel, const KernelCall& call) {
+  KernelCall copies = call;
+  for (KernelArgument& argument : copies.arguments) {
+    const uint8_t* original = argument.tensor.data;
+    argument.tensor = Refilled(argument.tensor, [original](int64_t i) { return original[i]; });
+  }
+  KernelReply reply = kernel.call(copies);
+  for (size_t i = 0; i < call.arguments.size() && reply.fault.empty(); ++i) {
+    const Tensor& original = call.arguments[i].tensor;
+    if (call.arguments[i].role != "out" &&
+        !std::equal(original.data, original.data + original.byte_count(),
+                    copies.arguments[i].tensor.data)) {
+      return {.fault = fmt::format("overwrote its input \"{}\"", call.arguments[i].role)};
+    }
+  }
+  // A kernel may use the same memory for its next result.
+  for (Tensor& out : reply.outputs) out = CopyTensor(out.dtype, out.shape, Contiguous(out).bytes());
+  return reply;
 }
 
 CallMaker::CallMaker(const CallableKernel& kernel) : given_(kernel.settings) {
@@ -111,10 +135,11 @@ Tensor CallMaker::Held(const PresetArgument& argument, Tensor matrices, bool poi
   using enum Holding;
   const Holding holding = argument.holding;
   const bool scales = argument.role.starts_with("sf");
-  if (scales && preset_.raw_scales) matrices.dtype = DType::kU8;
+  if (preset_.raw_e8m0 && matrices.dtype == DTypeOf(kE8M0)) matrices.dtype = DType::kU8;
   if (!scales && preset_.typed_fp4 && FormatOf(std::string(argument.role)).element == kE2M1)
     matrices.dtype = DType::kF4;
-  if (holding == kSixDimensional) return LaidOut(matrices, ToSixDimensionalView, poisoned);
+  if (holding == kSixDimensional)
+    return LaidOut(matrices, FindLayout("blocked_128x4"), ToSixDimensionalView, poisoned);
 
   std::string name = settings_.Get(LayoutSetting(argument.role)).value_or("linear");
   const bool flipped = holding == kMatrixFlipped || (holding == kColumnMajor && name != "linear");
@@ -123,11 +148,11 @@ Tensor CallMaker::Held(const PresetArgument& argument, Tensor matrices, bool poi
   const Shape shape = matrices.shape;
   if (name != "linear" && shape[0] == 1 && settings_.Get("batch_axis") != "last")
     matrices = Unbatched(matrices);
-  Tensor held =
-      name == "linear"
-          ? matrices
-          : LaidOut(
-                matrices, [&](const Tensor& x) { return ToLayout(x, layout); }, poisoned && scales);
+  Tensor held = name == "linear"
+                    ? matrices
+                    : LaidOut(
+                          matrices, layout, [&](const Tensor& x) { return ToLayout(x, layout); },
+                          poisoned && scales);
   if (held.rank() == 3) held = Unbatched(held);
   const int64_t rows = holding == kStripes ? shape[1] / 16
                        : holding == kMatrix || holding == kMatrixFlipped
@@ -144,6 +169,8 @@ KernelCall CallMaker::Make(const std::vector<TensorMap>& groups, bool poisoned) 
   for (const char* role : {"alpha", "out"}) {
     if (!preset_.Takes(role)) arguments.push_back({role});
   }
+  if (preset_.two_levels && FormatOf("a") == kNvfp4 && !groups.front().contains("alpha"))
+    arguments.insert(arguments.end(), {{"sfa.1"}, {"sfb.1"}});
   for (int group = 0; group < std::ssize(groups); ++group) {
     const TensorMap& tensors = groups[group];
     const Shape& a = tensors.at("a").shape;
@@ -164,7 +191,7 @@ KernelCall CallMaker::Make(const std::vector<TensorMap>& groups, bool poisoned) 
       if (tensors.contains(role))
         return role == "alpha" ? tensors.at(role) : Held(argument, tensors.at(role), poisoned);
       if (role.starts_with("sf") && preset_.float_scales)
-        return CopyTensor(DType::kF32, {}, std::vector{role == "sfa" ? 0.37F : 1.3F});
+        return CopyTensor(DType::kF32, {}, std::vector{role.starts_with("sfa") ? 0.37F : 1.3F});
       return std::nullopt;
     };
     for (size_t i = 0; i < arguments.size(); ++i) {

@@ -39,6 +39,10 @@ class CallMaker {
   bool dual_;
 };
 
+// Runs the kernel on copies of the arguments, so that the call stays as it was for the judging and
+// for the next run. A change to any input is a fault.
+KernelReply CallOnCopies(const CallableKernel& kernel, const KernelCall& call);
+
 // The same view of other memory, which `fill` writes byte by byte.
 Tensor Refilled(const Tensor& tensor, const std::function<uint8_t(int64_t offset)>& fill);
 

@@ -18,7 +18,24 @@ struct Result {
   std::string fault;
   std::optional<Verdict> verdict;  // none: the case tells nothing, or there is a fault
   bool unstable = false;
+  bool blank = false;  // every output is the same, such as all zero or all NaN
+  std::string doubt;   // why some group got no verdict
 };
+
+// Fewer outputs show no pattern, and confirm no cause.
+constexpr int64_t kFewestTellingOutputs = 32;
+
+bool HasFewOutputs(const Result& result) {
+  return std::ranges::all_of(result.attempt.sizes, [](const Shape& sizes) {
+    return sizes[0] * sizes[1] < kFewestTellingOutputs;
+  });
+}
+
+bool IsBlank(const Tensor& output) {
+  const Tensor out = Contiguous(output);
+  const std::span<const uint8_t> bytes = out.bytes();
+  return bytes.empty() || std::equal(bytes.begin() + out.item_bytes(), bytes.end(), bytes.begin());
+}
 
 bool SameBytes(const Tensor& x, const Tensor& y) {
   return x.shape == y.shape && std::ranges::equal(Contiguous(x).bytes(), Contiguous(y).bytes());
@@ -51,22 +68,28 @@ class Fuzzer {
 
   FuzzResult Run() {
     FuzzResult summary;
+    std::string doubt;
     for (int trial = 0; trial < options_.trials; ++trial) {
       const Result result = Try(plan_.Draw(trial));
       if (Fails(result)) {
-        summary.failure = Explain(trial, result);
+        summary.failure = ExplainTelling(trial, result);
         return summary;
       }
-      ++(result.verdict ? summary.verdicts[*result.verdict] : summary.inconclusive);
+      const bool passed = result.verdict && result.doubt.empty();
+      ++(passed ? summary.verdicts[*result.verdict] : summary.inconclusive);
+      if (doubt.empty()) doubt = result.doubt;
       summary.unstable += result.unstable ? 1 : 0;
     }
-    if (summary.verdicts.empty()) Fail("no trial told anything: every output was zero or infinite");
+    if (summary.verdicts.empty()) {
+      throw Inconclusive(fmt::format("none of the {} trials got a verdict. In the first: {}",
+                                     options_.trials, doubt));
+    }
     return summary;
   }
 
  private:
   // May add a setting to the case, under which it fails.
-  std::optional<Verdict> Judge(Case& input) const {
+  std::optional<Verdict> Judge(Case& input, std::string& doubt) const {
     std::optional<Verdict> worst;
     bool widens_to_f16 = false;
     for (const Case& group : PlainCases(input)) {
@@ -77,8 +100,8 @@ class Fuzzer {
         const Report report = Verify(group, engine_, options);
         worst = std::max(worst, std::optional(report.verdict));
         widens_to_f16 |= report.arithmetic.arithmetic.widen_to == kF16;
-      } catch (const Inconclusive&) {
-        // The other groups may tell something.
+      } catch (const Inconclusive& error) {
+        doubt = error.what();  // the other groups may still show a fault
       }
     }
     // Widening to f16 reproduces a kernel that overflows on large scales, NaNs and all. That is
@@ -89,7 +112,7 @@ class Fuzzer {
     }
     Case full_range = input;
     full_range.settings.Set("widen_to", "bf16");
-    if (Judge(full_range) != Verdict::kWrong) return worst;
+    if (Judge(full_range, doubt) != Verdict::kWrong) return worst;
     input = full_range;
     return Verdict::kWrong;
   }
@@ -105,7 +128,7 @@ class Fuzzer {
     Result result = {attempt};
     std::vector<Tensor> before;
     for (int run = 0; run < options_.repeats && !Fails(result); ++run) {
-      KernelReply reply = kernel_.call(call);
+      KernelReply reply = CallOnCopies(kernel_, call);
       if (reply.fault.empty() && run > 0 && std::ranges::equal(reply.outputs, before, SameBytes))
         continue;
       result.unstable = run > 0;
@@ -119,7 +142,8 @@ class Fuzzer {
         result.fault = fmt::format("gave an output that does not fit: {}", error.what());
       }
       if (result.fault.empty()) {
-        result.verdict = std::max(result.verdict, Judge(result.input));
+        result.verdict = std::max(result.verdict, Judge(result.input, result.doubt));
+        result.blank = std::ranges::any_of(reply.outputs, IsBlank);
       } else {
         result.input = InputsOnly(call);
       }
@@ -157,7 +181,7 @@ class Fuzzer {
     return "";
   }
 
-  // The smallest failure for which diagnosis still confirms what it can confirm for any of them.
+  // The smallest failure for which diagnosis still confirms what it confirms for the first.
   Result Shrink(const Result& first) const {
     constexpr int kMostTries = 200;
     std::vector<Result> chain = {first};
@@ -167,7 +191,7 @@ class Fuzzer {
       for (const Attempt& attempt : plan_.Smaller(chain.back().attempt)) {
         if (++tries > kMostTries) break;
         Result result = Try(attempt);
-        shrunk = FailsAlike(result, first);
+        shrunk = FailsAlike(result, first) && (first.blank || !result.blank);
         if (!shrunk) continue;
         chain.push_back(std::move(result));
         break;
@@ -177,12 +201,23 @@ class Fuzzer {
     while (!cause.empty() && chain.size() > 1 && ConfirmedCause(chain.back()) != cause)
       chain.pop_back();
     // With no cause to keep, keep enough outputs to show a pattern.
-    const auto few = [](const Shape& sizes) { return sizes[0] * sizes[1] < 32; };
-    while (cause.empty() && first.fault.empty() && chain.size() > 1 &&
-           std::ranges::all_of(chain.back().attempt.sizes, few)) {
+    while (cause.empty() && first.fault.empty() && chain.size() > 1 && HasFewOutputs(chain.back()))
       chain.pop_back();
-    }
     return chain.back();
+  }
+
+  // A blank output, or a handful of outputs, fits many faults. For example, a loop that drops K's
+  // last partial tile gives zeros where K is less than a tile. In place of such a failure, this
+  // reports one from the next trials that says more, if there is one.
+  FuzzFailure ExplainTelling(int trial, const Result& first) const {
+    constexpr int kMostTrials = 40;
+    const auto tells = [](const Result& result) { return !result.blank && !HasFewOutputs(result); };
+    if (tells(first) || !first.fault.empty() || first.unstable) return Explain(trial, first);
+    for (int later = trial + 1; later <= trial + kMostTrials; ++later) {
+      const Result result = Try(plan_.Draw(later));
+      if (FailsAlike(result, first) && tells(result)) return Explain(later, result);
+    }
+    return Explain(trial, first);
   }
 
   FuzzFailure Explain(int trial, const Result& first) const {

@@ -38,7 +38,7 @@ int64_t AgreementUpToFactor(std::span<const uint8_t> a, std::span<const uint8_t>
 
 LayoutGuess::LayoutGuess(const Tensor& stored, const Shape& shape, LayoutUse use,
                          const std::optional<std::string>& declared)
-    : use_(use) {
+    : use_(use), columns_(shape.back()) {
   const bool is_view = stored.item_bytes() == 1 && PlaceSixDimensionalView(stored);
   const Tensor bytes =
       Reinterpret(is_view ? BlockedBytesOfView(stored) : stored, DType::kU8, {stored.byte_count()});
@@ -53,6 +53,10 @@ LayoutGuess::LayoutGuess(const Tensor& stored, const Shape& shape, LayoutUse use
           ItemCount(StoredShape(layout, as)) != bytes.items())
         continue;
       Add(std::string(layout.name), [=, &layout] { return FromLayout(bytes, layout, as); });
+      Shape padded = as;
+      padded.back() = Padded(layout.columns, columns_);
+      if (layout.fill && padded != as)
+        readings_.back().read_padded = [=, &layout] { return FromLayout(bytes, layout, padded); };
     }
   }
   // TransformerEngine pads its scales to whole tiles, and swizzles them only later.
@@ -90,6 +94,15 @@ size_t LayoutGuess::Closest(const Tensor& expected) {
     }
   }
   return std::ranges::max_element(scores) - scores.begin();
+}
+
+std::vector<uint8_t> LayoutGuess::PaddingAlongK(size_t reading) const {
+  std::vector<uint8_t> padding;
+  if (!readings_[reading].read_padded) return padding;
+  const Tensor padded = readings_[reading].read_padded();
+  for (int64_t first = 0, length = padded.shape.back(); first < padded.items(); first += length)
+    padding.insert(padding.end(), padded.data + first + columns_, padded.data + first + length);
+  return padding;
 }
 
 std::vector<std::string> LayoutGuess::Names(size_t reading) {

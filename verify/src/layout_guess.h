@@ -21,6 +21,8 @@ class LayoutGuess {
   size_t Closest(const Tensor& expected);
   // Row-major.
   const Tensor& Bytes(size_t reading);
+  // The bytes after the end of each row, where the layout's library fills them for kernels to read.
+  std::vector<uint8_t> PaddingAlongK(size_t reading) const;
   // Of all readings that give the same bytes as this one.
   std::vector<std::string> Names(size_t reading);
 
@@ -29,12 +31,14 @@ class LayoutGuess {
     std::string name;
     std::function<Tensor()> read;
     std::vector<uint8_t> sample;
-    std::optional<Tensor> bytes;  // kept only once it has been the closest
+    std::optional<Tensor> bytes;          // kept only once it has been the closest
+    std::function<Tensor()> read_padded;  // with the rows at their padded length, if that is longer
   };
 
   void Add(std::string name, std::function<Tensor()> read);
 
   LayoutUse use_;
+  int64_t columns_;
   std::vector<Reading> readings_;
 };
 

@@ -97,7 +97,7 @@ class Prober {
         return argument.role == role_ ? DigitCode(format, digit(offset)) : one;
       });
     }
-    const KernelReply reply = kernel_.call(call_);
+    const KernelReply reply = CallOnCopies(kernel_, call_);
     if (!reply.fault.empty()) Fail("the kernel {}", reply.fault);
     const Case input = maker_.CaseOf(call_, reply);
     const Matrix out = Resolve(IsGrouped(input) ? SplitGroups(input).front() : input).out.value();

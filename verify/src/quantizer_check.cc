@@ -77,11 +77,15 @@ class Checker {
       report.near_tie_blocks += state == BlockState::kNearTie ? 1 : 0;
       if (state == BlockState::kDiffers) differing.push_back(block);
     }
+    report.nan_padding = std::ranges::count_if(
+        Guesses(recipe).scales.PaddingAlongK(attempt.scale_reading),
+        [&](uint8_t byte) { return Unpack(recipe.format.scale, byte).kind == Kind::kNan; });
     if (!best.matches) {
       Explain(attempt, recipe, differing, report);
       return report;
     }
     report.verdict = report.near_tie_blocks == 0 ? Verdict::kBitExact : Verdict::kRounding;
+    if (report.nan_padding > 0) report.verdict = Verdict::kWrong;
     for (const Result& result : results) {
       // A variant adds nothing where a library's own code matches.
       if (result.matches && result.near_ties == best.near_ties &&

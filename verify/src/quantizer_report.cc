@@ -42,7 +42,13 @@ std::string ExampleText(const UnexplainedBlock& example, const QuantizerReport& 
 std::string ToText(const QuantizerReport& report) {
   std::string text = fmt::format("{}: ", Name(report.verdict));
   const std::string blocks = fmt::format("{} blocks of {}", Grouped(report.blocks), report.format);
-  if (report.verdict == Verdict::kWrong) {
+  if (report.nan_padding > 0) {
+    text += fmt::format(
+        "{} scales in the padding along K are NaN. A GEMM reads them, and NaN times zero is NaN: "
+        "write zeros there.\n  Apart from that, ",
+        Grouped(report.nan_padding));
+  }
+  if (report.recipes.empty()) {
     text += fmt::format(
         "no recipe reproduces the kernel's bytes\n  closest  {}, which differs in {} of {}\n",
         report.closest, Grouped(report.differing_blocks), blocks);
@@ -106,6 +112,7 @@ std::string ToJson(const QuantizerReport& report) {
                      {"near_tie_blocks", report.near_tie_blocks},
                      {"differing_blocks", report.differing_blocks},
                      {"unexplained_blocks", report.unexplained_blocks},
+                     {"nan_padding", report.nan_padding},
                      {"examples", examples},
                      {"notes", report.notes}};
   return json.dump(2) + "\n";

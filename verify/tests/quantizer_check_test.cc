@@ -42,6 +42,32 @@ void ChangeBytes(Tensor& tensor, const Change& change) {
   tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
 }
 
+TEST_CASE("NaN scales fail in the padding along K, which kernels read, and nowhere else") {
+  // 5 or 3 scales to a row, so that every tiled layout pads them.
+  for (const char* recipe : {"nv_modelopt", "mx_aiter_even"}) {
+    const int64_t columns = recipe[0] == 'n' ? 5 : 3;
+    const Tensor x = Source({2, 130, columns * FindRecipe(recipe).format.block});
+    const Quantized plain = Quantize(x, FindRecipe(recipe));
+    const auto check = [&](const char* name, int64_t row, int64_t column, uint8_t byte) {
+      const Placement placement = Place(FindLayout(name), 130, columns);
+      Quantized quantized = plain;
+      quantized.scales = ToLayout(plain.scales, FindLayout(name));
+      ChangeBytes(quantized.scales,
+                  [&](auto& bytes) { bytes[placement.Offset(1, row, column)] = byte; });
+      return CheckQuantizer(CaseFor(x, quantized));
+    };
+    for (const char* layout : {"blocked_128x4", "flashinfer_8x4"}) {
+      const QuantizerReport report = check(layout, 129, columns, 0xFF);
+      CHECK((report.verdict == Verdict::kWrong && report.nan_padding == 1));
+      CHECK(Has(report.recipes, recipe));
+      CHECK_CONTAINS(ToText(report), "padding along K");
+      CHECK(check(layout, 129, columns, 0x38).Passes());
+      CHECK(check(layout, 130, 0, 0xFF).Passes());
+    }
+    CHECK(check("aiter_scale", 129, columns, 0xFF).Passes());  // aiter leaves it undefined
+  }
+}
+
 TEST_CASE("every recipe and layout of a quantizer is named, and one changed code is found") {
   const Tensor x = Source({128, 256});
   size_t turn = 0;

@@ -24,6 +24,13 @@ enum class Holding : uint8_t {
   kSpare,           // a linear copy of a tensor that also comes in its tiled form
 };
 
+// What the library's function takes as alpha.
+enum class Alphas : uint8_t {
+  kNone,         // so an alpha is the caller's own, and is broadcast as in any case
+  kOne,          // one number
+  kOneOrPerRow,  // or M numbers in any shape, one for each row of A
+};
+
 // One positional argument of the library's function, or one entry of its input tuple.
 struct PresetArgument {
   std::string_view role;
@@ -39,15 +46,20 @@ struct Preset {
   std::vector<PresetArgument> arguments;
   Metadata settings;
   // Further settings, of which the first set that fits the tensors applies. If none does, dtypes
-  // and shapes decide as usual.
+  // and shapes decide as usual. If sets with different formats fit, the case must name its format.
   std::vector<Metadata> variants;
   std::string_view out_dtype;  // where the case has no `out`; empty: that of A
   // The library takes only multiples of these as M, N and K.
   std::array<int64_t, 3> multiples = {1, 1, 1};
-  bool one_tuple = false;     // the arguments come as one tuple
-  bool typed_fp4 = false;     // FP4 is F4, not U8
-  bool raw_scales = false;    // scales are U8
-  bool float_scales = false;  // F32 scales are per tensor or per row, and make up alpha
+  Alphas alphas = Alphas::kNone;
+  bool one_tuple = false;          // the arguments come as one tuple
+  bool typed_fp4 = false;          // FP4 is F4, not U8
+  bool raw_e8m0 = false;           // e8m0 scales are U8; e4m3 scales keep their dtype
+  bool contiguous_scales = false;  // the library refuses a transposed view of block scales
+  // As in PyTorch: F32 scales make up alpha, and the bias is N numbers in any shape. The F32 scales
+  // are per tensor or per row, or else each is the second entry of a list [block, global].
+  bool float_scales = false;
+  bool two_levels = false;  // the library's function takes such lists
 
   bool grouped() const { return !arguments.front().path.empty(); }
   bool Takes(std::string_view role) const;

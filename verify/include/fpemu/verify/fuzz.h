@@ -36,10 +36,11 @@ struct FuzzFailure {
 struct FuzzResult {
   std::map<Verdict, int> verdicts;  // of the trials that passed
   int unstable = 0;                 // those of them whose bits changed between runs
-  int inconclusive = 0;             // trials whose outputs were all zero or infinite
+  int inconclusive = 0;             // trials that got no verdict, and so prove nothing
   std::optional<FuzzFailure> failure;
 };
 
+// Throws Inconclusive if no trial gets a verdict.
 FuzzResult Fuzz(const CallableKernel& kernel, Engine& engine, const FuzzOptions& options = {});
 
 }  // namespace fpemu

@@ -11,7 +11,7 @@
 namespace fpemu {
 
 struct KernelArgument {
-  std::string role;  // "a", "sfb", "out" and so on
+  std::string role;  // "a", "sfb", "out" and so on; "sfa.1" is the global scale after "sfa"
   // Where the library takes it: "2", or "0.3.1" in nested lists. Empty if only by name.
   std::string path;
   int group = 0;
@@ -20,7 +20,8 @@ struct KernelArgument {
 };
 
 struct KernelCall {
-  // Each group's inputs, and its buffer `out`, which the kernel is free to ignore.
+  // Each group's inputs, and its buffer `out`, which the kernel is free to ignore. It must not
+  // change an input.
   std::vector<KernelArgument> arguments;
   std::vector<Shape> sizes;  // each group's M, N, K and L
   bool poisoned = false;     // memory that the kernel must not rely on holds NaNs

@@ -25,7 +25,7 @@ struct QuantizerReport {
   // `rounding` means a kernel with approximate reciprocals, whose near-ties may go either way.
   Verdict verdict = Verdict::kWrong;
   std::string format;
-  // All that reproduce the bytes. Under `wrong` there are none, and the rest describes `closest`.
+  // All that reproduce the bytes. If there are none, the rest describes `closest`.
   std::vector<std::string> recipes;
   std::string closest;
   std::vector<std::string> data_layouts;  // all that read the same
@@ -35,6 +35,8 @@ struct QuantizerReport {
   int64_t near_tie_blocks = 0;     // differ only in near-ties
   int64_t differing_blocks = 0;    // differ otherwise
   int64_t unexplained_blocks = 0;  // those of them that no other recipe explains either
+  // NaN scales in the padding along K. A kernel multiplies them by zeros, so one makes it `wrong`.
+  int64_t nan_padding = 0;
   std::vector<UnexplainedBlock> examples;
   std::vector<std::string> notes;
 
