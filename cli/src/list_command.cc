@@ -50,7 +50,7 @@ Table LayoutTable() {
 }
 
 Table UnitTable() {
-  constexpr std::string_view kAlgorithms[] = {"", "", "T", "G", "H", "R", "R8", "W", "W32"};
+  constexpr std::string_view kAlgorithms[] = {"", "", "T", "G", "H", "R", "R8", "W", "X4", "X8"};
   Table table;
   for (const Unit& unit : Units()) {
     const std::string aliases =
@@ -58,7 +58,7 @@ Table UnitTable() {
     table.push_back({std::string(unit.name), std::string(unit.summary) + aliases});
     for (const Instruction& row : unit.instructions) {
       if (row.inputs == Inputs::kAny) continue;
-      table.push_back({"", fmt::format("  {:<14} {:<3} L={:<2} F={:<2}  {}", Name(row.inputs),
+      table.push_back({"", fmt::format("  {:<14} {:<2} L={:<2} F={:<2}  {}", Name(row.inputs),
                                        kAlgorithms[static_cast<int>(row.algorithm)], row.step,
                                        row.grid_bits, Explain(row.evidence))});
     }

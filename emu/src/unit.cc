@@ -46,12 +46,6 @@ std::vector<Instruction> BlackwellNarrow(Evidence evidence, int fp4_step = kUsua
          Mxf8f6f4(evidence);
 }
 
-std::vector<Instruction> Rdna4(Algorithm half_algorithm, int half_step) {
-  return {{Inputs::kF16, half_algorithm, half_step, 24, 0, 23, kPublicData},
-          {Inputs::kBf16, half_algorithm, half_step, 24, 0, 23, kPublicData},
-          {Inputs::kFp8, kW, 8, 24, 0, 23, kPublicData}};
-}
-
 std::vector<Unit> MakeUnits() {
   using Rows = std::vector<Instruction>;
   return {
@@ -107,7 +101,9 @@ std::vector<Unit> MakeUnits() {
       {"rdna4",
        "AMD RDNA4, v_wmma in a wave of 32",
        {"r9700", "rx9070", "rx9070xt", "gfx1201"},
-       Rdna4(kW32, 16),
+       {{Inputs::kF16, kX4, 16, 24, 0, 23, kPublicData},
+        {Inputs::kBf16, kX4, 16, 24, 0, 23, kPublicData},
+        {Inputs::kFp8, kW, 8, 24, 0, 23, kPublicData}},
        "rdna4_wave64"},
       {"hopper_mma",
        "NVIDIA Hopper, mma.sync",
@@ -127,9 +123,11 @@ std::vector<Unit> MakeUnits() {
        {},
        Mxf8f6f4(kPublishedModel)},
       {"rdna4_wave64",
-       "AMD RDNA4, v_wmma in a wave of 64, which takes K in index order",
+       "AMD RDNA4, v_wmma in a wave of 64",
        {},
-       Rdna4(kW, 4)},
+       {{Inputs::kF16, kW, 4, 24, 0, 23, kPublicData},
+        {Inputs::kBf16, kW, 4, 24, 0, 23, kPublicData},
+        {Inputs::kFp8, kX8, 16, 24, 0, 23, kPublicData}}},
   };
 }
 

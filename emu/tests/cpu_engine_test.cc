@@ -75,7 +75,7 @@ TEST_CASE("FP8 and FP6 on every unit") {
 TEST_CASE("RDNA4 in both sizes of wave") {
   for (const char* format : {"f16", "bf16", "mxfp4"})
     CheckUnits({"rdna4", "rdna4_wave64"}, format, format, 2);
-  CheckUnits({"rdna4"}, "e4m3", "e5m2", 2);
+  CheckUnits({"rdna4", "rdna4_wave64"}, "e4m3", "e5m2", 2);
   // Products far below the range of f32, beside ordinary ones and on their own.
   std::mt19937 random(19);
   const auto factors = [&](const Shape& shape, int highest) {

@@ -89,11 +89,15 @@ TEST_CASE("RDNA4 floors each pair of products onto a grid of its own") {
   CHECK(run({{{0, 0x0C80}}}, ones, 0x80000001) == 0x0C7FFFFF);
 }
 
-TEST_CASE("RDNA4 in a wave of 32 adds element 8 before element 4") {
+TEST_CASE("RDNA4's crossed orders add element 8 before element 4") {
   // 1 - 1 + 2^-30 keeps the small term, where 1 + 2^-30 - 1 would lose it.
   const Row a = {{{0, 0x3F80}, {4, 0x3080}, {8, 0xBF80}}};
   const Row ones = {{{0, 0x3F80}, {4, 0x3F80}, {8, 0x3F80}}};
   CHECK(OneStep("rdna4", Unscaled(kBf16), a, ones, 0) == 0x30800000);
+  // 2^15 - 2^15 + 2^-16 in e5m2.
+  const Row narrow = {{{0, 0x78}, {4, 0x01}, {8, 0xF8}}};
+  const Row narrow_ones = {{{0, 0x3C}, {4, 0x3C}, {8, 0x3C}}};
+  CHECK(OneStep("rdna4_wave64", Unscaled(kE5M2), narrow, narrow_ones, 0) == 0x37800000);
 }
 
 TEST_CASE("an f16 accumulator rounds to nearest even") {

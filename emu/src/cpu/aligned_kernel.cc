@@ -1,4 +1,4 @@
-// The other units that align single products: T with an f16 accumulator, H, R, R8, W and W32.
+// The other units that align single products: T with an f16 accumulator, H, R, R8, W, X4 and X8.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/aligned_kernel.cc"
 #include <hwy/foreach_target.h>

@@ -1,4 +1,4 @@
-// One step of the algorithms T, H, R, R8, W and W32 on a tile of outputs.
+// One step of the algorithms T, H, R, R8, W, X4 and X8 on a tile of outputs.
 //
 // A first pass finds the leading exponent with 16-bit additions and maxima. A second forms
 // each product in f32, where it is exact, moves it onto the grid and cuts it by converting to
@@ -127,10 +127,10 @@ class AlignedTile {
     }
   }
 
-  // Algorithms W and W32. Flooring makes -1 of any negative product, however small, so the products
-  // are formed in doubles, where none underflows.
+  // Algorithms W, X4 and X8. Flooring makes -1 of any negative product, however small, so the
+  // products are formed in doubles, where none underflows.
   HWY_INLINE void FlooredStep(int first, int count, Floats* c) {
-    const int size = unit_.algorithm == Algorithm::kW32 ? kWave32Quad : count;
+    const int size = FlooredSize(unit_);
     const Ints grid_bits = Set(kI32, unit_.grid_bits);
     for (int k = first; k < first + count; k += size) {
       Ints leads[2][kVectors];
@@ -145,7 +145,8 @@ class AlignedTile {
           Doubles sum = IfThenZeroElse(Abs(scaled_c) < Set(kDouble, 1), Floor(scaled_c));
           for (int set = 0; set < 2; ++set) {
             const Doubles to_own_grid = PowersOfTwo(grid_bits - own[set], half);
-            const Doubles products = FlooredSum(k + set * size / 2, size / 2, v, half, to_own_grid);
+            const Doubles products =
+                FlooredProducts(k + set * size / 2, size / 2, v, half, to_own_grid);
             sum = sum + Floor(products * to_grid * Inverse(to_own_grid, 0));
           }
           return sum * Inverse(to_grid, 0) + Zero(kDouble);
@@ -218,7 +219,7 @@ class AlignedTile {
     }
   }
 
-  HWY_INLINE Doubles FlooredSum(int k, int count, int v, int half, Doubles to_grid) const {
+  HWY_INLINE Doubles FlooredProducts(int k, int count, int v, int half, Doubles to_grid) const {
     Doubles sum = Zero(kDouble);
     for (int i = k; i < k + count; ++i) {
       const Doubles product = Set(kDouble, a_.values[i][first_lane_ + v / 2]) *

@@ -9,7 +9,8 @@ namespace fpemu::cpu {
 namespace {
 
 int64_t Source(const Datapath& unit, const Path& path, int64_t position, int64_t length) {
-  if (unit.algorithm == Algorithm::kW32) return Wave32Source(position);
+  if (unit.algorithm == Algorithm::kX4 || unit.algorithm == Algorithm::kX8)
+    return FlooredSource(unit.algorithm, position);
   if (unit.algorithm != Algorithm::kH && unit.algorithm != Algorithm::kR8)
     return path.Source(position, length);
   const int half = unit.step / 2;

@@ -21,8 +21,8 @@ void GiveUpTinySums(const Block& block);
 
 // Goes through the block's slices in whole steps, at most `length` positions at a time. `visit`
 // gets the element at each position, or -1 for a zero. Within a step of H, each half of the
-// products comes together, within one of R8 the even products come first, and within one of W32 the
-// products come in the order in which they are added.
+// products comes together, within one of R8 the even products come first, and within one of X4 or
+// X8 the products come in the order in which they are added.
 void ForEachChunk(const Block& block, const Datapath& unit, const Path& path, int length,
                   const std::function<void(std::span<const int64_t>)>& visit);
 

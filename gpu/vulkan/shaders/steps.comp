@@ -5,7 +5,7 @@
 #include "factors.glsl"
 
 // As in enum Algorithm.
-const uint kFp32 = 1, kT = 2, kG = 3, kH = 4, kR = 5, kR8 = 6, kW = 7, kW32 = 8;
+const uint kFp32 = 1, kT = 2, kG = 3, kH = 4, kR = 5, kR8 = 6, kW = 7, kX4 = 8, kX8 = 9;
 layout(constant_id = 0) const uint kAlgorithm = kT;
 
 int64_t ShiftFloor(int64_t value, int shift) {
@@ -121,7 +121,13 @@ uint RoundedStep(uint first, uint c_code) {
   return Encode(kFormatF32, FromInteger(ShiftFloor(sum, -excess), exponent + excess));
 }
 
-uint FlooredStep(uint first, uint size, uint c_code) {
+// X4 and X8 take the products 0 to 3, 8 to 11, 4 to 7 and 12 to 15.
+uint FlooredSource(uint position) {
+  if (kAlgorithm == kW) return position;
+  return (position & ~12U) | (position & 4) << 1 | (position & 8) >> 1;
+}
+
+uint FlooredSum(uint first, uint size, uint c_code) {
   const int kExtraBitsOfC = 2;
   const Real c = Decode(kFormatF32, c_code);
   uint seen = InfinitiesOf(c);
@@ -129,7 +135,7 @@ uint FlooredStep(uint first, uint size, uint c_code) {
   int grids[2];
   int sums[2];
   [[unroll]] for (uint part = 0; part < 2; ++part) {
-    const uint begin = first + part * size / 2;
+    const uint begin = FlooredSource(first + part * size / 2);
     int lead = 2 * kMinusZero;
     for (uint k = begin; k < begin + size / 2; ++k) {
       lead = max(lead, A(k).y + B(k).y);
@@ -153,9 +159,9 @@ uint FlooredStep(uint first, uint size, uint c_code) {
   return code == SignBit(kFormatF32) ? 0 : code;
 }
 
-// The products 0 to 3, 8 to 11, 4 to 7 and 12 to 15.
-uint Wave32Step(uint first, uint c) {
-  [[dont_unroll]] for (uint i = 0; i < 4; ++i) c = FlooredStep(first + i % 2 * 8 + i / 2 * 4, 4, c);
+uint FlooredStep(uint first, uint c) {
+  const uint size = kAlgorithm == kX4 ? 4 : kAlgorithm == kX8 ? 8 : p.step;
+  [[dont_unroll]] for (uint i = 0; i < p.step; i += size) c = FlooredSum(first + i, size, c);
   return c;
 }
 
@@ -181,8 +187,7 @@ void main() {
     if (kAlgorithm == kT || kAlgorithm == kG) c = AlignedStep(k, p.step, c);
     if (kAlgorithm == kH) c = HalvedStep(k, c);
     if (kAlgorithm == kR || kAlgorithm == kR8) c = RoundedStep(k, c);
-    if (kAlgorithm == kW) c = FlooredStep(k, p.step, c);
-    if (kAlgorithm == kW32) c = Wave32Step(k, c);
+    if (kAlgorithm == kW || kAlgorithm == kX4 || kAlgorithm == kX8) c = FlooredStep(k, c);
   }
   if ((p.flags & kLastRun) != 0) {
     StoreWord(p.sums, at, c);

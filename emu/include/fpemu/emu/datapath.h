@@ -15,7 +15,7 @@
 namespace fpemu {
 
 // docs/units.md defines the lettered ones.
-enum class Algorithm : uint8_t { kExact, kFp32, kT, kG, kH, kR, kR8, kW, kW32 };
+enum class Algorithm : uint8_t { kExact, kFp32, kT, kG, kH, kR, kR8, kW, kX4, kX8 };
 
 // How an element and its scale become the factor that the unit multiplies.
 struct Reading {

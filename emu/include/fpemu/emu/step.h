@@ -182,12 +182,26 @@ constexpr uint32_t RoundedStep(const Datapath& unit, const A& a, const B& b, int
   return Round(unit.accumulator, sum < 0, sum < 0 ? -sum : sum, exponent);
 }
 
-// Algorithm W, on `size` products, of which those past `count` are zero. Each half of them is
-// floored onto a grid of its own and added. The two sums and C are floored onto a common grid,
-// added, and rounded to nearest even.
+// RDNA4 spreads a row's 16 elements over two or four lanes, and kernels give each lane consecutive
+// ones. Some instructions then take them in the order 0 1 2 3, 8 9 10 11, 4 5 6 7, 12 13 14 15: the
+// algorithms X4 and X8. This is the element that comes at `position`.
+constexpr int64_t FlooredSource(Algorithm algorithm, int64_t position) {
+  if (algorithm == Algorithm::kW) return position;
+  return (position & ~int64_t{12}) | (position & 4) << 1 | (position & 8) >> 1;
+}
+
+// The products that are added before a rounding.
+constexpr int FlooredSize(const Datapath& unit) {
+  return unit.algorithm == Algorithm::kX4 ? 4 : unit.algorithm == Algorithm::kX8 ? 8 : unit.step;
+}
+
+// Algorithm W, on the products from `position` on within the step [first, first + count). Each half
+// of them is floored onto a grid of its own and added. The two sums and C are floored onto a common
+// grid, added, and rounded to nearest even.
 template <typename A, typename B>
-constexpr uint32_t FlooredStep(const Datapath& unit, const A& a, const B& b, int64_t first,
-                               int count, int size, uint32_t c_code) {
+constexpr uint32_t FlooredSum(const Datapath& unit, const A& a, const B& b, int64_t first,
+                              int count, int position, uint32_t c_code) {
+  const int size = FlooredSize(unit);
   constexpr int kExtraBitsOfC = 2;
   const FloatFormat& format = unit.accumulator;
   const Unpacked c = Unpack(format, c_code);
@@ -197,7 +211,7 @@ constexpr uint32_t FlooredStep(const Datapath& unit, const A& a, const B& b, int
   int grids[2] = {};
   int64_t sums[2] = {};
   for (int half = 0; half < 2; ++half) {
-    const int64_t begin = first + half * size / 2;
+    const int64_t begin = first + FlooredSource(unit.algorithm, position + half * size / 2);
     const int64_t end = begin + size / 2 < first + count ? begin + size / 2 : first + count;
     int lead = kNoExponent;
     for (int64_t k = begin; k < end; ++k) {
@@ -224,22 +238,12 @@ constexpr uint32_t FlooredStep(const Datapath& unit, const A& a, const B& b, int
   return code == SignBit(format) ? 0 : code;
 }
 
-// In a wave of 32, two lanes share a row, and kernels give each eight consecutive elements. The
-// instruction takes four from each lane in turn: 0 1 2 3, 8 9 10 11, 4 5 6 7, 12 13 14 15. This is
-// the element that comes at `position`.
-inline constexpr int kWave32Quad = 4;
-constexpr int64_t Wave32Source(int64_t position) {
-  return (position & ~int64_t{12}) | (position & 4) << 1 | (position & 8) >> 1;
-}
-
-// Algorithm W32: four steps of W, in that order.
+// Algorithms W, X4 and X8.
 template <typename A, typename B>
-constexpr uint32_t Wave32Step(const Datapath& unit, const A& a, const B& b, int64_t first,
-                              int count, uint32_t c) {
-  for (int position = 0; position < unit.step; position += kWave32Quad) {
-    const auto k = static_cast<int>(Wave32Source(position));
-    if (k < count) c = FlooredStep(unit, a, b, first + k, count - k, kWave32Quad, c);
-  }
+constexpr uint32_t FlooredStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+                               int count, uint32_t c) {
+  for (int position = 0; position < unit.step; position += FlooredSize(unit))
+    c = FlooredSum(unit, a, b, first, count, position, c);
   return c;
 }
 
@@ -271,9 +275,9 @@ FPEMU_HOST_DEVICE uint32_t Step(const Datapath& unit, const A& a, const B& b, in
     case Algorithm::kR8:
       return RoundedStep<2>(unit, a, b, first, count, c);
     case Algorithm::kW:
-      return FlooredStep(unit, a, b, first, count, unit.step, c);
-    case Algorithm::kW32:
-      return Wave32Step(unit, a, b, first, count, c);
+    case Algorithm::kX4:
+    case Algorithm::kX8:
+      return FlooredStep(unit, a, b, first, count, c);
     default:
       return FusedSteps(unit, a, b, first, count, c);
   }
