@@ -11,6 +11,14 @@ using enum Holding;
 
 Metadata Both(const std::string& format) { return {{"a_format", format}, {"b_format", format}}; }
 
+constexpr std::string_view kNarrowSplit = "partial_dtype,total_dtype";
+
+// For a library whose kernels take a 16-bit step on some shapes, and not on others.
+Metadata Allowing(std::string_view steps, Metadata settings) {
+  settings["allowed_steps"] = steps;
+  return settings;
+}
+
 // Adds what GPU MODE's NVFP4 problems share.
 Preset GpuModeNvfp4(Preset preset) {
   preset.settings["batch_axis"] = "last";
@@ -47,10 +55,15 @@ std::vector<Preset> MakePresets() {
                                                {"out"}};
   return {
       {.name = "torch.mm",
-       .summary = "B is K x N",
-       .aliases = {"torch.matmul", "torch.bmm", "triton.dot"},
+       .summary = "B is K x N; split-K may keep its partial sums in 16 bits",
+       .aliases = {"torch.matmul", "torch.bmm"},
        .arguments = {{"a"}, {"b"}},
-       .settings = transposed,
+       .settings = Allowing(kNarrowSplit, transposed),
+       .variants = {Both("f16")}},
+      {.name = "triton.dot",
+       .summary = "B is K x N; f32 operands may be narrowed to tf32",
+       .arguments = {{"a"}, {"b"}},
+       .settings = Allowing("operand_dtype", transposed),
        .variants = {Both("f16")}},
       ScaledMm(
           {.name = "torch._scaled_mm",

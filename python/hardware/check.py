@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import pytorch_kernels
 import torch
 import triton_kernels
 
@@ -133,6 +134,51 @@ def shapes(options: argparse.Namespace) -> bool:
     return verdicts["wrong"] == 0
 
 
+def verdict_of(out: Any, case: dict[str, Any]) -> tuple[str, object]:
+    try:
+        report = fpemu.verify(out, **case)
+    except fpemu.Error as error:
+        return "no verdict", error
+    return report.verdict, report
+
+
+def pytorch(options: argparse.Namespace) -> bool:
+    """Each output as it comes, times 1.02, and with one k lost. No arithmetic is declared."""
+    # Compiling takes seconds, so it gets one turn in nineteen.
+    *eager, compiled = pytorch_kernels.KERNELS
+    turns = [*eager * 3, compiled]
+    verdicts: Counter[tuple[str, str, str]] = Counter()
+    complaints = 0
+    for seed in range(options.first, options.first + options.count):
+        name, problem = turns[seed % len(turns)], pytorch_kernels.Problem(seed)
+        kernel, case = pytorch_kernels.KERNELS[name](problem)
+        right = kernel(case["a"])
+        fewer = case["a"].clone()
+        fewer.view(torch.uint8).unflatten(-1, (problem.k, -1))[..., problem.k // 3, :] = 0
+        outputs = {
+            "as it is": right,
+            "times 1.02": (right.float() * 1.02).to(right.dtype),
+            "one k lost": kernel(fewer),
+        }
+        for change, out in outputs.items():
+            verdict, report = verdict_of(out, case)
+            verdicts[change, name, verdict] += 1
+            title = f"{seed} {name} {problem} {case['a'].dtype} to {out.dtype}, {change}"
+            passes = verdict in ("bit-exact", "rounding")
+            bad = verdict == "wrong" if out is right else passes
+            if out is right and isinstance(report, fpemu.Report):
+                print(f"{title}: {verdict} {report.arithmetic}", flush=True)
+            if bad or verdict == "no verdict":
+                print(f"LOOK AT {title}\n{report}", flush=True)
+                if options.keep:
+                    fpemu.save(options.keep / f"{seed} {change}.safetensors", **case, out=out)
+            # One k among thousands can vanish in the rounding of the output.
+            complaints += bad and change != "one k lost"
+    for key, count in sorted(verdicts.items()):
+        print(*key, count, sep=": ")
+    return complaints == 0
+
+
 def callables(options: argparse.Namespace) -> bool:
     def kernel(a: Any, sfa: Any, b: Any, sfb: Any) -> Any:
         return triton_kernels.mxfp4_matmul(a, sfa, b, sfb)
@@ -154,11 +200,11 @@ def callables(options: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (dense, fp8, mxfp4, bugs, shapes, callables)}
+    parts = {part.__name__: part for part in (dense, fp8, mxfp4, bugs, shapes, pytorch, callables)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--first", type=int, default=0, help="the first seed of `shapes`")
-    parser.add_argument("--count", type=int, default=240, help="how many shapes it tries")
+    parser.add_argument("--first", type=int, default=0, help="the first seed of a random part")
+    parser.add_argument("--count", type=int, default=240, help="how many problems it tries")
     parser.add_argument("--keep", type=Path, help="a folder for the cases worth a second look")
     options = parser.parse_args()
     torch.set_default_device("cuda")

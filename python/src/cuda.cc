@@ -4,6 +4,7 @@
 #include <new>
 
 #include "binding.h"
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/groups.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/gpu/device.h"
@@ -112,7 +113,8 @@ std::optional<Ran> Launch(const TensorMap& tensors, const Metadata& settings, bo
   const StandIns stand_ins(tensors);
   Ran ran;
   const auto launch = [&](const Case& input) {
-    if (!production && input.settings.Has("a_recipe")) throw NeedsHost();
+    if (!production && (input.settings.Has("a_recipe") || HasHostSteps(ArithmeticOf(input))))
+      throw NeedsHost();
     const auto [resolved, recipe] = cuda::ResolveForKernel(input);
     const Problem problem = stand_ins.OnDevice(resolved);
     const DType dtype = DTypeOf(problem.out_format);

@@ -5,7 +5,9 @@
 
 #include "diagnosis/fault.h"
 #include "diagnosis/region.h"
+#include "drift/sources.h"
 #include "fpemu/emu/like.h"
+#include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 
 namespace fpemu {
@@ -44,25 +46,33 @@ class Test {
  public:
   explicit Test(const Tolerance& tolerance) : tolerance_(tolerance) {}
 
-  void Add(double got, double right) {
-    if (got == right || (std::isnan(got) && std::isnan(right))) {
-      if (!std::isfinite(got)) return;
-    } else {
+  // The test holds `got` against `expected`, and a right kernel gives `right`.
+  void Add(double got, double right, double expected) {
+    const auto differs = [&](double other) {
+      return got != other && !(std::isnan(got) && std::isnan(other));
+    };
+    if (differs(right)) {
       ++changed;
       max_error = std::max(max_error, std::abs(got - right));
-      close_ &= std::isfinite(right) &&
-                std::abs(got - right) <= tolerance_.atol + tolerance_.rtol * std::abs(right);
     }
-    products_ += got * right;
+    if (differs(expected)) {
+      equal_ = false;
+      close_ &= std::isfinite(expected) &&
+                std::abs(got - expected) <= tolerance_.atol + tolerance_.rtol * std::abs(expected);
+    } else if (!std::isfinite(got)) {
+      return;
+    }
+    products_ += got * expected;
     got_squares_ += got * got;
-    right_squares_ += right * right;
+    expected_squares_ += expected * expected;
   }
+
+  double cosine() const { return products_ / std::sqrt(got_squares_ * expected_squares_); }
 
   // A `margin` above 1 allows for a cosine that comes from a sample.
   bool Passes(double margin = 1) const {
-    if (!tolerance_.cosine || changed == 0) return close_;
-    return 1 - products_ / std::sqrt(got_squares_ * right_squares_) <=
-           margin * (1 - *tolerance_.cosine);
+    if (!tolerance_.cosine || equal_) return close_;
+    return 1 - cosine() <= margin * (1 - *tolerance_.cosine);
   }
 
   int64_t changed = 0;
@@ -70,10 +80,11 @@ class Test {
 
  private:
   Tolerance tolerance_;
+  bool equal_ = true;
   bool close_ = true;
   double products_ = 0;
   double got_squares_ = 0;
-  double right_squares_ = 0;
+  double expected_squares_ = 0;
 };
 
 class Auditor {
@@ -87,6 +98,23 @@ class Auditor {
 
   const Faults& faults() const { return faults_; }
   const Problem& problem() const { return model_.problem; }
+
+  // From now on the test expects the result of the sources. Returns their cosine with a right
+  // kernel's output, or none if that output fails the test, which then cannot be of this kind.
+  std::optional<double> Expect(const Sources& sources) {
+    if (const std::optional<std::string> missing = sources.Warning()) Fail("{}", *missing);
+    unquantized_ = sources.Output(model_.problem, engine_);
+    Test test(tolerance_);
+    for (const Window& window : RegionWindows(model_)) Compare(model_, window, test);
+    if (test.Passes()) return test.cosine();
+    if (tolerance_.cosine) {
+      Fail("a right kernel fails this test: its output has a cosine of {:.6g} with the product of the "
+           "sources. Lower --cosine, or leave out the sources to compare with the quantized product.",
+           test.cosine());
+    }
+    unquantized_.clear();
+    return std::nullopt;
+  }
 
   bool OutputIsFinite() const {
     const Tensor& out = right_.tensor;
@@ -121,19 +149,17 @@ class Auditor {
  private:
   void Compare(const Model& faulty, const Window& window, Test& test) const {
     const Problem region = MakeRegion(faulty, window).problem;
-    const Arithmetic& lossy = faulty.arithmetic;
     std::vector<uint32_t> codes(window.size());
-    engine_.Run(region,
-                {.path = lossy.path,
-                 .alpha_format = lossy.alpha_format,
-                 .out_rounding = lossy.out_rounding},
-                WholeOutput(region), codes);
+    engine_.Run(region, faulty.arithmetic, WholeOutput(region), codes);
+    const Problem& whole = model_.problem;
     const uint32_t* code = codes.data();
     for (int64_t line = 0; line < window.lines(); ++line) {
       for (Position at = window.LineStart(line); at.column < window.columns.end();
            ++at.column, ++code) {
+        const double right = Decode(region.out_format, right_.At(at.batch, at.row, at.column));
+        const int64_t i = (at.batch * whole.m + at.row) * whole.n + at.column;
         test.Add(faulty.unwritten && faulty.unwritten(at) ? 0 : Decode(region.out_format, *code),
-                 Decode(region.out_format, right_.At(at.batch, at.row, at.column)));
+                 right, unquantized_.empty() ? right : unquantized_[i]);
       }
     }
   }
@@ -143,6 +169,7 @@ class Auditor {
   Tolerance tolerance_;
   Engine& engine_;
   Matrix right_;
+  std::vector<float> unquantized_;  // empty if the test expects the right output
 };
 
 // Only what describes the tensors counts here: a right kernel is taken to give the exact sum.
@@ -186,8 +213,12 @@ AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
   if (given.settings.Has("like")) return Audit(ApplyLike(given), tolerance, engine, progress);
   const FloatEnvironment environment;
   const Case input = WithoutArithmetic(given);
-  const Auditor auditor(input, tolerance, engine);
+  Auditor auditor(input, tolerance, engine);
   AuditReport report = {tolerance, auditor.problem().outputs(), std::ssize(auditor.faults())};
+  if (const Sources sources(input, auditor.problem()); sources.given()) {
+    report.has_sources = true;
+    report.cosine_with_sources = auditor.Expect(sources);
+  }
   for (size_t i = 0; i < auditor.faults().size(); ++i) {
     if (progress) progress("trying faults", static_cast<double>(i) / report.tried);
     const Test test = auditor.Run(auditor.faults()[i]);

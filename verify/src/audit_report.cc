@@ -21,9 +21,15 @@ std::string CommandFor(const GenerateOptions& options) {
 
 std::string ToText(const AuditReport& report) {
   const Tolerance& tolerance = report.tolerance;
-  const std::string test =
+  std::string test =
       tolerance.cosine ? fmt::format("a cosine of {:g}", *tolerance.cosine)
                        : fmt::format("rtol {:g} and atol {:g}", tolerance.rtol, tolerance.atol);
+  if (report.cosine_with_sources) {
+    test += fmt::format(" against the product of the sources (a right kernel's cosine is {:.5g})",
+                        *report.cosine_with_sources);
+  } else if (report.has_sources) {
+    test += " against the quantized product, as no right kernel is that near to the sources'";
+  }
   if (report.unnoticed.empty())
     return fmt::format("With {}, these inputs catch all {} faults that were tried.\n", test,
                        report.tried);
@@ -65,6 +71,7 @@ std::string ToJson(const AuditReport& report) {
       {"schema", 1},
       {"tolerance", tolerance.cosine ? Json{{"cosine", *tolerance.cosine}}
                                      : Json{{"rtol", tolerance.rtol}, {"atol", tolerance.atol}}},
+      {"cosine_with_sources", report.cosine_with_sources ? Json(*report.cosine_with_sources) : Json()},
       {"outputs", report.outputs},
       {"tried", report.tried},
       {"unnoticed", unnoticed},

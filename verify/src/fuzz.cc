@@ -139,6 +139,8 @@ class Fuzzer {
           if (reply.fault.empty()) Resolve(group);
         }
       } catch (const Error& error) {
+        // Settings that do not fit the inputs are not the kernel's fault, and throw again here.
+        for (const Case& group : PlainCases(InputsOnly(call))) Resolve(group);
         result.fault = fmt::format("gave an output that does not fit: {}", error.what());
       }
       if (result.fault.empty()) {

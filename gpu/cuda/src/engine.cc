@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "fpemu/emu/host_steps.h"
+#include "fpemu/formats/error.h"
 #include "fpemu/gpu/cuda.h"
 #include "operands.h"
 
@@ -141,6 +143,8 @@ std::unique_ptr<Engine> MakeCudaEngine(int index) { return std::make_unique<Cuda
 void LaunchEmulation(const Problem& problem, const Arithmetic& arithmetic, void* out,
                      Stream stream) {
   RequireIndexable(problem);
+  if (HasHostSteps(arithmetic))
+    Fail("{} has steps that only the host takes. Use the CUDA engine.", Describe(arithmetic));
   EmulateWindow(problem, MakePlan(problem, arithmetic), WholeOutput(problem),
                 DestinationOf(problem, out), stream);
 }

@@ -1,5 +1,10 @@
 #include "drift/sources.h"
 
+#include <algorithm>
+#include <cmath>
+
+#include "fpemu/emu/host_steps.h"
+#include "fpemu/emu/reference.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 
@@ -55,7 +60,41 @@ Tensor RecipeInput(const Case& input) {
   return input.settings.Get("a_layout") == "transposed" ? Permute(a, {0, 2, 1}) : a;
 }
 
+// NVFP4 and plain FP8 come with per-tensor or per-row scales, which a case puts in alpha.
+bool NeedsAlpha(const BlockFormat& format) {
+  return format == kNvfp4 || (!format.scaled() && format.item_bytes() == 1);
+}
+
+// A source as an operand of f32 values.
+Operand OperandOf(const Tensor& source) {
+  const std::vector<double> values = Values(source);
+  const Tensor narrow = CopyTensor(DType::kF32, source.shape, std::vector<float>(values.begin(), values.end()));
+  return Resolve({{{"a", narrow}, {"b", narrow}}, {}}).a;
+}
+
 }  // namespace
+
+double TrueOutput(const Problem& problem, const EpilogueInputs& in, double sum, double sum2) {
+  if (problem.dual()) {
+    const Activation& activation = problem.activation;
+    const double gate = std::min<double>(in.alpha1 * sum, activation.limit);
+    const double up = std::clamp<double>(in.alpha2 * sum2, -activation.limit, activation.limit);
+    sum = gate / (1 + std::exp(-activation.slope * gate)) * (up + activation.shift);
+  }
+  return in.alpha * sum + in.bias;
+}
+
+double UnquantizedOutput(const Problem& problem, const Position& at, double sum, double sum2) {
+  EpilogueInputs inputs = EpilogueInputsAt(problem, at.batch, at.row, at.column);
+  double acc = AccAt(problem, at);
+  if (NeedsAlpha(problem.a.format) || NeedsAlpha(problem.branches[0].b.format)) {
+    // The sources are in the output's units already, but the initial accumulator is not.
+    acc *= inputs.alpha;
+    inputs.alpha1 = inputs.alpha2 = 1;
+    if (!problem.dual()) inputs.alpha = 1;
+  }
+  return TrueOutput(problem, inputs, acc + sum, sum2);
+}
 
 Sources::Sources(const Case& input, const Problem& problem) {
   const std::vector<std::string> operands = problem.dual()
@@ -78,7 +117,7 @@ Sources::Sources(const Case& input, const Problem& problem) {
 
 std::optional<std::string> Sources::Warning() const {
   if (!given_ || missing_.empty()) return std::nullopt;
-  return fmt::format("To split the error against the unquantized product, the case also needs {}.",
+  return fmt::format("To compare with the unquantized product, the case also needs {}.",
                      ListNames(missing_, "and"));
 }
 
@@ -98,6 +137,24 @@ std::optional<std::vector<double>> Sources::Rows(size_t operand, int64_t batch,
     values.insert(values.end(), one.begin(), one.end());
   }
   return values;
+}
+
+std::vector<float> Sources::Output(const Problem& problem, Engine& engine) const {
+  const Operand a = tensors_[0] ? OperandOf(*tensors_[0]) : problem.a;
+  std::vector<std::vector<float>> sums;
+  for (size_t branch = 0; branch < problem.branches.size(); ++branch) {
+    Problem product = SumsOnly(problem, branch);
+    product.acc.reset();
+    product.a = a;
+    if (const std::optional<Tensor>& b = tensors_[branch + 1]) product.branches[0].b = OperandOf(*b);
+    sums.push_back(RunSums(product, {}, engine));
+  }
+  std::vector<float> output(problem.outputs());
+  for (int64_t i = 0; i < problem.outputs(); ++i) {
+    const Position at = {i / problem.n / problem.m, i / problem.n % problem.m, i % problem.n};
+    output[i] = static_cast<float>(UnquantizedOutput(problem, at, sums.front()[i], sums.back()[i]));
+  }
+  return output;
 }
 
 }  // namespace fpemu

@@ -5,9 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "fpemu/emu/problem.h"
+#include "fpemu/emu/engine.h"
 
 namespace fpemu {
+
+// The epilogue with no rounding. The sums of `in` are not read.
+double TrueOutput(const Problem& problem, const EpilogueInputs& in, double sum, double sum2);
+// The same for sums of the sources, which have the per-tensor scales in them and lack `acc`.
+double UnquantizedOutput(const Problem& problem, const Position& at, double sum, double sum2);
 
 class Sources {
  public:
@@ -16,6 +21,8 @@ class Sources {
 
   // Whether anything was quantized, and every quantized operand has its source.
   bool complete() const { return missing_.empty() && found_; }
+  // Whether the case has a tensor such as `a_source`.
+  bool given() const { return given_; }
   // What to say if the case gives only some of them.
   std::optional<std::string> Warning() const;
 
@@ -23,6 +30,8 @@ class Sources {
   // own source.
   std::optional<std::vector<double>> Rows(size_t operand, int64_t batch,
                                           const std::vector<int64_t>& rows) const;
+  // The whole result of the sources, by batch, row and column.
+  std::vector<float> Output(const Problem& problem, Engine& engine) const;
 
  private:
   std::vector<std::optional<Tensor>> tensors_;  // [batch, rows, K]

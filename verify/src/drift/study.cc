@@ -60,17 +60,6 @@ Array InitialSums(const Problem& problem, const Patch& patch) {
                             [&](Eigen::Index i) -> double { return AccAt(problem, patch.At(i)); });
 }
 
-// The epilogue with no rounding. The sums of `in` are not read.
-double TrueOutput(const Problem& problem, const EpilogueInputs& in, double sum, double sum2) {
-  if (problem.dual()) {
-    const Activation& activation = problem.activation;
-    const double gate = std::min<double>(in.alpha1 * sum, activation.limit);
-    const double up = std::clamp<double>(in.alpha2 * sum2, -activation.limit, activation.limit);
-    sum = gate / (1 + std::exp(-activation.slope * gate)) * (up + activation.shift);
-  }
-  return in.alpha * sum + in.bias;
-}
-
 EpilogueInputs InputsOf(const Problem& problem, const Position& at, const WindowSums& sums,
                         int64_t i) {
   EpilogueInputs inputs = EpilogueInputsAt(problem, at.batch, at.row, at.column);
@@ -188,11 +177,6 @@ DriftStudy CompareUnits(const Problem& problem, const Arithmetic& own) {
   return study;
 }
 
-// NVFP4 and plain FP8 come with per-tensor or per-row scales, which a case puts in alpha.
-bool NeedsAlpha(const BlockFormat& format) {
-  return format == kNvfp4 || (!format.scaled() && format.item_bytes() == 1);
-}
-
 // One output, from the ideal to the real.
 struct Stages {
   double unquantized = 0;
@@ -220,19 +204,13 @@ std::vector<Stages> StagesOf(const Problem& problem, const Sources& sources, con
     sums.push_back(PatchSums(small, i, small.k, own, *engine));
   }
   const Epilogue epilogue = MakePlan(problem, own).epilogue;
-  const bool descales = NeedsAlpha(small.a.format) || NeedsAlpha(small.branches[0].b.format);
   std::vector<Stages> stages;
   for (int64_t i = 0; i < patch.size(); ++i) {
     const Position at = patch.At(i);
     const EpilogueInputs in = InputsOf(problem, at, sums, i);
     const double acc = AccAt(problem, at);
-    // The sources are in the output's units already, but the initial accumulator is not.
-    EpilogueInputs ideal = in;
-    if (descales) ideal.alpha1 = ideal.alpha2 = 1;
-    if (descales && !problem.dual()) ideal.alpha = 1;
-    const double seed = descales ? acc * in.alpha : acc;
     stages.push_back(
-        {TrueOutput(problem, ideal, seed + unquantized.front()[i], unquantized.back()[i]),
+        {UnquantizedOutput(problem, at, unquantized.front()[i], unquantized.back()[i]),
          TrueOutput(problem, in, acc + quantized.front()[i], quantized.back()[i]),
          Combine(epilogue, in), Decode(problem.out_format, Finish(epilogue, in)),
          Decode(problem.out_format, OutputAt(problem, at))});

@@ -84,7 +84,7 @@ bool FoundLoss::IsAllowedBy(const Settings& settings) const {
     if (name != "out_rounding" && !name.ends_with("_dtype")) return true;  // it loses nothing
     if (settings.Get(name) == step.second) return true;
     // tf32 is how f32 is narrowed, and how f16 is where a kernel keeps its values in range.
-    const bool own_format = step.second == output.name || (step.second == "tf32" && output != kBf16);
+    const bool own_format = step.second == output.name || (step.second == "tf32" && (output != kBf16 || name == "operand_dtype"));
     return own_format && std::ranges::count(allowed, name) > 0;
   });
 }
