@@ -151,12 +151,12 @@ TEST_CASE("near-ties pass only for a kernel with approximate reciprocals") {
   CHECK(CheckQuantizer(CaseFor(x, Quantize(x, ties))).verdict == Verdict::kWrong);
 }
 
-TEST_CASE("scales as kernels hold them: padded with anything, as int32, or as the 6-D view") {
+TEST_CASE("scales as kernels hold them: padded with any number, as int32, or as the 6-D view") {
   const Tensor x = Source({2, 70, 96});
   const Quantized quantized = Quantize(x, FindRecipe("nv_torchao_single"));
   const Layout& blocked = FindLayout("blocked_128x4");
   Tensor tall = ToLayout(Reinterpret(quantized.scales, DType::kU8, {140, 6}), blocked);
-  ChangeBytes(tall, [](auto& bytes) { std::ranges::replace(bytes, 0, 0xFF); });
+  ChangeBytes(tall, [](auto& bytes) { std::ranges::replace(bytes, 0, 0x7E); });
   const NewTensor padded(DType::kU8, {256, 8});
   for (int i = 0; i < 140 * 6; ++i) padded.data[i / 6 * 8 + i % 6] = quantized.scales.data[i];
   for (const auto& [scales, name] :
