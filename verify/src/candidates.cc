@@ -87,7 +87,7 @@ std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& se
                                       const Arithmetic& declared) {
   std::vector<Arithmetic> arithmetics;
   for (const Unit& unit : Units()) {
-    if (settings.Has("unit") && &unit != declared.unit) continue;
+    if (settings.Has("unit") && !declared.unit->Admits(unit)) continue;
     arithmetics.push_back(declared);
     arithmetics.back().unit = &unit;
     if (settings.Has("widen_to")) continue;
