@@ -1,9 +1,9 @@
 // One JSON text, as a model's two configuration files and as its index of shards.
 #include <fstream>
 
+#include "checkpoint/config/model_config.h"
 #include "fpemu/formats/files.h"
 #include "harness.h"
-#include "model_config.h"
 
 namespace fpemu::fuzz {
 namespace {
@@ -19,8 +19,15 @@ void Try(std::string_view input) {
   std::ofstream(folder / "config.json", std::ios::binary) << input;
   const ModelConfig config = ReadModelConfig(folder);
   Accepts([&] { ReadContainer(folder / "index.json"); });
+  // The configuration meets one layer, so that its patterns and schemes are used.
+  Container layer;
+  layer.tensors = {{"a.q_proj.weight", NewTensor(DType::kU8, {1, 16}).tensor},
+                   {"a.q_proj.weight_scale", NewTensor(DType::kU8, {1, 1}).tensor}};
+  RecognizeWeights(std::move(layer), folder, config);
   const Convention& convention = Conventions()[input.size() % Conventions().size()];
-  std::ofstream(folder / "written") << ConfigFiles(config, {&convention, {"a"}}).at("config.json");
+  const BlockFormat& format = convention.mxfp4_recipe.empty() ? kNvfp4 : kMxfp4;
+  std::ofstream(folder / "written")
+      << WriteModelConfig(config, {&convention, {{"a", SchemeOf(format)}}}).at("config.json");
   std::filesystem::rename(folder / "written", folder / "config.json");
   if (!Accepts([&] { ReadModelConfig(folder); })) {
     throw std::logic_error("fpemu cannot read the configuration that it wrote");

@@ -81,8 +81,10 @@ void AddCheckpoints(Seeds& seeds) {
     });
     if (options.convention == nullptr || gguf) return;
     const fs::path folder = Scratch() / "model";
-    QuantizeCheckpoint(OpenCheckpoint(Scratch() / "floats"), folder, options);
-    seeds.Add("config", MapFile(folder / "config.json").text());
+    Accepts([&] {
+      QuantizeCheckpoint(OpenCheckpoint(Scratch() / "floats"), folder, options);
+      seeds.Add("config", MapFile(folder / "config.json").text());
+    });
     fs::remove_all(folder);
   };
   for (const Recipe& recipe : Recipes()) add({.recipe = &recipe});

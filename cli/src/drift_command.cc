@@ -17,30 +17,17 @@ std::vector<std::string> RecipeNames(const Arguments& arguments) {
   return names;
 }
 
-CheckpointDrift Measure(const Arguments& arguments) {
-  const std::vector<std::string>& paths = arguments.All("input");
-  ProgressBar bar;
-  if (paths.size() == 1) {
-    const std::vector<const Recipe*> recipes = ChooseRecipes(RecipeNames(arguments));
-    return MeasureRecipes(OpenCheckpoint(paths[0]), recipes, bar.progress());
-  }
-  const Checkpoint original = OpenCheckpoint(paths[0]);
-  return CompareCheckpoints(original, OpenCheckpoint(paths[1]), bar.progress());
-}
-
 int RunDrift(const Arguments& arguments) {
   const std::vector<std::string>& paths = arguments.All("input");
   if (paths.size() > 2) {
     Fail("drift takes one path or two, not {}. For a checkpoint in shards, name its folder.",
          paths.size());
   }
-  if (paths.size() == 2 && arguments.Has("recipe")) {
-    Fail(
-        "two paths are compared as they are, so --recipe has no use. Give one path, and --recipe "
-        "once for each recipe.");
-  }
   const ReportFiles files(arguments, paths);
-  files.Write(Measure(arguments));
+  const auto other = paths.size() == 2 ? std::optional(paths[1]) : std::nullopt;
+  const CheckpointDrift drift =
+      MeasureDrift(paths[0], other, RecipeNames(arguments), ProgressBar().progress());
+  files.Write(drift);
   return kPassed;
 }
 

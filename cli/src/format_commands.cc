@@ -22,12 +22,7 @@ const Row* Chosen(const Arguments& arguments, const std::string& option,
 }
 
 const Layout* ChosenLayout(const Arguments& arguments, const std::string& option, LayoutUse use) {
-  const Layout* layout = Chosen(arguments, option, FindLayout);
-  if (layout != nullptr && layout->use != use && layout->use != LayoutUse::kAny) {
-    Fail("{} is a layout for {}, so it does not fit --{}", layout->name,
-         use == LayoutUse::kData ? "scales" : "data", option);
-  }
-  return layout != nullptr && layout->name == "linear" ? nullptr : layout;
+  return FindLayoutFor(arguments.Get(option).value_or("linear"), use);
 }
 
 std::optional<float> PositiveNumber(const Arguments& arguments, const std::string& option) {
@@ -53,40 +48,44 @@ using Job =
     std::function<Outcome(const Checkpoint&, const std::filesystem::path&, const Progress&)>;
 
 int RunJob(const Arguments& arguments, const Job& job) {
-  const std::string output = arguments.All("output").back();
+  const std::string output = arguments.Get("output").value_or("");
   const Outcome outcome = [&] {
     ProgressBar bar;
     return job(OpenCheckpoint(arguments.All("input").back()), output, bar.progress());
   }();
   for (const std::string& warning : outcome.warnings)
     fmt::print(stderr, "fpemu: warning: {}\n", warning);
-  fmt::print("{}: {}\n", output, outcome.done);
-  if (!outcome.losses) return kPassed;
-  fmt::print("{}\n", outcome.losses->empty() ? "lossless: every value is kept" : "not lossless:");
-  for (const std::string& loss : *outcome.losses) fmt::print("  {}\n", loss);
+  fmt::print("{}", OutcomeText(outcome, output));
   return kPassed;
 }
 
+// Those that quantize and convert share.
+ConversionOptions SharedOptions(const Arguments& arguments) {
+  ConversionOptions options{.convention = Chosen(arguments, "to", FindConvention),
+                            .drop = arguments.All("drop"),
+                            .other_loader = arguments.Has("other-loader"),
+                            .dry_run = arguments.Has("dry-run")};
+  if (const auto recipe = arguments.Get("recipe")) options.ChooseRecipe(*recipe);
+  if (!options.dry_run && !arguments.Has("output")) Fail("--output is required");
+  return options;
+}
+
 int RunQuantize(const Arguments& arguments) {
-  const ConversionOptions options{
-      .convention = Chosen(arguments, "to", FindConvention),
-      .recipe = Chosen(arguments, "recipe", FindRecipe),
-      .exclude = arguments.All("exclude"),
-      .scale = {PositiveNumber(arguments, "amax"), PositiveNumber(arguments, "global-scale")},
-      .scale_layout = ChosenLayout(arguments, "scale-layout", LayoutUse::kScales),
-      .data_layout = ChosenLayout(arguments, "data-layout", LayoutUse::kData)};
-  if (options.scale.amax && options.scale.global) Fail("give --amax or --global-scale, not both");
+  ConversionOptions options = SharedOptions(arguments);
+  options.exclude = arguments.All("exclude");
+  options.include = arguments.All("include");
+  options.scale = {PositiveNumber(arguments, "amax"), PositiveNumber(arguments, "global-scale")};
+  options.scale_layout = ChosenLayout(arguments, "scale-layout", LayoutUse::kScales);
+  options.data_layout = ChosenLayout(arguments, "data-layout", LayoutUse::kData);
   return RunJob(arguments, [&](const auto& source, const auto& output, const auto& progress) {
     return QuantizeCheckpoint(source, output, options, progress);
   });
 }
 
 int RunDequantize(const Arguments& arguments) {
-  static constexpr std::array kChoices = {kF32, kBf16, kF16};
-  const std::string name = CanonicalTypeName(arguments.Get("dtype").value_or("f32"));
-  const DType dtype = DTypeOf(FindByName(kChoices, "dtype", name));
+  const DType dtype = FindValuesDType(arguments.Get("dtype").value_or("f32"));
   return RunJob(arguments, [&](const auto& source, const auto& output, const auto& progress) {
-    return DequantizeCheckpoint(source, output, dtype, progress);
+    return DequantizeCheckpoint(source, output, dtype, progress, arguments.All("drop"));
   });
 }
 
@@ -100,9 +99,8 @@ int RunRelayout(const Arguments& arguments) {
 }
 
 int RunConvert(const Arguments& arguments) {
-  const ConversionOptions options{Chosen(arguments, "to", FindConvention),
-                                  Chosen(arguments, "recipe", FindRecipe),
-                                  arguments.Has("requantize")};
+  ConversionOptions options = SharedOptions(arguments);
+  options.requantize = arguments.Has("requantize");
   return RunJob(arguments, [&](const auto& source, const auto& output, const auto& progress) {
     return ConvertCheckpoint(source, output, options, progress);
   });
@@ -142,23 +140,35 @@ std::vector<Command> FormatCommands() {
   const Option input{"input", "PATH", "A file of tensors, a model's folder, or NAME=FILE:TENSOR",
                      true};
   const Option output{"-o,--output", "PATH", "What to write", true};
+  const Option output_or_none{"-o,--output", "PATH", "What to write (required, but for --dry-run)"};
+  const Option drop{"--drop", "NAME",
+                    "Let the output lose activations, kv-cache, or what a refusal names", false,
+                    true};
+  const Option other_loader{"--other-loader", "",
+                            "Write even what the convention's own loader would misread"};
+  const Option dry_run{"--dry-run", "", "Say what would be done, and write nothing"};
   const std::string conventions = ListNames(NamesOf(Conventions()));
   return {
       {"quantize",
        "Turn floats into codes and scales, byte for byte as a library would",
        {input,
-        output,
-        {"--recipe", "NAME", "One of `fpemu list recipes`", true},
+        output_or_none,
+        {"--recipe", "NAME", "nvfp4, mxfp4 or one of `fpemu list recipes`", true},
         {"--amax", "A", "Stands in for each tensor's largest magnitude (two-level NVFP4)"},
         {"--global-scale", "G", "The global scale itself, as the recipe's library stores it"},
         {"--scale-layout", "NAME", "One of `fpemu list layouts` (default: linear)"},
         {"--data-layout", "NAME", "Likewise, for the codes"},
         {"--to", "CONVENTION", "Write a checkpoint: " + conventions},
-        {"--exclude", "PATTERN", "Leave tensors with such names in floats", false, true}},
+        {"--exclude", "PATTERN", "Leave tensors with such names in floats", false, true},
+        {"--include", "PATTERN", "Also quantize these, though not known to be linear layers", false,
+         true},
+        drop,
+        other_loader,
+        dry_run},
        RunQuantize},
       {"dequantize",
        "Turn quantized weights back into floats",
-       {input, output, {"--dtype", "TYPE", "f32 (the default), bf16 or f16"}},
+       {input, output, {"--dtype", "TYPE", "f32 (the default), bf16 or f16"}, drop},
        RunDequantize},
       {"relayout",
        "Move every tensor of a file from one layout to another",
@@ -169,12 +179,15 @@ std::vector<Command> FormatCommands() {
         {"--to", "NAME", "The new layout (default: linear)"}},
        RunRelayout},
       {"convert",
-       "Repack an FP4 checkpoint for another library",
+       "Repack a quantized checkpoint for another library",
        {input,
-        output,
+        output_or_none,
         {"--to", "CONVENTION", conventions, true},
         {"--requantize", "", "Allow quantizing again where the values cannot be kept"},
-        {"--recipe", "NAME", "Requantize to this recipe's format, with this recipe"}},
+        {"--recipe", "NAME", "Requantize to this recipe's format, with this recipe"},
+        drop,
+        other_loader,
+        dry_run},
        RunConvert},
       {"inspect",
        "Show what a file or checkpoint holds, and what is wrong with it",

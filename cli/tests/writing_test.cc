@@ -23,11 +23,10 @@ constexpr const char* kWritersOfCases[] = {
     "relayout case --to transposed -o",
 };
 constexpr const char* kWritersOfModels[] = {
-    "quantize model --recipe nv_ct -o",
+    "quantize model --recipe nv_ct --include c -o",
     "dequantize model -o",
     "convert model --to modelopt -o",
     "convert model --to gguf -o",
-    "relayout model --to transposed -o",
     "inspect model --json",
     "drift model --json",
     "drift model --html",
@@ -90,10 +89,10 @@ class Workshop : public Confined {
 TEST_CASE("a full disk or a kill leaves the old output and nothing else") {
   const Workshop run;
   WriteTextFile(run.folder / "old.gguf", "old");
-  WriteTextFile(run.folder / "old.pt", "old");
+  WriteTextFile(run.folder / "old.safetensors", "old");
   const auto check = [&](const std::string& command) {
-    run.CheckInterrupted(command +
-                         (command.find("gguf") != std::string::npos ? " old.gguf" : " old.pt"));
+    run.CheckInterrupted(
+        command + (command.find("gguf") != std::string::npos ? " old.gguf" : " old.safetensors"));
   };
   std::ranges::for_each(kWritersOfCases, check);
   std::ranges::for_each(kWritersOfModels, check);
@@ -107,6 +106,23 @@ TEST_CASE("a full disk or a kill leaves the old output and nothing else") {
   }
   WriteTextFile(run.folder / "model/tokenizer.json", std::string(100'000, ' '));
   run.CheckInterrupted("dequantize model -o new/", 64);
+}
+
+TEST_CASE("a read-only output is refused, even for root") {
+  const Workshop run;
+  for (const char* name : {"kept.gguf", "kept.safetensors"}) {
+    WriteTextFile(run.folder / name, "kept");
+    fs::permissions(run.folder / name, fs::perms::owner_read | fs::perms::group_read);
+  }
+  fs::create_symlink("kept.safetensors", run.folder / "link");
+  const auto check = [&](const std::string& command) {
+    const bool gguf = command.find("gguf") != std::string::npos;
+    run.CheckHarmless("", command + (gguf ? " kept.gguf" : " kept.safetensors"), 2, "read-only");
+  };
+  std::ranges::for_each(kWritersOfCases, check);
+  std::ranges::for_each(kWritersOfModels, check);
+  std::ranges::for_each(kWritersOfNewFiles, check);
+  run.CheckHarmless("", "emulate case -o link", 2, "read-only");
 }
 
 TEST_CASE("a full standard output is an error") {

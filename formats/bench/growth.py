@@ -88,8 +88,8 @@ def many_tensors(scale: int) -> Steps:
     yield "quantize", "quantize floats -o q --recipe nv_modelopt"
     yield "inspect", "inspect q --json report"
     yield "convert", "convert q -o converted --to compressed-tensors"
-    yield "dequantize", "dequantize q -o values.pt"
-    yield "relayout", "relayout values.pt -o moved.npz --to transposed"
+    yield "dequantize", "dequantize q -o values.safetensors"
+    yield "relayout", "relayout values.safetensors -o moved.npz --to transposed"
     yield "drift", "drift floats q"
 
 

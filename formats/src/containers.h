@@ -31,6 +31,7 @@ struct Container : TensorFile {
   std::map<std::string, const GgmlType*> ggml_types;  // these tensors are U8 streams of blocks
   std::vector<std::string> gguf_entries;              // the metadata, as it is encoded
   std::set<std::string> untyped;                      // NumPy's opaque bytes, held as U8
+  std::map<std::string, std::string> unreadable;      // entries of unknown types, with the reason
 };
 
 // A file, an index of shards or a folder.
@@ -44,6 +45,8 @@ Container ParseContainer(const Bytes& file, const std::string& stem);
 TensorFile ParseSafetensors(const Bytes& file);
 Container ParseGguf(const Bytes& file);
 void AddNpy(Container& container, const std::string& name, const Bytes& file);
+// Why fpemu cannot read a sound .npy of this type; empty if it can. The header is enough.
+std::string NpyObstacle(const Bytes& start);
 // How many bytes a .npy needs, given enough of them to hold its header.
 uint64_t NpyBytes(const Bytes& start);
 // ZipArchive::Read, by the part of a name below the top folder.

@@ -1,6 +1,8 @@
 // Tells the kinds of file apart.
 #include "fpemu/formats/files.h"
 
+#include <algorithm>
+
 #include "fpemu/formats/limits.h"
 #include "zip.h"
 
@@ -19,15 +21,26 @@ Container ParseZip(const Bytes& file, const std::string& stem) {
     return {ParseTorch(read, stem), "PyTorch"};
   }
   Container container{{}, "NumPy"};
+  const auto is_array = [](const std::string& name) { return name.ends_with(".npy"); };
+  if (!names.empty() && std::ranges::none_of(names, is_array)) {
+    Fail("this zip archive holds {}, so it is neither .npz nor .pt. Unpack it.", Quoted(names[0]));
+  }
   for (const std::string& name : names) {
-    if (!name.ends_with(".npy")) {
-      Fail("this zip archive holds {}, so it is neither .npz nor .pt. Unpack it.", Quoted(name));
+    if (!is_array(name)) {
+      container.unreadable[name] = "it is not a NumPy array";
+      continue;
     }
+    const std::string array = name.substr(0, name.size() - 4);
     // The header comes first, so that nothing is unpacked only to be refused or passed over.
     const Bytes start = archive.Read(name, kMaxNpyHeaderBytes + 12).value();
+    const std::string obstacle = About(Quoted(name), [&] { return NpyObstacle(start); });
+    if (!obstacle.empty()) {
+      container.unreadable[array] = obstacle;
+      continue;
+    }
     const Bytes member =
         archive.Read(name, About(Quoted(name), [&] { return NpyBytes(start); })).value();
-    About(Quoted(name), [&] { AddNpy(container, name.substr(0, name.size() - 4), member); });
+    About(Quoted(name), [&] { AddNpy(container, array, member); });
   }
   return container;
 }

@@ -47,6 +47,8 @@ constexpr std::optional<DType> kValueTypes[] = {
 constexpr uint32_t kString = 8;
 constexpr uint32_t kArray = 9;
 constexpr int64_t kAlignment = 32;
+constexpr size_t kLongestGgmlName = 63;
+constexpr size_t kMostGgmlDimensions = 4;
 constexpr std::string_view kAlignmentKey = "general.alignment";
 
 int64_t Aligned(uint64_t offset, uint64_t alignment) {
@@ -104,7 +106,9 @@ bool DescribesFile(std::string_view key) {
   return key == kAlignmentKey || key == "general.file_type" || key.starts_with("split.");
 }
 
-TensorHeading ReadHeading(Cursor& cursor) {
+// Nothing for a tensor of an unknown type, which goes into `unreadable`.
+std::optional<TensorHeading> ReadHeading(Cursor& cursor,
+                                         std::map<std::string, std::string>& unreadable) {
   TensorHeading tensor{std::string(ReadString(cursor)), DType::kU8};
   CheckName(tensor.name);
   const auto rank = cursor.Read<uint32_t>();
@@ -114,10 +118,13 @@ TensorHeading ReadHeading(Cursor& cursor) {
   ItemCount(tensor.shape);
   const auto id = cursor.Read<uint32_t>();
   for (const auto& [plain, dtype] : kPlainTypes) {
-    if (plain == id) return {tensor.name, dtype, tensor.shape};
+    if (plain == id) return TensorHeading{tensor.name, dtype, tensor.shape};
   }
   const GgmlType* type = std::ranges::find(kBlockTypes, id, &GgmlType::id);
-  if (type == std::end(kBlockTypes)) Fail("\"{}\" has the unknown type {}", tensor.name, id);
+  if (type == std::end(kBlockTypes)) {
+    unreadable[tensor.name] = fmt::format("it has the unknown type {}", id);
+    return std::nullopt;
+  }
   if (rank == 0 || tensor.shape.back() % type->elements != 0) {
     Fail("\"{}\" has the shape {}, but {} needs rows of a multiple of {}", tensor.name,
          ToString(tensor.shape), type->name, type->elements);
@@ -135,6 +142,16 @@ void AppendHeading(std::string& header, const TensorHeading& tensor) {
   if (blocks == nullptr && plain == std::end(kPlainTypes)) {
     Fail("GGUF has no type for \"{}\", which is {}. Write safetensors instead.", tensor.name,
          Info(tensor.dtype).name);
+  }
+  CheckName(tensor.name);
+  CheckRank(shape.size());
+  if (tensor.name.size() > kLongestGgmlName) {
+    Fail("ggml takes names of at most {} bytes, and {} has {}. Write safetensors instead.",
+         kLongestGgmlName, Quoted(tensor.name), tensor.name.size());
+  }
+  if (shape.size() > kMostGgmlDimensions) {
+    Fail("ggml takes at most {} dimensions, and {} has {}. Write safetensors instead.",
+         kMostGgmlDimensions, Quoted(tensor.name), shape.size());
   }
   if (blocks != nullptr) shape.back() = shape.back() / blocks->bytes * blocks->elements;
   AppendString(header, tensor.name);
@@ -173,8 +190,9 @@ Container ParseGguf(const Bytes& file) {
   }
   std::vector<std::pair<TensorHeading, uint64_t>> headings;
   for (uint64_t i = 0; i < tensors; ++i) {
-    TensorHeading heading = ReadHeading(cursor);
-    headings.emplace_back(std::move(heading), std::min(cursor.Read<uint64_t>(), uint64_t{1} << 62));
+    std::optional<TensorHeading> heading = ReadHeading(cursor, container.unreadable);
+    const uint64_t offset = std::min(cursor.Read<uint64_t>(), uint64_t{1} << 62);
+    if (heading) headings.emplace_back(std::move(*heading), offset);
   }
   const uint64_t data = Aligned(cursor.position(), alignment);
   int64_t bytes = 0;
@@ -205,9 +223,13 @@ FilePlan PlanGguf(const std::vector<TensorHeading>& tensors, const Metadata& met
                   std::vector<std::string> entries) {
   Metadata strings = metadata;
   strings.emplace("general.architecture", "unknown");
+  if (strings.contains("")) Fail("ggml refuses metadata with an empty key");
+  std::set<std::string> keys;
   for (const std::string& entry : entries) {
     Cursor cursor(entry);
-    strings.erase(std::string(ReadString(cursor)));
+    const std::string key(ReadString(cursor));
+    if (!keys.insert(key).second) Fail("ggml refuses the metadata {} twice", Quoted(key));
+    strings.erase(key);
   }
   for (const auto& [key, value] : strings) {
     if (DescribesFile(key)) continue;

@@ -49,31 +49,49 @@ struct Header {
   uint64_t end;
 };
 
-Header ReadHeader(const Bytes& file) {
-  Cursor cursor(file.text());
+std::string_view TakeDictionary(Cursor& cursor) {
   if (cursor.Take(6) != "\x93NUMPY") Fail("this is not a .npy file");
   const bool short_length = cursor.Take(2)[0] == 1;
   const uint64_t length = short_length ? cursor.Read<uint16_t>() : cursor.Read<uint32_t>();
   if (length > kMaxNpyHeaderBytes) {
     Fail("its header is over the limit of {} bytes", kMaxNpyHeaderBytes);
   }
-  const std::string_view header = cursor.Take(length);
+  return cursor.Take(length);
+}
 
-  std::string_view type = ValueOf(header, "descr");
-  type = type.substr(1, type.find(type[0], 1) - 1);
+// "<f4"
+std::string_view TypeIn(std::string_view header) {
+  const std::string_view value = ValueOf(header, "descr");
+  return value.substr(1, value.find(value[0], 1) - 1);
+}
+
+const std::pair<std::string_view, DType>* FindNpyCode(std::string_view type) {
   const std::string_view code = type.substr(std::min<size_t>(1, type.size()));
   const auto* known = std::ranges::find(kCodes, code, [](const auto& row) { return row.first; });
-  if (known == std::end(kCodes)) {
-    Fail(
-        "its dtype \"{:.20}\" is not a plain number type. Save each array by itself, or a "
-        "dictionary with numpy.savez.",
-        type);
+  return known == std::end(kCodes) ? nullptr : known;
+}
+
+Header ReadHeader(const Bytes& file) {
+  Cursor cursor(file.text());
+  const std::string_view header = TakeDictionary(cursor);
+  const std::string_view type = TypeIn(header);
+  const auto* known = FindNpyCode(type);
+  if (known == nullptr) {
+    Fail("{}. Save each array by itself, or a dictionary with numpy.savez.", NpyObstacle(file));
   }
   const bool fortran = ValueOf(header, "fortran_order").starts_with("True");
-  return {known->second, ShapeIn(header), fortran, type[0] == '>', code == "V1", cursor.position()};
+  return {known->second,  ShapeIn(header),      fortran,
+          type[0] == '>', known->first == "V1", cursor.position()};
 }
 
 }  // namespace
+
+std::string NpyObstacle(const Bytes& start) {
+  Cursor cursor(start.text());
+  const std::string_view type = TypeIn(TakeDictionary(cursor));
+  if (FindNpyCode(type) != nullptr) return "";
+  return fmt::format("its dtype \"{:.20}\" is not a plain number type", type);
+}
 
 uint64_t NpyBytes(const Bytes& start) {
   const Header header = ReadHeader(start);

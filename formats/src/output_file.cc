@@ -40,6 +40,11 @@ OutputFile::OutputFile(const fs::path& path) : path_(path) {
   } else if (exists && !S_ISREG(target.st_mode)) {
     descriptor_ = open(path.c_str(), O_WRONLY | O_CLOEXEC);
   } else {
+    // A rename needs no permission on the file, and root needs none at all, so the mode is read.
+    if (exists && ((target.st_mode & 0222) == 0 || access(path.c_str(), W_OK) != 0)) {
+      Fail("cannot write {}: it is read-only. Make it writable, or choose another name.",
+           path.string());
+    }
     std::error_code error;
     if (exists && fs::is_symlink(path, error)) path_ = fs::canonical(path);
     OpenIn(fs::absolute(path_).parent_path());
@@ -48,7 +53,8 @@ OutputFile::OutputFile(const fs::path& path) : path_(path) {
   if (descriptor_ < 0) FailToWrite(path_);
 }
 
-OutputFile::OutputFile(fs::path path, const fs::path& workspace) : path_(std::move(path)) {
+OutputFile::OutputFile(const fs::path& folder, fs::path name, const fs::path& workspace)
+    : path_(folder / name), name_(std::move(name)) {
   OpenIn(workspace);
 }
 
@@ -118,11 +124,15 @@ OutputFolder::~OutputFolder() {
 OutputFile& OutputFolder::Add(const std::string& name) {
   // A file with no name lasts only while it is open, and a process may have only so many open.
   if (std::ssize(files_) >= sysconf(_SC_OPEN_MAX) / 2) Gather();
-  return files_.emplace_back(path_ / name, resolved_.parent_path());
+  return files_.emplace_back(path_, name, resolved_.parent_path());
 }
 
 void OutputFolder::Gather() {
   if (mkdir(hidden_.c_str(), 0777) != 0 && errno != EEXIST) FailToWrite(path_);
+  for (const std::string& name : subfolders_) {
+    if (mkdir((hidden_ / name).c_str(), 0777) != 0 && errno != EEXIST) FailToWrite(path_ / name);
+  }
+  subfolders_.clear();
   for (OutputFile& file : files_) file.CommitIn(hidden_);
   files_.clear();
 }

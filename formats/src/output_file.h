@@ -15,7 +15,8 @@ class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);
   // For a file whose folder does not exist yet: it is kept in `workspace` meanwhile.
-  OutputFile(std::filesystem::path path, const std::filesystem::path& workspace);
+  OutputFile(const std::filesystem::path& folder, std::filesystem::path name,
+             const std::filesystem::path& workspace);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -23,13 +24,14 @@ class OutputFile {
   void Write(int64_t offset, std::span<const uint8_t> bytes);
   void Write(int64_t offset, std::string_view text);
   void Commit() { CommitAs(path_); }
-  void CommitIn(const std::filesystem::path& folder) { CommitAs(folder / path_.filename()); }
+  void CommitIn(const std::filesystem::path& folder) { CommitAs(folder / name_); }
 
  private:
   void OpenIn(const std::filesystem::path& folder);
   void CommitAs(const std::filesystem::path& path);
 
   std::filesystem::path path_;
+  std::filesystem::path name_;       // below its folder, for CommitIn
   std::filesystem::path temporary_;  // empty for a device or a pipe, which is written directly
   bool named_ = false;
   int descriptor_ = -1;
@@ -47,6 +49,8 @@ class OutputFolder {
 
   // The file must be complete before the next is added.
   OutputFile& Add(const std::string& name);
+  // A file in a subfolder needs that subfolder, and a subfolder its parent, to be added first.
+  void AddFolder(const std::string& name) { subfolders_.push_back(name); }
   void Commit();
 
  private:
@@ -56,6 +60,7 @@ class OutputFolder {
   std::filesystem::path resolved_;
   std::filesystem::path hidden_;
   std::list<OutputFile> files_;
+  std::list<std::string> subfolders_;
 };
 
 }  // namespace fpemu

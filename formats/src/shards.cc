@@ -41,6 +41,7 @@ Container JoinShards(const fs::path& model, const Paths& paths) {
     joined.files.push_back(path);
     joined.tensors.merge(shard.tensors);
     joined.metadata.merge(shard.metadata);
+    joined.unreadable.merge(shard.unreadable);
     joined.ggml_types.merge(shard.ggml_types);
   }
   return joined;
@@ -118,7 +119,8 @@ Paths VisibleFiles(const fs::path& folder) {
 Paths ChooseFiles(const Paths& files) {
   Paths found;
   for (const std::string_view ending :
-       {"/model.safetensors", ".safetensors.index.json", "/model.gguf", ".safetensors", ".gguf",
+       {"/model.safetensors", "/model.safetensors.index.json", ".safetensors.index.json",
+        "/model.gguf", "/diffusion_pytorch_model.safetensors", ".safetensors", ".gguf",
         ".bin.index.json", "/pytorch_model.bin"}) {
     std::ranges::copy_if(files, std::back_inserter(found),
                          [&](const fs::path& file) { return file.native().ends_with(ending); });
@@ -176,7 +178,10 @@ Container ReadContainer(const fs::path& path) {
 fs::path ModelFolder(const fs::path& path) {
   std::error_code error;
   if (fs::is_directory(path, error)) return path;
-  if (ExtensionOf(path) != ".json" && path.filename() != "model.safetensors") return {};
+  if (ExtensionOf(path) != ".json" && path.filename() != "model.safetensors" &&
+      path.filename() != "diffusion_pytorch_model.safetensors") {
+    return {};
+  }
   const fs::path beside = fs::absolute(path).parent_path();
   return fs::exists(fs::symlink_status(beside / "config.json", error)) ? beside : fs::path();
 }

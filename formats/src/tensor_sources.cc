@@ -111,6 +111,12 @@ Tensor Typed(const Container& file, const std::string& name, std::optional<DType
   return Reinterpret(tensor, *dtype, shape);
 }
 
+void RefuseUnreadable(const Container& file, const std::string& name, const fs::path& path) {
+  const auto found = file.unreadable.find(name);
+  if (found != file.unreadable.end())
+    Fail("{}: {} cannot be read: {}", path.string(), Quoted(name), found->second);
+}
+
 // Reads each file once, and remembers which of its tensors were asked for by name.
 class Reader {
  public:
@@ -122,7 +128,11 @@ class Reader {
     Container& file = Open(source.path);
     const auto dtype = file.tensors.contains(source.tensor) ? std::nullopt : FindDType(last);
     std::string name = dtype ? front : source.tensor;
-    if (name.empty()) name = file.tensors.size() == 1 ? file.tensors.begin()->first : source.name;
+    if (name.empty()) {
+      const bool lone = file.tensors.size() == 1 && !file.unreadable.contains(source.name);
+      name = lone ? file.tensors.begin()->first : source.name;
+    }
+    RefuseUnreadable(file, name, source.path);
     SplitGgmlStream(file, name);
     if (name.ends_with("_scale")) SplitGgmlStream(file, name.substr(0, name.size() - 6));
     if (!file.tensors.contains(name)) {
@@ -133,8 +143,10 @@ class Reader {
     return Typed(file, name, dtype, source.path);
   }
 
-  TensorFile Rest(const fs::path& path) {
+  // Entries that cannot be read are passed over, unless one has the name of a setting.
+  TensorFile Rest(const fs::path& path, const std::vector<std::string>& settings) {
     Container& file = Open(path);
+    for (const std::string& name : settings) RefuseUnreadable(file, name, path);
     SplitGgmlStreams(file);
     TensorFile rest{{}, file.metadata};
     for (const auto& [name, tensor] : file.tensors) {
@@ -251,7 +263,7 @@ TensorFile ReadTensorSources(const std::vector<std::string>& arguments,
     }
   }
   for (const fs::path& path : whole) {
-    const TensorFile file = reader.Rest(path);
+    const TensorFile file = reader.Rest(path, strict_keys);
     for (const auto& [name, tensor] : file.tensors) merger.Add(name, tensor, path);
     merger.Add(file.metadata, path);
   }

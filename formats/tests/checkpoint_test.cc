@@ -27,8 +27,8 @@ TEST_CASE("each library's checkpoint dequantizes to that library's bits, and has
     const bool gguf = name == std::string("gguf");
     const Checkpoint checkpoint = OpenCheckpoint(*folder / name / (gguf ? "model.gguf" : ""));
     const TensorMap expected = ReadTensors(*folder / name / "expected.safetensors").tensors;
-    DequantizeCheckpoint(checkpoint, scratch / "out", expected.begin()->second.dtype);
-    const TensorMap ours = ReadTensors(scratch / "out").tensors;
+    DequantizeCheckpoint(checkpoint, scratch / "out.safetensors", expected.begin()->second.dtype);
+    const TensorMap ours = ReadTensors(scratch / "out.safetensors").tensors;
     for (auto [key, tensor] : expected) {
       if (key == "blk.0.ffn_up.weight") {  // recorded without its global scale
         const auto factor = static_cast<float>(
@@ -73,8 +73,8 @@ TEST_CASE("quantizing and converting give the libraries' own tensors") {
   }
   Convert(scratch / "m.gguf", scratch / "back", "modelopt");
   check_same(scratch / "back", *folder / "modelopt_nvfp4");
-  Convert(*folder / "gpt_oss_mxfp4", scratch / "quark", "quark");
-  Convert(scratch / "quark", scratch / "oss", "gpt-oss");
+  Convert(*folder / "gpt_oss_mxfp4", scratch / "oss.gguf", "gguf");
+  Convert(scratch / "oss.gguf", scratch / "oss", "gpt-oss");
   check_same(scratch / "oss", *folder / "gpt_oss_mxfp4");
 }
 
@@ -107,7 +107,7 @@ TEST_CASE("MXFP4 goes through every convention and keeps every value") {
   const auto expected = AllValues(current);
   int step = 0;
   for (const char* to :
-       {"quark", "gpt-oss", "gguf", "modelopt", "compressed-tensors", "gguf", "quark", "quark"}) {
+       {"quark", "gguf", "modelopt", "compressed-tensors", "gguf", "quark", "quark"}) {
     INFO(std::string(to));
     const fs::path next = model / std::to_string(++step);
     CHECK(Convert(current, next, to).losses.value().empty());
@@ -120,17 +120,21 @@ TEST_CASE("MXFP4 goes through every convention and keeps every value") {
 TEST_CASE("convert says what it lost, and requantizes only when asked") {
   const Model model;
   const fs::path nv = model.Quantized("nv", "nv_modelopt");
-  CHECK_CONTAINS(Convert(nv, model / "ct", "compressed-tensors").losses->at(0), "became a divisor");
+  const Outcome inverted = Convert(nv, model / "ct", "compressed-tensors");
+  CHECK(inverted.lossless);
+  CHECK_CONTAINS(inverted.notes.at(0), "became a divisor");
+  CHECK_FALSE(Convert(nv, model / "lone.safetensors", "modelopt").lossless);
   const TensorMap before = ReadTensors(nv).tensors;
   const TensorMap after = ReadTensors(model / "ct").tensors;
   CHECK(SameBytes(before.at("m.up_proj.weight"), after.at("m.up_proj.weight_packed")));
   CHECK(Values(after.at("m.up_proj.weight_global_scale"))[0] ==
         1 / static_cast<float>(Values(before.at("m.up_proj.weight_scale_2"))[0]));
 
-  CHECK_CONTAINS(ErrorOf([&] { Convert(nv, model / "quark", "quark"); }), "--requantize");
-  CHECK_FALSE(fs::exists(model / "quark"));
-  CHECK_CONTAINS(Convert(nv, model / "quark", "quark", true).losses->at(0),
-                 "requantizing changed the values by 1");
+  const Outcome requantized =
+      ConvertCheckpoint(OpenCheckpoint(nv), model / "quark",
+                        {.convention = &FindConvention("quark"), .format = kMxfp4});
+  CHECK_FALSE(requantized.lossless);
+  CHECK_CONTAINS(requantized.losses->at(0), "requantizing changed the values by 1");
   const Tensor values = LoadValues(OpenCheckpoint(nv).weights.back());
   CHECK(SameBytes(ReadTensors(model / "quark").tensors.at("m.up_proj.weight"),
                   Quantize(values, FindRecipe("mx_aiter_even")).codes));
@@ -139,8 +143,10 @@ TEST_CASE("convert says what it lost, and requantizes only when asked") {
   const fs::path wide = model.Changed(
       model / "quark", [](TensorMap& t) { SetByte(t["m.up_proj.weight_scale"], 0, 60); });
   CHECK_CONTAINS(ErrorOf([&] { Convert(wide, model / "x", "modelopt"); }), "--requantize");
-  const fs::path awq =
-      model.Changed(nv, [](TensorMap& t) { t["m.up_proj.pre_quant_scale"] = t["m.norm.weight"]; });
+  CHECK_FALSE(fs::exists(model / "x"));
+  CHECK_FALSE(Convert(wide, model / "again", "modelopt", true).lossless);
+  const fs::path awq = model.Changed(
+      nv, [](TensorMap& t) { t["m.up_proj.pre_quant_scale"] = Gaussian(DType::kF32, {128}); });
   CHECK_CONTAINS(ErrorOf([&] { Convert(awq, model / "x", "gguf"); }), "AWQ");
   CHECK_CONTAINS(ErrorOf([&] { Convert(model / "floats", model / "x", "quark"); }),
                  "give a recipe");
@@ -228,18 +234,17 @@ TEST_CASE("the experts of gpt-oss are transposed on their way to MXFP4 and back"
                   Transposed(Dequantize(expected))));
 }
 
-TEST_CASE("FP8 and INT4 layers are not taken for FP4") {
+TEST_CASE("an INT4 layer is not taken for FP4, and stops a conversion") {
   const Model model;
   const fs::path mixed = model.Changed(model.Quantized("mx", "mx_ct"), [](TensorMap& t) {
-    t["fp8.weight"] = RandomBytes(DType::kE4M3, {4, 32});
-    t["fp8.weight_scale"] = Gaussian(DType::kF32, {4, 1});
     t["int4.weight_packed"] = RandomBytes(DType::kI32, {4, 16});
     t["int4.weight_scale"] = Gaussian(DType::kBf16, {4, 1});
   });
   CHECK(DefectIds(mixed).empty());
-  CHECK_CONTAINS(Convert(mixed, model / "out", "quark").losses->at(0), "fp8 and int4");
-  CHECK(SameBytes(ReadTensors(model / "out").tensors.at("fp8.weight"),
-                  RandomBytes(DType::kE4M3, {4, 32})));
+  const std::string report = InspectionText(OpenCheckpoint(mixed), {});
+  CHECK_CONTAINS(report, "the scheme of int4.weight_packed");
+  CHECK(report.find("no problems") == std::string::npos);
+  CHECK_CONTAINS(ErrorOf([&] { Convert(mixed, model / "out", "quark"); }), "int4.weight_packed");
 }
 
 TEST_CASE("experts keep a global scale each") {
@@ -251,8 +256,11 @@ TEST_CASE("experts keep a global scale each") {
                  {"e.weight_scale", q.scales},
                  {"e.weight_scale_2", CopyTensor(DType::kF32, {3}, q.global->per_matrix)}}});
   Convert(model / "e", model / "e.gguf", "gguf");
-  Convert(model / "e.gguf", model / "ct", "compressed-tensors");
-  DequantizeCheckpoint(OpenCheckpoint(model / "ct"), model / "d", DType::kF32);
+  CHECK_CONTAINS(ErrorOf([&] { Convert(model / "e.gguf", model / "ct", "compressed-tensors"); }),
+                 "stack of experts");
+  Convert(model / "e.gguf", model / "back.safetensors", "modelopt");
+  DequantizeCheckpoint(OpenCheckpoint(model / "back.safetensors"), model / "d", DType::kF32);
+  q.decoder = Decoder::kModelOpt;
   CHECK(SameBytes(ReadTensors(model / "d").tensors.at("e.weight"), Dequantize(q)));
 }
 

@@ -202,11 +202,13 @@ std::string ConventionTable() {
     return ending.empty() ? "" : fmt::format("`P{}`", ending);
   };
   std::vector<Row> rows;
-  for (const Convention& c : Conventions()) {
-    rows.push_back(
-        {Code(c.name), name(c.codes), c.scales.empty() ? "with the codes" : name(c.scales),
-         c.global.empty() ? "" : fmt::format("{}, a {}", name(c.global), FormName(c.form)),
-         name(c.input_global), Code(c.nvfp4_recipe), Code(c.mxfp4_recipe)});
+  for (const auto& table : {Conventions(), ReadOnlyConventions()}) {
+    for (const Convention& c : table) {
+      rows.push_back(
+          {Code(c.name), name(c.codes), c.scales.empty() ? "with the codes" : name(c.scales),
+           c.global.empty() ? "" : fmt::format("{}, a {}", name(c.global), FormName(c.form)),
+           name(c.input_global), Code(c.nvfp4_recipe), Code(c.mxfp4_recipe)});
+    }
   }
   return Table({"Convention", "Codes", "Block scales", "Global scale", "For activations",
                 "NVFP4 by", "MXFP4 by"},

@@ -21,7 +21,7 @@ class Folder {
     fs::create_directory(scratch / "floats");
     for (const std::string name : {"a", "b"}) {
       WriteTensors(scratch / "floats" / (name + ".safetensors"),
-                   {{{name + ".weight", Gaussian(DType::kF32, {2, 32})}}});
+                   {{{name + ".o_proj.weight", Gaussian(DType::kF32, {2, 32})}}});
     }
     WriteTextFile(scratch / "floats/config.json", R"({"model_type": "toy", "name": "é"})");
     WriteTextFile(scratch / "floats/empty.py", "");

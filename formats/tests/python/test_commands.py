@@ -36,7 +36,7 @@ def test_options_that_do_not_fit_are_refused(fpemu):
         ("quantize x.npy -o q --recipe nv_ct --amax 3,5", "a finite number"),
         ("quantize x.npy -o q --recipe nv_ct --scale-layout aiter_data_16x16", "layout for data"),
         ("quantize x.npy -o q --recipe nv_ct --data-layout aiter_data_16x16", "multiple of 16"),
-        ("quantize x.npy -o q --recipe nv_ct --to quark", "cannot hold"),
+        ("quantize x.npy -o q --recipe nv_ct --to gpt-oss", "cannot hold"),
         ("quantize x.npy -o x.npy --recipe nv_ct", "also an input"),
         ("quantize ragged.npy -o q --recipe mx_ct", "blocks of 32"),
         ("dequantize x.npy -o q", "no quantized weight"),
@@ -47,6 +47,19 @@ def test_options_that_do_not_fit_are_refused(fpemu):
     ]:
         assert message in fpemu(*arguments.split(), status=2)
     assert sorted(path.name for path in Path().iterdir()) == ["ragged.npy", "x.npy"]
+
+
+def test_an_entry_that_cannot_be_read_does_not_block_the_others(fpemu):
+    x = np.ones((4, 64), "f4")
+    np.savez("in.npz", x=x, note="text", table=np.zeros(2, "i4,f4"), anything={"a": 1})
+    report = fpemu("inspect", "in.npz")
+    assert 'note: its dtype "<U4"' in report and "no problems" not in report
+    for source in "in.npz", "x=in.npz":
+        fpemu("quantize", source, "-o", "q.npz", "--recipe", "mxfp4")
+        assert sorted(np.load("q.npz")) == ["x", "x_scale"]
+    assert '"note" cannot be read' in fpemu("inspect", "x=in.npz:note", status=2)
+    np.savez("case.npz", a=x, b=x, unit="hopper")
+    assert '"unit" cannot be read' in fpemu("emulate", "case.npz", "-o", "out.npz", status=2)
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's /proc/PID/io")

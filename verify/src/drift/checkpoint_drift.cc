@@ -60,6 +60,11 @@ Tensor FloatsOf(const Weight& part) {
   return CopyTensor(DType::kF32, part.shape, std::vector<float>(values.begin(), values.end()));
 }
 
+// AWQ moves factors between a layer's input and its weight, so only their product compares.
+Tensor EffectiveFloats(const Weight& part) {
+  return part.transforms ? EffectiveValues(part, DType::kF32) : FloatsOf(part);
+}
+
 // Why the weight has no values to measure; empty if it has.
 std::string Unreadable(const Weight& weight) {
   if (!HasFloats(weight))
@@ -67,13 +72,31 @@ std::string Unreadable(const Weight& weight) {
   return ItemCount(weight.shape) == 0 ? "empty" : "";
 }
 
-// Transformers keeps gpt-oss's experts as [E, K, N] while they are floats.
-Weight WithKLast(const Checkpoint& checkpoint, Weight weight) {
-  if (weight.format || !HasFloats(weight) || !IsTransposedInFloats(checkpoint, weight))
-    return weight;
-  weight.data.tensor = Permute(weight.data.tensor, {0, 2, 1});
-  weight.shape = weight.data.shape = weight.data.tensor.shape;
-  return weight;
+// What makes a checkpoint's weights other than those that its layers multiply by.
+std::vector<std::string> Caveats(const Checkpoint& checkpoint) {
+  std::vector<std::string> lines = checkpoint.problems;
+  for (const Unknown& unknown : checkpoint.unknowns) {
+    if (unknown.name == "activations" || unknown.name == "kv-cache") continue;
+    lines.push_back(fmt::format("{}: fpemu does not understand {}. Weights are measured as stored.",
+                                checkpoint.path.string(), unknown.text));
+  }
+  for (const auto& [name, reason] : checkpoint.unreadable)
+    lines.push_back(fmt::format("\"{}\" is left out: {}.", name, reason));
+  return lines;
+}
+
+// Stacks of experts have K last, and are split where `other` has a layer for each expert.
+std::vector<Weight> ComparableWeights(const Checkpoint& checkpoint, const Checkpoint& other) {
+  const auto is_in_other = [&](const Weight& weight) {
+    return std::ranges::binary_search(other.weights, weight.name, {}, &Weight::name);
+  };
+  std::vector<Weight> weights;
+  for (const Weight& weight : checkpoint.weights) {
+    std::vector<Weight> experts = SplitExperts(checkpoint, weight);
+    if (experts.empty() || !is_in_other(experts[0])) experts = {WithKLast(checkpoint, weight)};
+    weights.insert(weights.end(), experts.begin(), experts.end());
+  }
+  return weights;
 }
 
 std::vector<std::optional<ValueError>> UnderRecipes(const Weight& weight,
@@ -120,10 +143,11 @@ ValueError Between(const Weight& original, const Weight& other, Meter& meter) {
   int64_t q_first = 0;
   ValueError error;
   for (const Weight& part : Parts(original)) {
-    const ValueRun x(FloatsOf(part));
+    const ValueRun x(EffectiveFloats(part));
     for (int64_t first = 0; first < x.size();) {
       if (!q || q_first == q->size()) {
-        q = next->format ? ValueRun(LoadQuantized(*next)) : ValueRun(FloatsOf(*next));
+        q = next->format && !next->transforms ? ValueRun(LoadQuantized(*next))
+                                              : ValueRun(EffectiveFloats(*next));
         q_first = 0;
         ++next;
       }
@@ -197,7 +221,7 @@ CheckpointDrift MeasureRecipes(const Checkpoint& checkpoint,
   const FloatEnvironment environment;
   CheckpointDrift drift = {.path = checkpoint.path.string(),
                            .metadata = checkpoint.metadata,
-                           .warnings = checkpoint.problems};
+                           .warnings = Caveats(checkpoint)};
   for (const Recipe* recipe : recipes)
     drift.series.push_back({std::string(recipe->name), std::string(recipe->format.name)});
   // Norms and biases are never quantized, but a file may hold nothing else.
@@ -231,18 +255,18 @@ CheckpointDrift CompareCheckpoints(const Checkpoint& original, const Checkpoint&
                            .other_path = other.path.string(),
                            .metadata = original.metadata,
                            .series = {{other.path.string()}},
-                           .warnings = original.problems};
-  drift.warnings.insert(drift.warnings.end(), other.problems.begin(), other.problems.end());
+                           .warnings = Caveats(original)};
+  for (const std::string& line : Caveats(other)) drift.warnings.push_back(line);
   const bool lone = original.weights.size() == 1 && other.weights.size() == 1;
   std::map<std::string, const Weight*> unpaired;
-  for (const Weight& weight : other.weights) unpaired[weight.name] = &weight;
+  const std::vector<Weight> others = ComparableWeights(other, original);
+  for (const Weight& weight : others) unpaired[weight.name] = &weight;
   Meter meter(original, progress);
-  for (const Weight& stored : original.weights) {
-    const auto found = lone ? unpaired.begin() : unpaired.find(stored.name);
+  for (const Weight& x : ComparableWeights(original, other)) {
+    const auto found = lone ? unpaired.begin() : unpaired.find(x.name);
     std::string reason = "only in the first";
     if (found != unpaired.end()) {
-      const Weight x = WithKLast(original, stored);
-      const Weight q = WithKLast(other, *found->second);
+      const Weight& q = *found->second;
       unpaired.erase(found);
       reason = Unreadable(x).empty() ? Unreadable(q) : Unreadable(x);
       if (reason.empty() && x.shape != q.shape) {
@@ -257,13 +281,28 @@ CheckpointDrift CompareCheckpoints(const Checkpoint& original, const Checkpoint&
         continue;
       }
     }
-    drift.skipped.push_back({stored.name, reason});
-    meter.Advance(ItemCount(stored.shape));
+    drift.skipped.push_back({x.name, reason});
+    meter.Advance(ItemCount(x.shape));
   }
   for (const auto& [name, weight] : unpaired) drift.skipped.push_back({name, "only in the second"});
   if (drift.tensors.empty()) FailWithNothing(drift);
   Summarize(drift);
   return drift;
+}
+
+CheckpointDrift MeasureDrift(const std::string& path, const std::optional<std::string>& other_path,
+                             const std::vector<std::string>& recipes, const Progress& progress) {
+  if (!other_path) {
+    const std::vector<const Recipe*> chosen = ChooseRecipes(recipes);
+    return MeasureRecipes(OpenCheckpoint(path), chosen, progress);
+  }
+  if (!recipes.empty()) {
+    Fail(
+        "two paths are compared as they are, so --recipe has no use. To measure recipes, give one "
+        "path.");
+  }
+  const Checkpoint original = OpenCheckpoint(path);
+  return CompareCheckpoints(original, OpenCheckpoint(*other_path), progress);
 }
 
 }  // namespace fpemu

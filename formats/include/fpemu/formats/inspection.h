@@ -8,15 +8,11 @@
 
 namespace fpemu {
 
-struct Defect {
-  // One of nan-scale, negative-scale, saturated-scale, bad-global-scale, inverted-global-scale,
-  // fused-scale, broken-weight and config-mismatch.
-  std::string id;
-  std::string text;
-};
-
-// Reads every scale.
+// Reads every scale and every float.
 std::vector<Defect> Inspect(const Checkpoint& checkpoint, const Progress& progress = {});
+
+// What Inspect cannot judge, in words.
+std::vector<std::string> NotChecked(const Checkpoint& checkpoint);
 
 std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defect>& defects);
 std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defect>& defects);

@@ -72,6 +72,11 @@ CheckpointDrift MeasureRecipes(const Checkpoint& checkpoint,
 CheckpointDrift CompareCheckpoints(const Checkpoint& original, const Checkpoint& other,
                                    const Progress& progress = {});
 
+// Opens the checkpoints, and runs the one of those two that fits.
+CheckpointDrift MeasureDrift(const std::string& path, const std::optional<std::string>& other_path,
+                             const std::vector<std::string>& recipes,
+                             const Progress& progress = {});
+
 std::string ToText(const CheckpointDrift& drift);
 std::string ToJson(const CheckpointDrift& drift);
 // As in html.h.
