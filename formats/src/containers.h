@@ -30,8 +30,9 @@ struct Container : TensorFile {
   std::map<std::string, int> shards;                  // of each tensor, where there are several
   std::map<std::string, const GgmlType*> ggml_types;  // these tensors are U8 streams of blocks
   std::vector<std::string> gguf_entries;              // the metadata, as it is encoded
-  std::set<std::string> untyped;                      // NumPy's opaque bytes, held as U8
-  std::map<std::string, std::string> unreadable;      // entries of unknown types, with the reason
+  std::vector<std::string> gguf_nested;  // keys of arrays of arrays, which ggml does not read
+  std::set<std::string> untyped;         // NumPy's opaque bytes, held as U8
+  std::map<std::string, std::string> unreadable;  // entries of unknown types, with the reason
 };
 
 // A file, an index of shards or a folder.

@@ -46,6 +46,7 @@ constexpr std::optional<DType> kValueTypes[] = {
     DType::kBool, {},         {},          DType::kU64, DType::kI64, DType::kF64};
 constexpr uint32_t kString = 8;
 constexpr uint32_t kArray = 9;
+constexpr std::string_view kNestedArray("\x09\0\0\0\x09\0\0\0", 8);
 constexpr int64_t kAlignment = 32;
 constexpr size_t kLongestGgmlName = 63;
 constexpr size_t kMostGgmlDimensions = 4;
@@ -180,9 +181,11 @@ Container ParseGguf(const Bytes& file) {
   for (uint64_t i = 0; i < entries; ++i) {
     const uint64_t start = cursor.position();
     const std::string_view key = ReadString(cursor);
+    const bool nested = file.text().substr(cursor.position()).starts_with(kNestedArray);
     const std::string& value = container.metadata[std::string(key)] = ReadValue(cursor);
     if (key == kAlignmentKey) alignment = std::strtoull(value.c_str(), nullptr, 10);
-    if (DescribesFile(key)) continue;
+    if (nested) container.gguf_nested.emplace_back(key);
+    if (nested || DescribesFile(key)) continue;
     container.gguf_entries.emplace_back(file.text().substr(start, cursor.position() - start));
   }
   if (!std::has_single_bit(alignment) || alignment > 1U << 30) {

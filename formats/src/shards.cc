@@ -41,6 +41,7 @@ Container JoinShards(const fs::path& model, const Paths& paths) {
     joined.files.push_back(path);
     joined.tensors.merge(shard.tensors);
     joined.metadata.merge(shard.metadata);
+    for (const std::string& key : shard.gguf_nested) joined.gguf_nested.push_back(key);
     joined.unreadable.merge(shard.unreadable);
     joined.ggml_types.merge(shard.ggml_types);
   }

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _core
+from ._checkpoints import Drift, Inspection, Outcome, convert, drift, inspect
 from ._compute import Run, emulate, gemm, generate, run
 from ._errors import Error
 from ._formats import Quantized, dequantize, load, quantize, relayout, save
@@ -25,20 +26,26 @@ __version__ = _core.version
 
 __all__ = [
     "Cause",
+    "Drift",
     "Error",
     "Finding",
     "FuzzResult",
+    "Inspection",
     "Layout",
     "Mismatch",
+    "Outcome",
     "Quantized",
     "Report",
     "Run",
     "assert_gemm",
+    "convert",
     "dequantize",
+    "drift",
     "emulate",
     "fuzz",
     "gemm",
     "generate",
+    "inspect",
     "load",
     "probe",
     "quantize",

@@ -4,11 +4,12 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 from . import _core
 from ._arrays import Array, Kind, integers, to_tensor
 from ._case import Case, setting_text
+from ._checkpoints import AnyPath, Names, Outcome, dequantize_checkpoint, quantize_checkpoint
 from ._errors import Error, plain_errors
 
 
@@ -45,7 +46,7 @@ def _number(value: Any) -> float | None:
     return None if value is None else float(value.item() if hasattr(value, "item") else value)
 
 
-def quantize(
+def _quantize_array(
     x: Array,
     recipe: str,
     *,
@@ -54,14 +55,6 @@ def quantize(
     scale_layout: str = "linear",
     data_layout: str = "linear",
 ) -> Quantized:
-    """Quantizes along the last dimension, to the bytes that the recipe's library gives.
-
-    Args:
-        x: float32, bfloat16 or float16.
-        recipe: A name from `fpemu list recipes`.
-        amax: For two-level NVFP4, a calibrated maximum in place of the tensor's own.
-        global_scale: Or the global scale itself, in the recipe's own form.
-    """
     kind = Kind.of([x])
     with plain_errors():
         _core.checked({"sfa_layout": scale_layout, "a_layout": data_layout})
@@ -69,7 +62,7 @@ def quantize(
             to_tensor(x, "x"), recipe, _number(amax), _number(global_scale)
         )
         if nonfinite:
-            warnings.warn(f"{nonfinite} blocks hold a NaN or an infinity", stacklevel=2)
+            warnings.warn(f"{nonfinite} blocks hold a NaN or an infinity", stacklevel=3)
         stored, form, multiplier = second or (None, None, 1.0)
         return Quantized(
             kind.array(_moved(codes, "linear", data_layout)),
@@ -86,7 +79,7 @@ def quantize(
         )
 
 
-def dequantize(
+def _dequantize_array(
     codes: Quantized | Array,
     scales: Array = None,
     format: str | None = None,
@@ -94,12 +87,6 @@ def dequantize(
     multiplier: Any = None,
     dtype: Any = "f32",
 ) -> Array:
-    """The values of a `Quantized`, or of linear codes and scales of a `format`.
-
-    Args:
-        multiplier: With bare codes, NVFP4's per-tensor scale.
-        dtype: float32, bfloat16 or float16, by name or as a dtype.
-    """
     with plain_errors():
         if isinstance(codes, Quantized):
             if any(given is not None for given in (scales, format, multiplier)):
@@ -120,6 +107,80 @@ def dequantize(
         tensors = to_tensor(codes, "codes"), to_tensor(scales, "scales")
         values = _core.dequantize(*tensors, format, None, _number(multiplier), setting_text(dtype))
         return Kind.of([codes]).array(values)
+
+
+@overload
+def quantize(
+    x: AnyPath,
+    output: AnyPath | None = None,
+    *,
+    recipe: str,
+    to: str | None = None,
+    include: Names = (),
+    exclude: Names = (),
+    amax: float | None = None,
+    global_scale: float | None = None,
+    scale_layout: str = "linear",
+    data_layout: str = "linear",
+    drop: Names = (),
+    other_loader: bool = False,
+    dry_run: bool = False,
+) -> Outcome: ...
+@overload
+def quantize(
+    x: Array,
+    recipe: str,
+    *,
+    amax: Any = None,
+    global_scale: Any = None,
+    scale_layout: str = "linear",
+    data_layout: str = "linear",
+) -> Quantized: ...
+def quantize(x: Any, *arguments: Any, **options: Any) -> Outcome | Quantized:
+    """Quantizes an array along its last dimension, or a checkpoint, as the recipe's library would.
+
+        q = quantize(x, "nv_modelopt")
+        quantize("model-bf16", "model-nvfp4", recipe="nvfp4", exclude="*vision*")
+
+    Args:
+        x: An array of float32, bfloat16 or float16, or the path of a model or a file.
+        recipe: A name from `fpemu list recipes`; for a checkpoint also "nvfp4" or "mxfp4".
+        amax: For two-level NVFP4, a calibrated maximum in place of the tensor's own.
+        global_scale: Or the global scale itself, in the recipe's own form.
+
+    A checkpoint also takes the options of `fpemu quantize`, and gives an `Outcome`.
+    """
+    if isinstance(x, str | os.PathLike):
+        return quantize_checkpoint(x, *arguments, **options)
+    return _quantize_array(x, *arguments, **options)
+
+
+@overload
+def dequantize(
+    codes: AnyPath, output: AnyPath, *, dtype: Any = "f32", drop: Names = ()
+) -> Outcome: ...
+@overload
+def dequantize(
+    codes: Quantized | Array,
+    scales: Array = None,
+    format: str | None = None,
+    *,
+    multiplier: Any = None,
+    dtype: Any = "f32",
+) -> Array: ...
+def dequantize(codes: Any, *arguments: Any, **options: Any) -> Any:
+    """The values of a `Quantized`, of linear codes and scales of a `format`, or of a checkpoint.
+
+        x = dequantize(codes, scales, "nvfp4")
+        dequantize("model-nvfp4", "model-bf16", dtype="bf16")
+
+    Args:
+        multiplier: With bare codes, NVFP4's per-tensor scale.
+        dtype: float32, bfloat16 or float16, by name or as a dtype.
+    """
+    if isinstance(codes, str | os.PathLike):
+        return dequantize_checkpoint(codes, *arguments, **options)
+    return _dequantize_array(codes, *arguments, **options)
 
 
 def relayout(

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "binding.h"
+#include "checkpoints.h"
 #include "fpemu/emu/scalars.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
@@ -84,6 +85,7 @@ Tensor Relayout(Tensor tensor, const std::string& from, const std::string& to,
 }  // namespace
 
 void BindTensors(nb::module_& module) {
+  BindCheckpoints(module);
   nb::class_<Tensor>(module, "Tensor")
       .def("__init__",
            [](Tensor* self, std::string_view dtype, Shape shape, Shape strides, uintptr_t pointer,

@@ -58,8 +58,7 @@ constexpr std::string_view kRouterModules = "router gate";
 // These are model types.
 constexpr std::string_view kConv1DModels =
     "gpt2 gpt_sw3 openai_gpt imagegpt decision_transformer clvp clvp_decoder";
-constexpr std::string_view kTransposedStacks =
-    "gpt_oss llama4 llama4_text qwen3_vl_moe qwen3_vl_moe_text";
+constexpr std::string_view kTransposedStacks = "gpt_oss llama4 llama4_text";
 // Their loader joins `experts.0.gate_proj` and the like into the stacks.
 constexpr std::string_view kJoinedStacks =
     "qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe "

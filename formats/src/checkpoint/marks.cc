@@ -41,9 +41,9 @@ Mark TorchaoMark(const Json& entry) {
   mark.decodable = usual || type == "float8tensor";
   mark.swizzled = At(data, {"is_swizzled_scales"}) == true;
   Declaration declared{"torchao's metadata"};
-  declared.KnowKeys(
-      data, {"block_size", "elem_dtype", "orig_dtype", "is_swizzled_scales", "use_triton_kernel",
-             "kernel_preference", "mm_config", "act_quant_kwargs"});
+  declared.KnowKeys(data,
+                    {"block_size", "elem_dtype", "orig_dtype", "dtype", "is_swizzled_scales",
+                     "use_triton_kernel", "kernel_preference", "mm_config", "act_quant_kwargs"});
   if (!At(data, {"act_quant_kwargs"}).empty())
     declared.NotUnderstood(kActivations, "the act_quant_kwargs");
   mark.unknowns = std::move(declared.unknowns);

@@ -51,6 +51,10 @@ class MismatchFinder {
 
   void CheckUndeclared() {
     if (!checkpoint_.is_model()) return;
+    for (const Weight& weight : checkpoint_.weights) {
+      if (weight.name.ends_with(".pre_quant_scale"))
+        Mismatch(weight.name, "no loader applies this AWQ scale to a layer in floats.");
+    }
     for (const Weight* weight : quantized_) {
       // These need no configuration. Nor do gpt-oss's original files, with their `P.blocks`.
       const Convention* convention = weight->convention;
@@ -96,6 +100,10 @@ class MismatchFinder {
   }
 
   static bool Agrees(const Weight& weight, const LayerRule& rule, const Declaration& declared) {
+    // ModelOpt gives a stack of FP8 one scale, whatever its algorithm says.
+    if (weight.stored_transposed && weight.scheme == kFp8PerTensor &&
+        rule.weights == kFp8PerChannel)
+      return true;
     if (!Is(declared.convention, "fp8"))
       return rule.weights ? rule.weights == weight.scheme : !rule.activations_known;
     // The method fp8 gives only the size of a tile, and DeepSeek-V4's experts are FP4 under it.
@@ -121,8 +129,10 @@ class MismatchFinder {
         Is(declared.convention, "compressed-tensors") || Is(declared.convention, "quark");
     const bool only_stacks = Is(declared.convention, "gpt-oss");
     if (weight.format && (weight.shape.size() == 2 ? only_stacks : only_matrices)) {
-      return Mismatch(weight.name, fmt::format("the loader of {} takes no weight of the shape {}.",
-                                               declared.convention->name, ToString(weight.shape)));
+      return Mismatch(weight.name,
+                      fmt::format("the loader of {} takes no weight of the shape {}.",
+                                  declared.convention->name, ToString(weight.shape)),
+                      /*repairable=*/true);
     }
     if (weight.transforms && !rule->transformed && rule->activations_known) {
       Mismatch(weight.name, fmt::format("it has tensors of AWQ or SVDQuant, but {} does not say "
@@ -139,6 +149,10 @@ class MismatchFinder {
           fmt::format("{} quantizes its activations to {}, but it has no input scale. Calibration "
                       "may never have reached this layer.",
                       declared.file, Describe(*rule.activations)));
+    } else if (stored && rule.activations && rule.activations->dynamic &&
+               Is(declared.convention, "compressed-tensors")) {
+      Mismatch(weight.name, fmt::format("it has an input scale, but {} makes its activations {}.",
+                                        declared.file, Describe(*rule.activations)));
     } else if (!rule.activations && stored) {
       Mismatch(weight.name, fmt::format("it has an input scale, but {} leaves its activations in "
                                         "floats.",

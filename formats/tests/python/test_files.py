@@ -208,6 +208,7 @@ def test_writing_gguf(fpemu):
         reader = gguf.GGUFReader("out.gguf")
         weight, norm = reader.tensors
         assert reader.fields["tokenizer.ggml.tokens"].contents() == ["a", "bc"]
+        assert "nested" not in reader.fields  # ggml refuses an array of arrays
         assert weight.tensor_type == kind
         assert np.array_equal(norm.data, x[0, :3])
         assert np.array_equal(gguf.dequantize(weight.data, kind), np.load("out.npz")[weight.name])

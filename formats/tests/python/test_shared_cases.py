@@ -164,7 +164,7 @@ def test_quantize_takes_only_linear_layers(fpemu: Fpemu) -> None:
 
 
 def test_stacked_experts_are_split_and_joined_again(fpemu: Fpemu) -> None:
-    fpemu("convert", CASES / "modelopt-llama4", "-o", "split", "--to", "quark")
+    fpemu("convert", CASES / "modelopt-llama4", "-o", "split", "--to", "quark", "--other-loader")
     fpemu("dequantize", "split", "-o", "joined")
     for name, expected in np.load(CASES / "modelopt-llama4/expected.npz").items():
         assert np.array_equal(tensors("joined")[name].numpy(), expected), name

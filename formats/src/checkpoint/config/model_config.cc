@@ -67,10 +67,20 @@ Declaration Declare(const char* file, const std::string& method, const Json& con
   return declared;
 }
 
+// Null if the key does not describe the model's weights. A codec's `quantization` is its own
+// affair.
+const Json& QuantizationAt(const Json& config, const char* key) {
+  static const Json kNone;
+  const Json& value = At(config, {key});
+  const bool of_weights = std::string_view(key) != "quantization" || value.contains("bits") ||
+                          value.contains("quant_algo");
+  return of_weights ? value : kNone;
+}
+
 // The descriptions of quantization in a model's configuration, and then in those of its parts.
 void FindQuantizations(const Json& config, std::vector<const Json*>& found) {
   for (const char* key : kQuantizationKeys) {
-    const Json& own = At(config, {key});
+    const Json& own = QuantizationAt(config, key);
     const auto same = [&](const Json* other) { return *other == own; };
     if (!own.empty() && std::ranges::none_of(found, same)) found.push_back(&own);
   }
@@ -85,7 +95,9 @@ void FindQuantizations(const Json& config, std::vector<const Json*>& found) {
 }
 
 void EraseQuantizations(Json& config) {
-  for (const char* key : kQuantizationKeys) config.erase(key);
+  for (const char* key : kQuantizationKeys) {
+    if (!QuantizationAt(config, key).is_null()) config.erase(key);
+  }
   config.erase("expert_dtype");  // DeepSeek-V4's, which says that the experts are FP4
   for (auto entry = config.begin(); entry != config.end(); ++entry) {
     if (entry->is_object() && entry.key().ends_with("_config")) EraseQuantizations(*entry);
@@ -138,7 +150,7 @@ ModelConfig ReadModelConfig(const fs::path& folder) {
     if (quantization == found[0]) config.quant_method = MethodOf(own);
   }
   files.nested = !found.empty() && std::ranges::all_of(kQuantizationKeys, [&](const char* key) {
-    return At(json, {key}).empty();
+    return QuantizationAt(json, key).empty();
   });
   for (const char* name : kOtherJsons) {
     if (IsThere(folder, name))

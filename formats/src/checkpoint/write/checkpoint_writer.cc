@@ -48,6 +48,7 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, fs::path output, Ou
          output_.string());
   }
   if ((source.kind == "GGUF") == kind_.gguf) metadata_ = source.metadata;
+  for (const std::string& key : source.container->gguf_nested) metadata_.erase(key);
   if (kind_.folder && !kind_.gguf) metadata_.emplace("format", "pt");
   if (kind_.folder) others_ = ListOtherContents(source, output_);
 }
@@ -194,7 +195,9 @@ void CheckpointWriter::Remark(Outcome& outcome) const {
   std::vector<std::string> names;
   for (const auto& [name, reason] : source_.unreadable) names.push_back(Quoted(name));
   add(outcome.warnings, "left out, since fpemu cannot read that type", names);
-  if (!undecoded_.empty() || !names.empty()) outcome.lossless = false;
+  const std::vector<std::string>& nested = source_.container->gguf_nested;
+  if (kind_.gguf) add(outcome.warnings, "left out, since ggml refuses arrays of arrays", nested);
+  if (!undecoded_.empty() || !names.empty() || !nested.empty()) outcome.lossless = false;
 
   names.clear();
   std::ranges::copy_if(others_.files, std::back_inserter(names),

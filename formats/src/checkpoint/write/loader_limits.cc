@@ -84,6 +84,10 @@ void CheckForQuark(const Checkpoint& source, const ModelPlan& plan,
     if (head != "lm_head")
       FailForLoader("Quark's loader ties no head but lm_head, and here it is " + head);
   }
+  if (StacksOnlyFloats(config)) {
+    if (std::ranges::none_of(plan.quantized, IsRoutedExpert, &PlannedLayer::name)) return;
+    FailForLoader("Quark's loader takes the experts of Llama 4 only as stacks of floats");
+  }
   for (const Weight* weight : floats) {
     if (RoleOf(config, *weight) != Role::kExperts) continue;
     FailForLoader(weight->name +
@@ -106,6 +110,8 @@ bool ShouldUnpack(const Checkpoint& source, const ModelPlan& plan) {
 
 void CheckLoaderLimits(const Checkpoint& source, const ModelPlan& plan,
                        const std::vector<const Weight*>& floats) {
+  // With no model type, neither loader could build the model at all.
+  if (source.config.model_type.empty()) return;
   if (Is(plan.convention, "compressed-tensors")) CheckForTransformers(source, plan, floats);
   if (Is(plan.convention, "quark")) CheckForQuark(source, plan, floats);
 }

@@ -1,5 +1,6 @@
 // Dequantize: writes the values of every quantized weight.
 #include <algorithm>
+#include <deque>
 
 #include "checkpoint/architecture.h"
 #include "checkpoint/marks.h"
@@ -49,10 +50,31 @@ void AddStack(CheckpointWriter& writer, const std::string& module, std::string_v
              });
 }
 
+// Plans `module`.`member`_bias, [E, N].
+void AddBiases(CheckpointWriter& writer, const std::string& module, std::string_view member,
+               ExpertLayers& layers) {
+  std::vector<const Weight*> biases;
+  while (const auto bias = layers.extract(fmt::format("{}.{}.bias", biases.size(), member))) {
+    biases.push_back(bias.mapped());
+    if (biases.back()->shape != biases[0]->shape || biases.back()->type != biases[0]->type)
+      Fail("{} differs from the bias of the other experts", biases.back()->name);
+  }
+  if (biases.empty()) return;
+  const std::string name = fmt::format("{}.{}_bias", module, member);
+  const Tensor& first = biases[0]->data.tensor;
+  writer.Add(biases[0]->data.name, {{name, first.dtype, {std::ssize(biases), first.items()}}},
+             [=](TensorWriter& file) {
+               for (const Weight* bias : biases) file.Append(name, bias->data.tensor);
+             });
+}
+
 void AddStacks(CheckpointWriter& writer, const std::string& module, ExpertLayers layers,
                DType dtype) {
   AddStack(writer, module, "gate_up_proj", {"gate_proj", "up_proj"}, layers, dtype);
-  AddStack(writer, module, "down_proj", {"down_proj"}, layers, dtype);
+  for (const std::string_view member : {"gate_up_proj", "down_proj"}) {
+    AddStack(writer, module, member, {member}, layers, dtype);
+    AddBiases(writer, module, member, layers);
+  }
   if (layers.empty()) return;
   Fail(
       "transformers wants this model's experts in stacks, and fpemu cannot put {} in one. To get "
@@ -84,6 +106,7 @@ Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::pa
   const bool stacks =
       kind.folder && (StacksOnlyFloats(source.config) || source.config.model_type == "gpt_oss");
   std::map<std::string, ExpertLayers> experts;
+  std::deque<Weight> renamed;
   size_t decoded = 0;
   size_t copied = 0;
   std::vector<std::string> folded;
@@ -95,6 +118,11 @@ Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::pa
     if (stacks && IsRoutedExpert(ParentOf(weight.name))) {
       const std::string module(ParentOf(ParentOf(ParentOf(weight.name))));
       experts[module][weight.name.substr(module.size() + 1)] = &weight;
+    } else if (quantized && stacks && weight.shape.size() == 3) {
+      // A stack's name in floats has no `.weight`, whatever its codes were called.
+      Weight& stack = renamed.emplace_back(weight);
+      stack.name = LayerName(weight.name);
+      writer.AddValues(stack, dtype, IsTransposedInFloats(source, stack));
     } else if (quantized) {
       writer.AddValues(
           weight, dtype,
