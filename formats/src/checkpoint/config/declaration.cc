@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cmath>
 #include <regex>
 
 #include "checkpoint/architecture.h"
@@ -163,9 +164,8 @@ std::vector<std::string> StringsIn(const Json& json) {
 }
 
 int64_t SizeIn(const Json& json) {
-  if (!json.is_number_integer()) return 0;
-  const auto size = json.get<int64_t>();
-  return size > 0 && size <= int64_t{1} << 31 ? size : 0;
+  const double size = json.is_number() ? json.get<double>() : 0;
+  return size >= 1 && size <= 0x1p31 && size == std::floor(size) ? static_cast<int64_t>(size) : 0;
 }
 
 }  // namespace fpemu

@@ -73,7 +73,7 @@ const Json& At(const Json& json, std::initializer_list<const char*> keys);
 std::string NameIn(const Json& json);
 // A list of strings, or null.
 std::vector<std::string> StringsIn(const Json& json);
-// A number from 1 up to 2^31, or else 0.
+// A whole number from 1 up to 2^31, or else 0.
 int64_t SizeIn(const Json& json);
 
 }  // namespace fpemu

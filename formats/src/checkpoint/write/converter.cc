@@ -45,9 +45,13 @@ class Converter {
       if (!dropped_.tensors.contains(weight.name)) About(weight.name, [&] { Sort(weight); });
     }
     size_t planned = 0;
-    for (const Layer& layer : layers_) {
-      if (progress) progress("planning", static_cast<double>(planned++) / layers_.size());
-      About(layer.weight.name, [&] { Plan(layer); });
+    for (const Step& step : steps_) {
+      if (progress) progress("planning", static_cast<double>(planned++) / steps_.size());
+      if (step.layer != nullptr) {
+        About(step.layer->weight.name, [&] { Plan(*step.layer); });
+      } else {
+        writer_.PassThrough(*step.copied);
+      }
     }
     if (selection_ && tally_.quantized.empty() && tally_.requantized.empty())
       FailNothingToQuantize();
@@ -74,6 +78,12 @@ class Converter {
     bool transposed = false;   // see WeightWriter
   };
 
+  // One of the two is set. Tensors are written in the order of these.
+  struct Step {
+    const Layer* layer = nullptr;
+    const Weight* copied = nullptr;
+  };
+
   bool ChecksLoader() const { return kind_.folder && !options_.other_loader; }
 
   int BlockFor(const BlockFormat& format) const {
@@ -85,7 +95,7 @@ class Converter {
     return weight.shape.end()[by_columns ? -2 : -1] % BlockFor(recipe.format) == 0;
   }
 
-  // Copies the weight, or adds it to `layers_`.
+  // Adds the steps for a weight: a copy, or its layers.
   void Sort(const Weight& stored) {
     std::string reason = selection_ ? selection_->WhyLeft(stored) : "not asked for";
     const Weight weight = to_ != nullptr ? WithKLast(source_, stored) : stored;
@@ -114,13 +124,14 @@ class Converter {
 
   void AddLayer(Layer layer) {
     const Weight& weight = layers_.emplace_back(std::move(layer)).weight;
+    steps_.push_back({.layer = &layers_.back()});
     if (!selection_ || selection_->by_role()) coder_.Fuse(weight);
   }
 
   void Leave(const Weight& weight, const std::string& reason) {
     if (weight.convention != nullptr && to_ != nullptr && !kind_.gguf && !HasValues(weight))
       Fail("it is {}, which fpemu does not decode and only GGUF holds", weight.type);
-    writer_.PassThrough(weight);
+    steps_.push_back({.copied = &weight});
     ++tally_.copied;
     if (weight.shape.size() < 2 || !HasValues(weight) || weight.scheme) return;
     floats_.push_back(&weight);
@@ -350,6 +361,7 @@ class Converter {
   std::optional<Selection> selection_;  // only for `quantize`
   Dropped dropped_;
   std::deque<Layer> layers_;
+  std::vector<Step> steps_;
   std::vector<const Weight*> floats_;  // the matrices and stacks that are copied
   ModelPlan plan_;
 };
