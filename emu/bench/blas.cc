@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/row_reader.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {

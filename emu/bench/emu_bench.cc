@@ -14,8 +14,8 @@
 #include "blas.h"
 #include "fpemu/emu/engine.h"
 #include "fpemu/emu/generate.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/formats/files.h"
+#include "fpemu/formats/parallel.h"
 #include "fpemu/formats/simd_targets.h"
 #include "timing.h"
 

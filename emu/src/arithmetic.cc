@@ -18,10 +18,9 @@ std::optional<UnitChoice> ChooseFor(const Problem& problem, const Unit& unit,
                 arithmetic.widen_to);
 }
 
-constexpr std::pair<std::string_view, Rounding> kRoundings[] = {
-    {"nearest", Rounding::kNearestEven},
-    {"away", Rounding::kNearestAway},
-    {"zero", Rounding::kTowardZero}};
+constexpr std::pair<std::string_view, Rounding> kRoundings[] = {{"nearest", Rounding::kNearestEven},
+                                                                {"away", Rounding::kNearestAway},
+                                                                {"zero", Rounding::kTowardZero}};
 
 Rounding RoundingOf(const Settings& settings, const std::string& name) {
   const std::string value = settings.Get(name).value_or("nearest");
@@ -33,10 +32,9 @@ std::string_view NameOf(Rounding rounding) {
 }
 
 Preparation PreparationOf(const Settings& settings) {
-  Preparation preparation = {settings.GetFormat("operand_dtype"),
-                             RoundingOf(settings, "operand_rounding"),
-                             settings.Get("alpha_in") == "operands",
-                             settings.GetFloat("a_multiplier")};
+  Preparation preparation = {
+      settings.GetFormat("operand_dtype"), RoundingOf(settings, "operand_rounding"),
+      settings.Get("alpha_in") == "operands", settings.GetFloat("a_multiplier")};
   if (preparation.folds_alpha)
     preparation.share_format = settings.GetFormat("alpha_dtype").value_or(kF32);
   preparation.adds_acc_last = settings.Get("acc_in") == "epilogue";
@@ -112,8 +110,10 @@ Settings SettingsOf(const Arithmetic& arithmetic) {
                                      {"partial_dtype", path.partial},
                                      {"total_dtype", path.total},
                                      {"alpha_dtype", arithmetic.alpha_format},
- {"sum_dtype", arithmetic.intermediates.sum}, {"product_dtype", arithmetic.intermediates.product},
- {"sigmoid_dtype", arithmetic.intermediates.sigmoid}, {"activation_dtype", arithmetic.intermediates.activation}}) {
+                                     {"sum_dtype", arithmetic.intermediates.sum},
+                                     {"product_dtype", arithmetic.intermediates.product},
+                                     {"sigmoid_dtype", arithmetic.intermediates.sigmoid},
+                                     {"activation_dtype", arithmetic.intermediates.activation}}) {
     if (format != kF32) settings.Set(name, format.name);
   }
   if (!arithmetic.fused_epilogue) settings.Set("epilogue", "separate");
@@ -145,7 +145,8 @@ Epilogue EpilogueOf(const Problem& problem, const Arithmetic& arithmetic) {
 std::optional<Plan> TryPlan(const Problem& problem, const Arithmetic& arithmetic) {
   const std::optional<UnitChoice> choice = ChooseFor(problem, *arithmetic.unit, arithmetic);
   if (!choice || !PathObjection(choice->datapath, arithmetic).empty()) return std::nullopt;
-  return Plan{choice->datapath, arithmetic.path, EpilogueOf(problem, arithmetic), choice->evidence, choice->widened_to, arithmetic.scales_slices};
+  return Plan{choice->datapath, arithmetic.path,    EpilogueOf(problem, arithmetic),
+              choice->evidence, choice->widened_to, arithmetic.scales_slices};
 }
 
 Plan MakePlan(const Problem& problem, const Arithmetic& arithmetic) {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <memory>
 
-#include "fpemu/emu/parallel.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {

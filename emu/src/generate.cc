@@ -4,12 +4,12 @@
 #include <cmath>
 
 #include "fpemu/emu/like.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/parallel.h"
 #include "fpemu/formats/recipe.h"
 
 namespace fpemu {

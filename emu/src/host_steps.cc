@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/selection.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {
@@ -21,7 +21,8 @@ class HostStepEngine : public Engine {
     if (!HasHostSteps(arithmetic)) return inner_->Run(problem, arithmetic, window, codes);
     const FloatEnvironment environment;
     MakePlan(problem, arithmetic);  // refuses in the terms of the whole case
-    if (arithmetic.preparation != Preparation{}) return RunPrepared(problem, arithmetic, window, codes);
+    if (arithmetic.preparation != Preparation{})
+      return RunPrepared(problem, arithmetic, window, codes);
     RunEpilogue(Extract(problem, Selection::Of(window)), arithmetic, codes);
   }
 

@@ -33,8 +33,10 @@ void RefusePartsOfASingleProduct(const Case& input) {
     const auto own = [&](const char* digit) {
       return std::string(name).insert(name.find('b') + 1, digit);
     };
-    Fail("\"{}\" belongs to a single product, but this case is a dual GEMM, which takes \"{}\" and \"{}\".",
-         name, own("1"), own("2"));
+    Fail(
+        "\"{}\" belongs to a single product, but this case is a dual GEMM, which takes \"{}\" and "
+        "\"{}\".",
+        name, own("1"), own("2"));
   }
 }
 
@@ -42,7 +44,8 @@ void RefusePartsOfASingleProduct(const Case& input) {
 bool IsAnOperand(const Case& input, const Tensor& codes) {
   return std::ranges::any_of(std::array{"a", "b", "b1", "b2"}, [&](const char* name) {
     return input.tensors.contains(name) &&
-           std::ranges::equal(Contiguous(input.tensors.at(name)).bytes(), Contiguous(codes).bytes());
+           std::ranges::equal(Contiguous(input.tensors.at(name)).bytes(),
+                              Contiguous(codes).bytes());
   });
 }
 
@@ -70,8 +73,9 @@ void RefuseOtherLayoutsOfAView(const Case& input) {
         !PlaceSixDimensionalView(input.tensors.at(name))) {
       continue;
     }
-    Fail("\"{}\" is the 6-D view of blocked_128x4, but {} is {}. Flatten it, or remove the setting.",
-         name, setting, layout);
+    Fail(
+        "\"{}\" is the 6-D view of blocked_128x4, but {} is {}. Flatten it, or remove the setting.",
+        name, setting, layout);
   }
 }
 

@@ -5,11 +5,11 @@
 #include <functional>
 
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {
@@ -91,14 +91,17 @@ std::vector<std::optional<Matrix>> AlphasOfSums(const Problem& problem) {
 bool AlphasFactorize(const Problem& problem) {
   const std::vector<std::optional<Matrix>> alphas = AlphasOfSums(problem);
   const AlphaShares shares(alphas.front(), std::nullopt);
-  return std::ranges::all_of(alphas, [&](const auto& alpha) { return shares.MakeUp(alpha, problem); });
+  return std::ranges::all_of(alphas,
+                             [&](const auto& alpha) { return shares.MakeUp(alpha, problem); });
 }
 
 void RoundOperands(Problem& problem, const Preparation& preparation) {
   std::vector<std::optional<Matrix>> alphas(problem.branches.size());
   if (preparation.folds_alpha) {
     if (!AlphasFactorize(problem)) {
-      Fail("alpha_in is operands, but alpha is not a factor for each row of A times a factor for each row of B");
+      Fail(
+          "alpha_in is operands, but alpha is not a factor for each row of A times a factor for "
+          "each row of B");
     }
     alphas = AlphasOfSums(problem);
     for (Branch& branch : problem.branches) (problem.dual() ? branch.alpha : problem.alpha).reset();

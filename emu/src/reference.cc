@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/row_reader.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {
@@ -49,6 +49,8 @@ float AccAt(const Problem& problem, const Position& at) {
   return problem.acc ? std::bit_cast<float>(problem.acc->At(at.batch, at.row, at.column)) : 0;
 }
 
-std::unique_ptr<Engine> MakeReferenceEngine() { return WithHostSteps(std::make_unique<ReferenceEngine>()); }
+std::unique_ptr<Engine> MakeReferenceEngine() {
+  return WithHostSteps(std::make_unique<ReferenceEngine>());
+}
 
 }  // namespace fpemu

@@ -71,9 +71,9 @@ std::vector<std::string> SplitAtCommas(std::string_view list) {
 
 // Settings that round a value to the output's format, in alphabetical order.
 std::string StepList(std::string_view value) {
-  const Check step = OneOf({"activation_dtype", "alpha_dtype", "none", "operand_dtype",
-                            "partial_dtype", "product_dtype", "sigmoid_dtype", "sum_dtype",
-                            "total_dtype"});
+  const Check step =
+      OneOf({"activation_dtype", "alpha_dtype", "none", "operand_dtype", "partial_dtype",
+             "product_dtype", "sigmoid_dtype", "sum_dtype", "total_dtype"});
   std::set<std::string> steps;
   for (const std::string& item : SplitAtCommas(value)) steps.insert(step(item));
   return steps.empty() ? "none" : fmt::to_string(fmt::join(steps, ","));
@@ -106,8 +106,7 @@ std::vector<Setting> OperationSettings() {
       {"batch_axis", "first|last", "Where the batch dimension is (default: first)",
        OneOf({"first", "last"})},
       {"n", "COUNT", "How many rows of B count, where B is padded (default: all)", Count(false)},
-      {"out_dtype", "f32|f16|bf16",
-       "Format of the output (default: that of out, else f32)", dtype},
+      {"out_dtype", "f32|f16|bf16", "Format of the output (default: that of out, else f32)", dtype},
   };
 }
 
@@ -121,8 +120,7 @@ std::vector<Setting> ArithmeticSettings() {
       {"widen_to", "bf16|f16",
        "What operands become on a unit that cannot take them (default: bf16)",
        OneOf({"bf16", "f16"})},
-      {"acc_dtype", "f32|f16", "Format of the accumulator (default: f32)",
-       OneOf({"f32", "f16"})},
+      {"acc_dtype", "f32|f16", "Format of the accumulator (default: f32)", OneOf({"f32", "f16"})},
       {"k_slice", "COUNT|none", "Cut K into slices of this length, and add their sums in order",
        Count(true)},
       {"k_ways", "COUNT|none",

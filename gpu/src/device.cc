@@ -3,10 +3,10 @@
 #include "backend.h"
 #include "fpemu/emu/groups.h"
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/numbers.h"
+#include "fpemu/formats/parallel.h"
 #include "fpemu/formats/recipe.h"
 
 namespace fpemu {

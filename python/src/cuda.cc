@@ -4,8 +4,8 @@
 #include <new>
 
 #include "binding.h"
-#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/groups.h"
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/gpu/device.h"
 #ifdef FPEMU_HAS_CUDA

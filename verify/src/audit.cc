@@ -24,12 +24,15 @@ Faults AuditedFaults(const Case& input, const Model& model) {
       faults.push_back(KRangeFault(model, granules - tail / kGranule, granules, 0));
   }
   faults.push_back(PowerOfTwoFault(2));
-  const auto add_loss = [&](const Metadata& steps) { faults.push_back(LossFault(problem, Settings(steps))); };
+  const auto add_loss = [&](const Metadata& steps) {
+    faults.push_back(LossFault(problem, Settings(steps)));
+  };
   if (problem.out_format != kF32) add_loss({{"out_rounding", "zero"}});
   if (problem.alpha) add_loss({{"alpha_dtype", "bf16"}});
   const std::string quarter = std::to_string((problem.k + 255) / 256 * 64);
   for (const char* format : {"bf16", "f16"}) {
-    if (problem.k >= 256) add_loss({{"k_slice", quarter}, {"partial_dtype", format}, {"total_dtype", format}});
+    if (problem.k >= 256)
+      add_loss({{"k_slice", quarter}, {"partial_dtype", format}, {"total_dtype", format}});
   }
   faults.push_back({{{.id = "unwritten",
                       .operand = "out",
@@ -108,9 +111,12 @@ class Auditor {
     for (const Window& window : RegionWindows(model_)) Compare(model_, window, test);
     if (test.Passes()) return test.cosine();
     if (tolerance_.cosine) {
-      Fail("a right kernel fails this test: its output has a cosine of {:.6g} with the product of the "
-           "sources. Lower --cosine, or leave out the sources to compare with the quantized product.",
-           test.cosine());
+      Fail(
+          "a right kernel fails this test: its output has a cosine of {:.6g} with the product of "
+          "the "
+          "sources. Lower --cosine, or leave out the sources to compare with the quantized "
+          "product.",
+          test.cosine());
     }
     unquantized_.clear();
     return std::nullopt;
@@ -177,7 +183,8 @@ Case WithoutArithmetic(const Case& input) {
   Case plain = {input.tensors, input.settings.WithoutArithmetic()};
   plain.settings.Set("out_dtype", Resolve(input).out_format.name);
   // Raw codes of `acc` have the accumulator's format.
-  if (const auto format = input.settings.GetFormat("acc_dtype"); format && input.tensors.contains("acc") && Info(input.tensors.at("acc").dtype).is_integer)
+  if (const auto format = input.settings.GetFormat("acc_dtype");
+      format && input.tensors.contains("acc") && Info(input.tensors.at("acc").dtype).is_integer)
     plain.tensors.at("acc").dtype = DTypeOf(*format);
   return plain;
 }

@@ -21,9 +21,9 @@ std::string CommandFor(const GenerateOptions& options) {
 
 std::string ToText(const AuditReport& report) {
   const Tolerance& tolerance = report.tolerance;
-  std::string test =
-      tolerance.cosine ? fmt::format("a cosine of {:g}", *tolerance.cosine)
-                       : fmt::format("rtol {:g} and atol {:g}", tolerance.rtol, tolerance.atol);
+  std::string test = tolerance.cosine
+                         ? fmt::format("a cosine of {:g}", *tolerance.cosine)
+                         : fmt::format("rtol {:g} and atol {:g}", tolerance.rtol, tolerance.atol);
   if (report.cosine_with_sources) {
     test += fmt::format(" against the product of the sources (a right kernel's cosine is {:.5g})",
                         *report.cosine_with_sources);
@@ -71,7 +71,8 @@ std::string ToJson(const AuditReport& report) {
       {"schema", 1},
       {"tolerance", tolerance.cosine ? Json{{"cosine", *tolerance.cosine}}
                                      : Json{{"rtol", tolerance.rtol}, {"atol", tolerance.atol}}},
-      {"cosine_with_sources", report.cosine_with_sources ? Json(*report.cosine_with_sources) : Json()},
+      {"cosine_with_sources",
+       report.cosine_with_sources ? Json(*report.cosine_with_sources) : Json()},
       {"outputs", report.outputs},
       {"tried", report.tried},
       {"unnoticed", unnoticed},

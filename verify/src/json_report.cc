@@ -107,8 +107,10 @@ std::string ToJson(const Report& report) {
       {"arithmetic", MatchJson(report.arithmetic)},
       {"also_match", Each(report.also_match, MatchJson)},
       {"bound", bounded
-                    ? Json{{"name", report.bound.name}, {"hidden_fault", report.bound.hidden_fault},
- {"objection", report.bound.objection.empty() ? Json() : Json(report.bound.objection)}}
+                    ? Json{{"name", report.bound.name},
+                           {"hidden_fault", report.bound.hidden_fault},
+                           {"objection",
+                            report.bound.objection.empty() ? Json() : Json(report.bound.objection)}}
                     : Json()},
       {"drift", WithStudy(DriftJson(report.drift, report.out_format), report)},
       {"causes", Each(report.causes, CauseJson)},

@@ -247,8 +247,9 @@ QuantizerReport CheckQuantizer(const Case& input, const Progress& progress) {
       Fail("a quantizer's check takes no {}. Give the activation's result as \"x\".", name);
   }
   if (input.tensors.contains("out")) {
-    Fail("the case has both a quantizer's codes and a product's \"out\", which would go unchecked. "
-         "Name the tensors of each in a call of its own.");
+    Fail(
+        "the case has both a quantizer's codes and a product's \"out\", which would go unchecked. "
+        "Name the tensors of each in a call of its own.");
   }
   return Checker(input, progress).Run();
 }

@@ -91,8 +91,10 @@ std::string Describe(const Arithmetic& arithmetic) {
   const Preparation& preparation = arithmetic.preparation;
   if (preparation.folds_alpha) text += ", alpha in the operands";
   if (preparation.operand_format.value_or(kF32) != kF32) {
-    text += fmt::format(", operands {} to {}", preparation.operand_rounding == Rounding::kTowardZero ? "truncated" : "rounded",
-                        preparation.operand_format.value().name);
+    text +=
+        fmt::format(", operands {} to {}",
+                    preparation.operand_rounding == Rounding::kTowardZero ? "truncated" : "rounded",
+                    preparation.operand_format.value().name);
     if (preparation.operand_rounding == Rounding::kNearestAway) text += " with ties away";
   }
   if (preparation.adds_acc_last) text += ", acc added last";
@@ -104,9 +106,13 @@ std::string Describe(const Arithmetic& arithmetic) {
   if (path.k_residue != 0) text += fmt::format(", residue of {} first", path.k_residue);
   if (arithmetic.scales_slices) text += ", each times alpha";
   const Intermediates& intermediates = arithmetic.intermediates;
-  for (const auto& [words, format] : {std::pair("sums stored", path.partial), {"added up", path.total},
-        {"sum", intermediates.sum}, {"alpha", arithmetic.alpha_format}, {"product", intermediates.product},
-        {"sigmoid", intermediates.sigmoid}, {"activation", intermediates.activation}}) {
+  for (const auto& [words, format] : {std::pair("sums stored", path.partial),
+                                      {"added up", path.total},
+                                      {"sum", intermediates.sum},
+                                      {"alpha", arithmetic.alpha_format},
+                                      {"product", intermediates.product},
+                                      {"sigmoid", intermediates.sigmoid},
+                                      {"activation", intermediates.activation}}) {
     if (format != kF32) text += fmt::format(", {} in {}", words, format.name);
   }
   if (!arithmetic.fused_epilogue) text += ", bias added separately";

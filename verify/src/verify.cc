@@ -64,7 +64,8 @@ class Verifier {
       loss.reset();
     }
     const bool unproven = loss && !loss->loss.is_proven();
-    if (hearing_->outcome() == Hearing::Outcome::kFailed && (unproven || (!loss && options_.diagnose)))
+    if (hearing_->outcome() == Hearing::Outcome::kFailed &&
+        (unproven || (!loss && options_.diagnose)))
       LookForFault(loss);
     if (loss) {
       ConcludeLossy(*loss);
@@ -80,8 +81,9 @@ class Verifier {
   // A fault that reproduces the output wins over a loss that is only plausible. Two losses together
   // are found as a pair of faults.
   void LookForFault(std::optional<FoundLoss>& loss) {
-    const Diagnosis diagnosis = Diagnose(input_, hearing_->comparison(),
-                                         hearing_->judgement().value().widest_rate, engine_, options_.progress);
+    const Diagnosis diagnosis =
+        Diagnose(input_, hearing_->comparison(), hearing_->judgement().value().widest_rate, engine_,
+                 options_.progress);
     if (diagnosis.loss) {
       const Loss both = {*diagnosis.loss, Loss::Proof::kReproduced, HUGE_VAL};
       if (std::optional<FoundLoss> found = TryLoss(*hearing_, both, engine_, options_.progress)) {
@@ -98,10 +100,11 @@ class Verifier {
   void ConcludeLossy(const FoundLoss& loss) {
     const Drift& drift = hearing_->comparison().drift();
     if (!loss.loss.BeyondChance() && std::abs(drift.bias) > kProvenGain / 2 * drift.rms_exact) {
-      FailWithNoVerdict(fmt::format(
-          "the outputs are off by {}, which {} would explain, but too few of them differ to tell that "
-          "from a fault. Use inputs that vary.",
-          Percent(std::abs(drift.bias) / drift.rms_exact), FlagsOf(loss.loss.steps)));
+      FailWithNoVerdict(
+          fmt::format("the outputs are off by {}, which {} would explain, but too few of them "
+                      "differ to tell that "
+                      "from a fault. Use inputs that vary.",
+                      Percent(std::abs(drift.bias) / drift.rms_exact), FlagsOf(loss.loss.steps)));
     }
     report_.verdict = Verdict::kLossy;
     report_.causes = loss.Causes();
@@ -111,12 +114,14 @@ class Verifier {
     using enum Hearing::Outcome;
     const Hearing::Outcome outcome = hearing_->outcome();
     if (outcome == kUndecided) FailWithNoVerdict(hearing_->reason());
-    report_.verdict = outcome == kBitExact ? Verdict::kBitExact : outcome == kRounding ? Verdict::kRounding : Verdict::kWrong;
+    report_.verdict = outcome == kBitExact   ? Verdict::kBitExact
+                      : outcome == kRounding ? Verdict::kRounding
+                                             : Verdict::kWrong;
     if (outcome == kRounding && hearing_->found().misses == 0) {
-      report_.warnings.push_back(
-          fmt::format("{} reproduces every output, but too few tell it from a simpler arithmetic to "
-                      "rule out chance. Declare it, or check more outputs or f32 ones.",
-                      Describe(hearing_->found().best.arithmetic)));
+      report_.warnings.push_back(fmt::format(
+          "{} reproduces every output, but too few tell it from a simpler arithmetic to "
+          "rule out chance. Declare it, or check more outputs or f32 ones.",
+          Describe(hearing_->found().best.arithmetic)));
     }
     if (outcome != kFailed || std::ranges::any_of(report_.causes, &Cause::confirmed)) return;
     if (const auto warning = SuspectUnpackedData(problem_)) report_.warnings.push_back(*warning);
@@ -127,7 +132,8 @@ class Verifier {
     report_.telling = comparison.telling();
     report_.drift = comparison.drift();
     report_.map = comparison.Map();
-    if (const std::optional<Judgement>& judgement = hearing_->judgement(); judgement && report_.verdict != Verdict::kBitExact) {
+    if (const std::optional<Judgement>& judgement = hearing_->judgement();
+        judgement && report_.verdict != Verdict::kBitExact) {
       report_.out_of_bound = judgement->broken.out_of_bound;
       if (report_.out_of_bound > 0) report_.drift.worst = judgement->broken.worst;
       report_.bound = {judgement->bound_name, HiddenFault(comparison, judgement->bound)};
@@ -135,7 +141,8 @@ class Verifier {
     }
     if (comparison.matching_nans() == 0) return;
     const std::optional<Cause> bad = FindBadInput(problem_);
-    report_.warnings.insert(report_.warnings.begin(),
+    report_.warnings.insert(
+        report_.warnings.begin(),
         fmt::format("{} outputs are NaN, as they must be, and check nothing. {}",
                     comparison.matching_nans(), bad ? bad->text : "Their sums overflow."));
     if (bad) report_.causes.push_back(*bad);

@@ -7,10 +7,10 @@
 
 #include "cpu/kernel.h"
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu::cpu {
 namespace {
@@ -256,6 +256,8 @@ class CpuEngine : public Engine {
 
 namespace fpemu {
 
-std::unique_ptr<Engine> MakeCpuEngine() { return WithHostSteps(std::make_unique<cpu::CpuEngine>()); }
+std::unique_ptr<Engine> MakeCpuEngine() {
+  return WithHostSteps(std::make_unique<cpu::CpuEngine>());
+}
 
 }  // namespace fpemu

@@ -9,9 +9,9 @@
 #include <cstdlib>
 
 #include "fpemu/emu/generate.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/parallel.h"
 #include "schedule.h"
 
 namespace fpemu::cuda {

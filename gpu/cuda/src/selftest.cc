@@ -6,8 +6,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/parallel.h"
 #include "probe_inputs.h"
 #include "schedule.h"
 

@@ -15,7 +15,8 @@ enum Gain : uint8_t { kNothing, kMendedUnknown, kMended, kRightBits };
 
 // The region's outputs against the faulty kernel's, judged as any output is. Outputs that the model
 // cannot know have no say.
-Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine, Confirmation& outcome) {
+Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine,
+                       Confirmation& outcome) {
   Arithmetic arithmetic = model.arithmetic;
   Comparison local(LeavesShareOpen(arithmetic.preparation)
                        ? region.problem
@@ -24,7 +25,8 @@ Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, En
   RoundingOptions options = {.slack = model.slack};
   if (narrow) {
     Arithmetic& on_path = options.nearest.emplace(local.exact());
-    on_path.path = {arithmetic.path.k_slice, arithmetic.path.k_ways, 0, arithmetic.path.partial, arithmetic.path.total};
+    on_path.path = {arithmetic.path.k_slice, arithmetic.path.k_ways, 0, arithmetic.path.partial,
+                    arithmetic.path.total};
     on_path.scales_slices = arithmetic.scales_slices;
     local.Emulate(on_path, INT64_MAX);
   }
@@ -33,19 +35,21 @@ Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, En
     const Position start = window.LineStart(line);
     uint8_t* marks = &local.MarksAt({line / window.rows.count, line % window.rows.count, 0});
     for (int64_t c = 0; c < window.columns.count; ++c) {
-      const bool unwritten = model.unwritten && model.unwritten({start.batch, start.row, start.column + c});
+      const bool unwritten =
+          model.unwritten && model.unwritten({start.batch, start.row, start.column + c});
       if (unwritten || !region.Knows(line, c)) marks[c] |= kIgnored;
     }
   }
-  outcome.tight |= local.inexact() == 0 ||
-      JudgeRounding(local, model.settings, arithmetic, options).outcome == Judgement::Outcome::kHonest;
+  outcome.tight |=
+      local.inexact() == 0 || JudgeRounding(local, model.settings, arithmetic, options).outcome ==
+                                  Judgement::Outcome::kHonest;
   return local;
 }
 
 }  // namespace
 
-Confirmation Confirm(const Model& model, const Comparison& comparison,
-                     std::span<const Grid> grids, Engine& engine, const Progress& progress) {
+Confirmation Confirm(const Model& model, const Comparison& comparison, std::span<const Grid> grids,
+                     Engine& engine, const Progress& progress) {
   constexpr size_t kAnchors = 64;
   const Problem& whole = comparison.problem();
   const bool narrow = model.arithmetic.path.partial != kF32 || model.arithmetic.path.total != kF32;

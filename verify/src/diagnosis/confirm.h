@@ -24,11 +24,12 @@ struct Confirmation {
   int64_t fresh_bits = 0;
   // The model explains outputs that are finite, not zero and not all alike.
   bool informative = false;
-  // Its bound would not cover a gain of 2% as well. A wider bound excuses outputs, and explains none.
+  // Its bound would not cover a gain of 2% as well. A wider bound excuses outputs, and explains
+  // none.
   bool tight = false;
 };
 
-Confirmation Confirm(const Model& model, const Comparison& comparison,
-                     std::span<const Grid> grids, Engine& engine, const Progress& progress);
+Confirmation Confirm(const Model& model, const Comparison& comparison, std::span<const Grid> grids,
+                     Engine& engine, const Progress& progress);
 
 }  // namespace fpemu

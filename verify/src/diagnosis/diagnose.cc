@@ -29,7 +29,8 @@ std::vector<FaultRef> Fitted(const Bench& bench,
 Bound SiftingBound(const Model& model, double widest_rate) {
   const std::optional<FloatFormat>& rounded = model.arithmetic.preparation.operand_format;
   return Bound(model.epilogue(), model.problem.k)
-      .WithRate(std::max(widest_rate, WorstF32Rate(model.problem.k)) + 4 * HalfUlp(rounded.value_or(kF32)));
+      .WithRate(std::max(widest_rate, WorstF32Rate(model.problem.k)) +
+                4 * HalfUlp(rounded.value_or(kF32)));
 }
 
 // Whether the errors are a good part of how much the outputs differ from each other.
@@ -92,7 +93,8 @@ class Detective {
 
   static bool Holds(const Confirmation& outcome) {
     return outcome.failing == 0 &&
-           (outcome.unknown == 0 || outcome.fresh_and_known >= std::max<int64_t>(4, outcome.unknown / 16));
+           (outcome.unknown == 0 ||
+            outcome.fresh_and_known >= std::max<int64_t>(4, outcome.unknown / 16));
   }
 
   // Whether it may hold only because it asks too little.
@@ -278,7 +280,8 @@ class Detective {
     if (!suspect_lead_ && !Unwritten().empty() && Unwritten()[0]->provable)
       suspect_lead_ = {Unwritten()};
     if (!suspect_lead_ || suspect_lead_->Ids().front().empty()) return;
-    const int64_t bad = std::ranges::count_if(comparison_.marks(), [](uint8_t marks) { return (marks & kOutOfBound) != 0; });
+    const int64_t bad = std::ranges::count_if(
+        comparison_.marks(), [](uint8_t marks) { return (marks & kOutOfBound) != 0; });
     Append(diagnosis.causes, Suspects(*suspect_lead_->faults[0], Emulate(*suspect_lead_), bad));
   }
 

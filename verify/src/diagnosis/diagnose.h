@@ -16,8 +16,8 @@ struct Diagnosis {
   std::optional<Settings> loss;
 };
 
-// The comparison has the bad outputs marked kOutOfBound. `widest_rate` is that of the loosest honest
-// arithmetic.
+// The comparison has the bad outputs marked kOutOfBound. `widest_rate` is that of the loosest
+// honest arithmetic.
 Diagnosis Diagnose(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
                    const Progress& progress);
 

@@ -49,7 +49,8 @@ Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found) 
                         Grouped(outputs - outcome.unknown), Grouped(outputs));
   if (!provable) proof.clear();
   if (provable && !confirmed)
-    proof += !doubt.empty() ? doubt : found.doubtful ? " But it fits too loosely to rule out another fault."
+    proof += !doubt.empty()   ? doubt
+             : found.doubtful ? " But it fits too loosely to rule out another fault."
              : outcome.informative
                  ? " But no output was left over to confirm it with."
                  : " But outputs that are all alike, zero or not finite prove little.";

@@ -163,8 +163,8 @@ Prediction Grid::Predict(const Model& model) const {
     // Norms only estimate the spread. A fault that passes here is still held to the real bound.
     const auto error = [&](size_t i) {
       return bound.SumError(TypicalTotal(p.sums[i][cell], acc,
-                            {.spread = a->norms[r] * b[i]->norms[c] * per_product,
-                             .walk = std::abs(p.sums[i][cell])}));
+                                         {.spread = a->norms[r] * b[i]->norms[c] * per_product,
+                                          .walk = std::abs(p.sums[i][cell])}));
     };
     const bool unwritten = model.unwritten && model.unwritten(at);
     const bool known = a->known[r] != 0 && b[0]->known[c] != 0 && b[1]->known[c] != 0;

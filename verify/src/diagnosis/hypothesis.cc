@@ -4,7 +4,7 @@
 #include <cmath>
 #include <optional>
 
-#include "fpemu/emu/parallel.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {

@@ -23,7 +23,8 @@ Problem GridProblem(const Fitting& fitting) {
   const auto by_cell = [&](DType dtype, const std::function<uint32_t(int64_t cell)>& code) {
     const NewTensor items(dtype, {grid.size()});
     const int bytes = items.tensor.item_bytes();
-    for (int64_t cell = 0; cell < grid.size(); ++cell) StoreItem(items.data + cell * bytes, bytes, code(cell));
+    for (int64_t cell = 0; cell < grid.size(); ++cell)
+      StoreItem(items.data + cell * bytes, bytes, code(cell));
     return Matrix{items.tensor, {StridedAxis(m, 1), StridedAxis(n, m)}};
   };
   const auto field = [&](bool given, Alpha member) -> std::optional<Matrix> {
@@ -34,15 +35,23 @@ Problem GridProblem(const Fitting& fitting) {
   };
   const Problem& whole = model.problem;
   const bool adjusted = static_cast<bool>(model.adjust);
-  Problem problem = {.m = m, .n = n, .k = model.depth, .a = operand(0), .activation = whole.activation, .out_format = whole.out_format};
+  Problem problem = {.m = m,
+                     .n = n,
+                     .k = model.depth,
+                     .a = operand(0),
+                     .activation = whole.activation,
+                     .out_format = whole.out_format};
   for (size_t i = 0; i < whole.branches.size(); ++i) {
     problem.branches.push_back(
-        {operand(i + 1), field(whole.dual() && (adjusted || whole.branches[i].alpha), AlphaOf(whole, i))});
+        {operand(i + 1),
+         field(whole.dual() && (adjusted || whole.branches[i].alpha), AlphaOf(whole, i))});
   }
   problem.alpha = field(adjusted || whole.alpha, &EpilogueInputs::alpha);
   problem.bias = field(whole.bias.has_value(), &EpilogueInputs::bias);
   if (whole.acc) {
-    problem.acc = by_cell(DType::kF32, [&](int64_t cell) { return std::bit_cast<uint32_t>(AccAt(whole, grid.At(cell))); });
+    problem.acc = by_cell(DType::kF32, [&](int64_t cell) {
+      return std::bit_cast<uint32_t>(AccAt(whole, grid.At(cell)));
+    });
   }
   problem.out = by_cell(DTypeOf(whole.out_format), [&](int64_t cell) { return grid.code(cell); });
   return problem;

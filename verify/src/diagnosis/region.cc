@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fpemu/emu/parallel.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {

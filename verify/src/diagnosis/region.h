@@ -15,7 +15,8 @@ struct Region {
   std::vector<char> known_columns;
 
   bool Knows(int64_t line, int64_t column) const {
-    return known_rows[line] != 0 && known_columns[line / window.rows.count * window.columns.count + column] != 0;
+    return known_rows[line] != 0 &&
+           known_columns[line / window.rows.count * window.columns.count + column] != 0;
   }
 };
 

@@ -68,7 +68,8 @@ bool NeedsAlpha(const BlockFormat& format) {
 // A source as an operand of f32 values.
 Operand OperandOf(const Tensor& source) {
   const std::vector<double> values = Values(source);
-  const Tensor narrow = CopyTensor(DType::kF32, source.shape, std::vector<float>(values.begin(), values.end()));
+  const Tensor narrow =
+      CopyTensor(DType::kF32, source.shape, std::vector<float>(values.begin(), values.end()));
   return Resolve({{{"a", narrow}, {"b", narrow}}, {}}).a;
 }
 
@@ -146,7 +147,8 @@ std::vector<float> Sources::Output(const Problem& problem, Engine& engine) const
     Problem product = SumsOnly(problem, branch);
     product.acc.reset();
     product.a = a;
-    if (const std::optional<Tensor>& b = tensors_[branch + 1]) product.branches[0].b = OperandOf(*b);
+    if (const std::optional<Tensor>& b = tensors_[branch + 1])
+      product.branches[0].b = OperandOf(*b);
     sums.push_back(RunSums(product, {}, engine));
   }
   std::vector<float> output(problem.outputs());

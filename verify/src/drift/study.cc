@@ -8,8 +8,8 @@
 #include <cmath>
 
 #include "drift/patch.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "fpemu/formats/parallel.h"
 #include "judge/comparison.h"
 
 namespace fpemu {
@@ -209,11 +209,10 @@ std::vector<Stages> StagesOf(const Problem& problem, const Sources& sources, con
     const Position at = patch.At(i);
     const EpilogueInputs in = InputsOf(problem, at, sums, i);
     const double acc = AccAt(problem, at);
-    stages.push_back(
-        {UnquantizedOutput(problem, at, unquantized.front()[i], unquantized.back()[i]),
-         TrueOutput(problem, in, acc + quantized.front()[i], quantized.back()[i]),
-         Combine(epilogue, in), Decode(problem.out_format, Finish(epilogue, in)),
-         Decode(problem.out_format, OutputAt(problem, at))});
+    stages.push_back({UnquantizedOutput(problem, at, unquantized.front()[i], unquantized.back()[i]),
+                      TrueOutput(problem, in, acc + quantized.front()[i], quantized.back()[i]),
+                      Combine(epilogue, in), Decode(problem.out_format, Finish(epilogue, in)),
+                      Decode(problem.out_format, OutputAt(problem, at))});
   }
   return stages;
 }

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/formats/block_quantizer.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {

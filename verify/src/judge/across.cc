@@ -45,7 +45,8 @@ double RateOf(const Cell& cell, const PerBranch& errors, double gain) {
   double rate = 0;
   for (size_t branch = 0; branch < errors.size(); ++branch) {
     if (cell.totals[branch] > 0)
-      rate = std::max(rate, std::abs(errors[branch] - gain * cell.sums()[branch]) / cell.totals[branch]);
+      rate = std::max(rate,
+                      std::abs(errors[branch] - gain * cell.sums()[branch]) / cell.totals[branch]);
   }
   return rate;
 }
@@ -54,7 +55,8 @@ double RateOf(const Cell& cell, const PerBranch& errors, double gain) {
 std::vector<SumErrors> FiniteErrors(const Specimen& specimen, const Family& family, int orders) {
   std::vector<SumErrors> all = family.run(specimen, orders);
   for (SumErrors& sums : all)
-    std::ranges::replace_if(sums, [](const PerBranch& x) { return !std::isfinite(x[0] + x[1]); }, PerBranch{});
+    std::ranges::replace_if(
+        sums, [](const PerBranch& x) { return !std::isfinite(x[0] + x[1]); }, PerBranch{});
   return all;
 }
 
@@ -88,8 +90,9 @@ class Examination {
     const Observed rest = observed_.Less(gain_.best, per_gain_);
     SetLevel(rest);
     // A sum is at most twice its typical total, and a declared step may tip one rounding over.
-    result_.rate = floor_.most + result_.level * measured_.rate + 2 * family_.half_ulp +
-                   std::min(gain_.range.high - gain_.range.low, result_.level * measured_.whole_rate);
+    result_.rate =
+        floor_.most + result_.level * measured_.rate + 2 * family_.half_ulp +
+        std::min(gain_.range.high - gain_.range.low, result_.level * measured_.whole_rate);
     if (!HasHonestSpread(rest)) return result_;
     if (family_.kind == Family::Kind::kDeclared) result_.spread = SpreadAfterTheCast();
     if (!family_.keeps_f32() && !(HasHonestGain() && HasHonestOffset(rest))) return result_;
@@ -138,7 +141,8 @@ class Examination {
         }
         return some;
       };
-      for (const ByCell& scatter : measured_.scatter) honest = std::max(honest, MeanSize(chosen(scatter)));
+      for (const ByCell& scatter : measured_.scatter)
+        honest = std::max(honest, MeanSize(chosen(scatter)));
       const ByCell own = chosen(excess);
       if (own.empty()) continue;
       const double usual = floor_.mean + result_.level * honest;
@@ -176,8 +180,9 @@ class Examination {
     if (leans()) honest = {1.25 * std::min(honest.low, 0.0), std::max(honest.high, 0.0)};
     return gain_.range.Overlaps(honest) ||
            Object(Test::kGain,
-                  fmt::format("the sums are {:.5g} times the exact ones, where {} gives {:.5g} to {:.5g}",
-                              1 + gain_.best, family_.name, 1 + honest.low, 1 + honest.high));
+                  fmt::format(
+                      "the sums are {:.5g} times the exact ones, where {} gives {:.5g} to {:.5g}",
+                      1 + gain_.best, family_.name, 1 + honest.low, 1 + honest.high));
   }
 
   bool HasHonestOffset(const Observed& rest) {
@@ -189,12 +194,14 @@ class Examination {
     }
     const FittedFactor offset = rest.Fit(ones);
     return offset.range.Overlaps({-honest, honest}) ||
-           Object(Test::kOffset, fmt::format("the outputs are too {} on average, as those of no honest arithmetic are",
-                                             offset.best > 0 ? "high" : "low"));
+           Object(Test::kOffset,
+                  fmt::format(
+                      "the outputs are too {} on average, as those of no honest arithmetic are",
+                      offset.best > 0 ? "high" : "low"));
   }
 
-  // A wrong factor can pass for a lean toward zero. But it leaves nothing else over, where a sum that
-  // leans also scatters. It is looked for on the exact sums and on the family's first order.
+  // A wrong factor can pass for a lean toward zero. But it leaves nothing else over, where a sum
+  // that leans also scatters. It is looked for on the exact sums and on the family's first order.
   bool ScattersAsItLeans() {
     constexpr double kFewestTelling = 8;
     const double shrinkage = family_.keeps_f32() ? 100 : 25;
@@ -205,22 +212,26 @@ class Examination {
       const Observed own = observed_.Less(first_order, measured_.errors.front());
       const Leftover left = after_gain(own);
       const Leftover with_gain(own);
-      if (with_gain.cells < kFewestTelling || with_gain.squares <= shrinkage * left.squares) continue;
+      if (with_gain.cells < kFewestTelling || with_gain.squares <= shrinkage * left.squares)
+        continue;
       const double level = first_order == 1 ? 1 : std::clamp(lean_.best, 0.0, 1.0);
       const ByCell none(specimen_.size());
-      const Leftover honest = after_gain(Observed(specimen_, Plus(none, level, measured_.errors.back()))
-                                             .Less(first_order, measured_.errors.front()));
+      const Leftover honest =
+          after_gain(Observed(specimen_, Plus(none, level, measured_.errors.back()))
+                         .Less(first_order, measured_.errors.front()));
       if (honest.cells < kFewestTelling || honest.squares <= shrinkage * left.squares) continue;
-      return Object(Test::kPureGain,
-                    fmt::format("the sums are {:.6g} times {}, with none of the scatter that rounding has",
-                                1 + own.BestFactor(per_gain_),
-                                first_order == 1 ? "those of an honest kernel" : "the exact ones"));
+      return Object(
+          Test::kPureGain,
+          fmt::format("the sums are {:.6g} times {}, with none of the scatter that rounding has",
+                      1 + own.BestFactor(per_gain_),
+                      first_order == 1 ? "those of an honest kernel" : "the exact ones"));
     }
     return true;
   }
 
-  // Where the products have one sign, a 13-bit sum loses a share that depends on how K is split, and
-  // a wrong factor looks just the same. Only the share of a measured split then proves anything.
+  // Where the products have one sign, a 13-bit sum loses a share that depends on how K is split,
+  // and a wrong factor looks just the same. Only the share of a measured split then proves
+  // anything.
   void RequireLittleRoom() {
     const double lean = LargestSize(measured_.gains);
     const bool scatters = lean * MeanSize(per_gain_) <= 2 * MeanSize(measured_.scatter.front());
@@ -232,14 +243,15 @@ class Examination {
       Object(Test::kGain, fmt::format("the sums are {:.5g} times the exact ones", 1 + gain_.best));
       return;
     }
-    Object(Test::kTooWide,
-           few ? "The FP8 units of Ada and Hopper keep 13 bits, and these outputs are too few to tell "
-                 "their errors from a fault's. Declare --unit and --k-slice, or check more outputs."
-               : fmt::format(
-                     "The sums are {:.4g} times the exact ones. The FP8 units of Ada and Hopper keep "
-                     "13 bits, and on these inputs lose up to {}, depending on how K is split. "
-                     "Declare --unit and --k-slice, or use inputs of both signs.",
-                     1 + gain_.best, Percent(lean)));
+    Object(
+        Test::kTooWide,
+        few ? "The FP8 units of Ada and Hopper keep 13 bits, and these outputs are too few to tell "
+              "their errors from a fault's. Declare --unit and --k-slice, or check more outputs."
+            : fmt::format(
+                  "The sums are {:.4g} times the exact ones. The FP8 units of Ada and Hopper keep "
+                  "13 bits, and on these inputs lose up to {}, depending on how K is split. "
+                  "Declare --unit and --k-slice, or use inputs of both signs.",
+                  1 + gain_.best, Percent(lean)));
   }
 
   const Specimen& specimen_;
@@ -272,7 +284,8 @@ Measured::Measured(const Specimen& specimen, const Family& family) : lean(specim
     }
   }
   const auto limit = [&](const std::vector<double>& all) {
-    return std::max(MarginsOf(family).worst * LargestSize(all), kMostDeviations * RootMeanSquare(all));
+    return std::max(MarginsOf(family).worst * LargestSize(all),
+                    kMostDeviations * RootMeanSquare(all));
   };
   rate = limit(rates);
   whole_rate = limit(whole_rates);
@@ -284,7 +297,8 @@ ByCell OwnRates(const Specimen& specimen, const Family& family, int orders, doub
   for (size_t i = 0; i < limits.size(); ++i) {
     std::vector<double> rates;
     rates.reserve(errors.size());
-    for (const SumErrors& sums : errors) rates.push_back(RateOf(specimen.cells()[i], sums[i], gain));
+    for (const SumErrors& sums : errors)
+      rates.push_back(RateOf(specimen.cells()[i], sums[i], gain));
     limits[i] = kMostDeviations * RootMeanSquare(rates);
   }
   return limits;

@@ -51,8 +51,8 @@ struct Floor {
 Resemblance Compare(const Specimen& specimen, const Observed& observed, const Family& family,
                     const Measured& measured, const Floor& floor);
 
-// A sentence if the errors are those of one product of each sum being lost or doubled, and no honest
-// order's are.
+// A sentence if the errors are those of one product of each sum being lost or doubled, and no
+// honest order's are.
 std::optional<std::string> FindLostProduct(const Specimen& specimen, const Observed& observed,
                                            const Measured& measured);
 

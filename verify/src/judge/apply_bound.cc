@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "fpemu/formats/parallel.h"
 #include "judge/bound.h"
 #include "judge/sample.h"
 #include "judge/tally.h"
@@ -68,8 +68,10 @@ class WindowCheck {
         if ((marks & kInexact) == 0 || ((marks & excused) != 0 && std::isfinite(Got(at)))) continue;
         const EpilogueInputs inputs = comparison_.InputsAt(window_, sums_, at);
         const float acc = AccAt(problem_, at);
-        const PerBranch least = {TypicalTotal(inputs.sum, acc, {}), TypicalTotal(inputs.sum2, acc, {})};
-        if (!std::isfinite(least[0] + least[1]) || !Allowed(bound_, inputs, least).Contains(Got(at)))
+        const PerBranch least = {TypicalTotal(inputs.sum, acc, {}),
+                                 TypicalTotal(inputs.sum2, acc, {})};
+        if (!std::isfinite(least[0] + least[1]) ||
+            !Allowed(bound_, inputs, least).Contains(Got(at)))
           marks |= kOutOfBound;
       }
     });
@@ -124,7 +126,8 @@ class WindowCheck {
       const PerBranch totals = TypicalTotals(inputs, acc, a, b, measure);
       // A sum beyond the range of f32 tells nothing, and one near it may overflow on the way.
       const double largest = std::max(totals[0], totals[1]);
-      if (!std::isfinite(largest) || (4 * largest > MaxFinite(kF32) && !std::isfinite(got))) return true;
+      if (!std::isfinite(largest) || (4 * largest > MaxFinite(kF32) && !std::isfinite(got)))
+        return true;
       return Allowed(bound_, inputs, totals).Contains(got);
     };
     // A NaN or an infinity among the inputs leaves no room: the output had to be the exact one.
@@ -182,9 +185,10 @@ double HiddenFault(const Comparison& comparison, const Bound& bound) {
   for (size_t i = 0; i < sample.positions().size(); ++i) {
     const Position& at = sample.positions()[i];
     const EpilogueInputs inputs = sample.Inputs(plan, i);
-    const Interval allowed = Allowed(bound, inputs,
-        TypicalTotals(inputs, AccAt(problem, at), rows.Read(true, at.batch, at.row),
-                 rows.Read(false, at.batch, at.column), MeasurePartialSums));
+    const Interval allowed =
+        Allowed(bound, inputs,
+                TypicalTotals(inputs, AccAt(problem, at), rows.Read(true, at.batch, at.row),
+                              rows.Read(false, at.batch, at.column), MeasurePartialSums));
     if (!std::isfinite(allowed.high - allowed.low)) continue;
     // Half a unit in the last place more still rounds into the interval.
     const double exact = Combine(plan.epilogue, inputs);

@@ -25,8 +25,8 @@ struct Rounder {
   Estimate operator()(const FloatFormat& format, const Estimate& x) const {
     if (format == kF32) return x;
     if (!rounds) {
-      return {x.value,
-              x.error + HalfUlp(format) * (std::abs(x.value) + x.error) + Decode(format, 1U << format.padding_bits) / 2};
+      return {x.value, x.error + HalfUlp(format) * (std::abs(x.value) + x.error) +
+                           Decode(format, 1U << format.padding_bits) / 2};
     }
     return Between(RoundTo(format, static_cast<float>(x.value - x.error)),
                    RoundTo(format, static_cast<float>(x.value + x.error)));

@@ -14,7 +14,8 @@ std::vector<const Unit*> UnitsByLikelihood(const Problem& problem, const Arithme
                                            const Unit* card) {
   std::vector<std::pair<int, const Unit*>> ranked;
   for (const Unit& unit : Units()) {
-    const std::optional<UnitChoice> choice = Choose(unit, problem.a.format, problem.branches.front().b.format, declared.accumulator);
+    const std::optional<UnitChoice> choice =
+        Choose(unit, problem.a.format, problem.branches.front().b.format, declared.accumulator);
     const bool native = choice && !choice->widened_to && choice->evidence != Evidence::kDefinition;
     const bool of_card = card != nullptr && unit.name.starts_with(card->name);
     ranked.emplace_back(&unit == declared.unit ? 0 : of_card ? 1 : native ? 2 : 3, &unit);

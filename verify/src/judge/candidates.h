@@ -15,9 +15,9 @@ struct Candidate {
   const Arithmetic& arithmetic() const { return matches.front().arithmetic; }
 };
 
-// Every unit, widening and epilogue that `settings` allow, all on the path of `declared`. Ties go to
-// the earlier: to the exact sum or the declared unit, then to `card`, then to units that take the
-// operands as they are.
+// Every unit, widening and epilogue that `settings` allow, all on the path of `declared`. Ties go
+// to the earlier: to the exact sum or the declared unit, then to `card`, then to units that take
+// the operands as they are.
 std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& settings,
                                       const Arithmetic& declared, const Unit* card = nullptr);
 

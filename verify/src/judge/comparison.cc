@@ -5,7 +5,7 @@
 #include <limits>
 #include <set>
 
-#include "fpemu/emu/parallel.h"
+#include "fpemu/formats/parallel.h"
 #include "judge/tally.h"
 
 namespace fpemu {
@@ -44,7 +44,8 @@ template <const FloatFormat& Format>
 [[gnu::flatten]] OutputTally Survey(Comparison& comparison, const Window& window,
                                     const WindowSums& sums, Range lines) {
   const Problem& problem = comparison.problem();
-  const bool bare = !problem.dual() && !problem.alpha && !problem.bias && !comparison.epilogue().intermediates;
+  const bool bare =
+      !problem.dual() && !problem.alpha && !problem.bias && !comparison.epilogue().intermediates;
   const bool nearest = comparison.epilogue().rounding == Rounding::kNearestEven;
   constexpr int64_t kInfinity = OverflowCode(Format, false);
   OutputTally tally;
@@ -106,7 +107,7 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
       exact_{.fused_epilogue = declared.fused_epilogue,
              .alpha_format = declared.alpha_format,
              .out_rounding = declared.out_rounding,
- .intermediates = declared.intermediates},
+             .intermediates = declared.intermediates},
       epilogue_(MakePlan(problem, exact_).epilogue),
       engine_(engine),
       progress_(progress),

@@ -7,9 +7,9 @@
 #include <cmath>
 
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/emu/reference.h"
+#include "fpemu/formats/parallel.h"
 #include "judge/candidates.h"
 
 namespace fpemu {
@@ -112,7 +112,8 @@ class PlainSums {
 float ShareOfA(const Specimen& specimen, int order) {
   const Problem& problem = specimen.problem();
   const float alpha = EpilogueInputsAt(problem, 0, 0, 0).*AlphaOf(problem, 0);
-  return ArbitraryFactor(order) * (problem.a.format.item_bytes() > 1 ? 1 : std::sqrt(std::abs(alpha)));
+  return ArbitraryFactor(order) *
+         (problem.a.format.item_bytes() > 1 ? 1 : std::sqrt(std::abs(alpha)));
 }
 
 // An arithmetic of the emulator, on operands whose K is rearranged.

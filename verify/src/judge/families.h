@@ -27,8 +27,8 @@ struct Family {
 
   Kind kind = Kind::kNearest;
   std::string name;  // as in "that of ..."
-  // The errors of the first `count` orders, of which the first is the order of the indices. Null for
-  // the family that needs no measuring.
+  // The errors of the first `count` orders, of which the first is the order of the indices. Null
+  // for the family that needs no measuring.
   std::function<std::vector<SumErrors>(const Specimen&, int count)> run;
   int orders = 4;
   bool is_unit = false;  // a matrix unit's own arithmetic

@@ -26,7 +26,8 @@ std::vector<Metadata> OpenPreparations(const Case& input, const Problem& problem
   return open;
 }
 
-// f16 cannot hold every e8m0 scale. A kernel that widens to it unannounced answers for what is lost.
+// f16 cannot hold every e8m0 scale. A kernel that widens to it unannounced answers for what is
+// lost.
 bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& arithmetic) {
   return arithmetic.widen_to == kF16 && !input.settings.Has("widen_to") &&
          (problem.a.format.scale == kE8M0 || problem.branches.front().b.format.scale == kE8M0);
@@ -63,7 +64,8 @@ std::unique_ptr<Hearing> Hearing::Of(const Case& input, Engine& engine, const Pr
       best = std::move(hearing);
   };
   for (const Metadata& more : OpenPreparations(input, problem)) consider(more, false);
-  if (LeavesShareOpen(best->preparation_) && HasAlpha(problem) && !best->passes()) consider({}, true);
+  if (LeavesShareOpen(best->preparation_) && HasAlpha(problem) && !best->passes())
+    consider({}, true);
   return best;
 }
 
@@ -71,8 +73,8 @@ Hearing::Hearing(const Case& input, const Problem& problem, bool any_share, Engi
                  const Progress& progress)
     : input_(input),
       preparation_(ArithmeticOf(input).preparation),
-      comparison_(any_share ? problem : Prepared(problem, preparation_), ArithmeticOf(input), engine,
-                  progress) {
+      comparison_(any_share ? problem : Prepared(problem, preparation_), ArithmeticOf(input),
+                  engine, progress) {
   Decide(ArithmeticOf(input), any_share);
   if (passes()) RequireProof();
 }
@@ -87,7 +89,8 @@ void Hearing::Decide(Arithmetic declared, bool any_share) {
   if (comparison_.telling() == 0 && comparison_.inexact() == 0) {
     const std::optional<Cause> bad = FindBadInput(problem());
     reason_ = fmt::format(
-        "each of its {} outputs is zero, NaN or infinite by its inputs alone. {}", problem().outputs(),
+        "each of its {} outputs is zero, NaN or infinite by its inputs alone. {}",
+        problem().outputs(),
         bad ? bad->text
             : "Check that the inputs were filled and that the output's dtype can hold the result, "
               "or make inputs with `fpemu generate`.");
@@ -126,10 +129,12 @@ void Hearing::RequireProof() {
   if (!SomeOutput(comparison_, shows_gain)) {
     reason_ = fmt::format(
         "{} makes every output zero, NaN, infinite or too small to show a gain of 2%. Check the "
-        "settings, or use inputs and an alpha that keep the sums in range.", Describe(found_.best.arithmetic));
+        "settings, or use inputs and an alpha that keep the sums in range.",
+        Describe(found_.best.arithmetic));
   } else if (!SomeOutput(comparison_, shows_products)) {
-    reason_ = "the products are too small to change any output, which the bias or \"acc\" alone would "
-              "give. Use larger inputs, or smaller addends.";
+    reason_ =
+        "the products are too small to change any output, which the bias or \"acc\" alone would "
+        "give. Use larger inputs, or smaller addends.";
   } else {
     return;
   }

@@ -9,22 +9,29 @@ namespace {
 Cause NarrowPartialsCause(const Problem& problem, const Arithmetic& arithmetic) {
   const Path& path = arithmetic.path;
   const std::string_view narrow = (path.partial != kF32 ? path.partial : path.total).name;
-  const std::string split = path.k_slice == 0 ? "K is split"
-                            : path.k_ways == 0
-                                ? fmt::format("K is split into slices of {}", path.k_slice)
-                                : fmt::format("K is dealt in slices of {} to {} parts", path.k_slice, path.k_ways);
+  const std::string split =
+      path.k_slice == 0 ? "K is split"
+      : path.k_ways == 0
+          ? fmt::format("K is split into slices of {}", path.k_slice)
+          : fmt::format("K is dealt in slices of {} to {} parts", path.k_slice, path.k_ways);
   Cause cause = {.id = "narrow-partials",
                  .fix = "Keep accumulators and split-K partials in f32 until the last cast."};
   if (path.partial == kF32 && path.k_ways == 0 && !arithmetic.scales_slices) {
-    cause.text = fmt::format("The accumulator is rounded to {} after every {} of K.", narrow, path.k_slice);
+    cause.text =
+        fmt::format("The accumulator is rounded to {} after every {} of K.", narrow, path.k_slice);
   } else {
-    cause.text = fmt::format("{}, {} sums are {}{} in {}.", split, path.k_slice == 0 ? "and the parts'" : "whose",
+    cause.text = fmt::format("{}, {} sums are {}{} in {}.", split,
+                             path.k_slice == 0 ? "and the parts'" : "whose",
                              arithmetic.scales_slices ? "multiplied by alpha and " : "",
-                             path.partial == kF32 ? "added" : path.total == kF32 ? "stored" : "stored and added", narrow);
+                             path.partial == kF32 ? "added"
+                             : path.total == kF32 ? "stored"
+                                                  : "stored and added",
+                             narrow);
   }
   if (problem.a.format.item_bytes() == 2 && problem.out_format != kF32) {
     cause.fix += fmt::format(
-        " In PyTorch, set torch.backends.cuda.matmul.allow_{}_reduced_precision_reduction to False.",
+        " In PyTorch, set torch.backends.cuda.matmul.allow_{}_reduced_precision_reduction to "
+        "False.",
         problem.out_format == kF16 ? "fp16" : "bf16");
   }
   return cause;
@@ -33,17 +40,21 @@ Cause NarrowPartialsCause(const Problem& problem, const Arithmetic& arithmetic) 
 Cause OperandRoundingCause(const Preparation& preparation) {
   const FloatFormat format = preparation.operand_format.value();
   if (preparation.folds_alpha) {
-    return {.id = "operand-rounding",
-            .text = fmt::format("Alpha is multiplied into the operands, which are then rounded to {}.", format.name),
-            .fix = "Apply per-tensor scales to the f32 sum, not while dequantizing."};
+    return {
+        .id = "operand-rounding",
+        .text = fmt::format("Alpha is multiplied into the operands, which are then rounded to {}.",
+                            format.name),
+        .fix = "Apply per-tensor scales to the f32 sum, not while dequantizing."};
   }
   return {.id = "operand-rounding",
-          .text = fmt::format("The operands are {} to {} before they are multiplied.",
-                              preparation.operand_rounding == Rounding::kTowardZero ? "truncated" : "rounded",
-                              format.name),
-          .fix = format == kTf32 ? "For all the bits of f32, turn TF32 off: in PyTorch "
-                                   "torch.backends.cuda.matmul.allow_tf32, in Triton input_precision."
-                                 : "Multiply the operands as they are stored."};
+          .text = fmt::format(
+              "The operands are {} to {} before they are multiplied.",
+              preparation.operand_rounding == Rounding::kTowardZero ? "truncated" : "rounded",
+              format.name),
+          .fix = format == kTf32
+                     ? "For all the bits of f32, turn TF32 off: in PyTorch "
+                       "torch.backends.cuda.matmul.allow_tf32, in Triton input_precision."
+                     : "Multiply the operands as they are stored."};
 }
 
 std::string Precision(const FloatFormat& format) {
@@ -65,17 +76,21 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
   if (steps.Has("partial_dtype") || steps.Has("total_dtype"))
     causes.push_back(NarrowPartialsCause(problem, arithmetic));
   if (steps.Has("sum_dtype")) {
-    causes.push_back({.id = "narrow-partials",
-                      .text = fmt::format("The sum is narrowed to {} before the epilogue or the last cast.", Precision(formats.sum)),
-                      .fix = "Keep the sum in f32 until the last cast."});
+    causes.push_back(
+        {.id = "narrow-partials",
+         .text = fmt::format("The sum is narrowed to {} before the epilogue or the last cast.",
+                             Precision(formats.sum)),
+         .fix = "Keep the sum in f32 until the last cast."});
   }
   if (steps.Has("alpha_dtype")) {
     causes.push_back({.id = "alpha-rounding",
                       .operand = problem.alpha ? "alpha" : "alpha1",
-                      .text = fmt::format("Alpha is rounded to {} before it is applied.", Precision(arithmetic.alpha_format)),
+                      .text = fmt::format("Alpha is rounded to {} before it is applied.",
+                                          Precision(arithmetic.alpha_format)),
                       .fix = "Keep per-tensor scales in f32."});
   }
-  const auto intermediate = [&](const char* setting, const FloatFormat& format, std::string_view text) {
+  const auto intermediate = [&](const char* setting, const FloatFormat& format,
+                                std::string_view text) {
     if (!steps.Has(setting)) return;
     causes.push_back({.id = "intermediate-rounding",
                       .text = fmt::format(fmt::runtime(text), format.name),
@@ -83,8 +98,9 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
   };
   intermediate("product_dtype", formats.product,
                problem.dual() ? "Both products are rounded to {} before the activation."
-               : problem.bias || problem.acc ? "The product is rounded to {} before the bias is added."
-                              : "The product is rounded to {} before the last cast.");
+               : problem.bias || problem.acc
+                   ? "The product is rounded to {} before the bias is added."
+                   : "The product is rounded to {} before the last cast.");
   intermediate("sigmoid_dtype", formats.sigmoid, "The gate's sigmoid is rounded to {}.");
   intermediate("activation_dtype", formats.activation,
                "The activated gate is rounded to {} before it meets up.");
@@ -95,10 +111,11 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
                       .fix = "Cast with round-to-nearest-even (cvt.rn), not by dropping bits."});
   }
   if (const auto format = steps.Get("out_dtype")) {
-    causes.push_back({.id = "output-rounding",
-                      .operand = "out",
-                      .text = fmt::format("The output is f32, but was rounded to {} on the way.", *format),
-                      .fix = "Write the f32 sums without a 16-bit step."});
+    causes.push_back(
+        {.id = "output-rounding",
+         .operand = "out",
+         .text = fmt::format("The output is f32, but was rounded to {} on the way.", *format),
+         .fix = "Write the f32 sums without a 16-bit step."});
     if (causes.size() == 1 && !problem.alpha) causes.back().alternatives = {"narrow-partials"};
   }
   return causes;

@@ -20,7 +20,8 @@ class Patterns {
  public:
   explicit Patterns(const Specimen& specimen)
       : specimen_(specimen), problem_(specimen.problem()), per_gain_(PerGain(specimen)) {
-    // Against the right output after its cast, since the cast's own error follows the partials' too.
+    // Against the right output after its cast, since the cast's own error follows the partials'
+    // too.
     for (const Cell& cell : specimen.cells()) {
       const uint32_t right = Finish(specimen.bound().epilogue(), cell.inputs);
       const double error = (specimen.Got(cell) - Decode(problem_.out_format, right)) / cell.scale;
@@ -54,7 +55,8 @@ class Patterns {
   bool CouldHide() const { return specimen_.size() < 900 || MeanSize(per_gain_) > 1; }
 
   // Rounding each partial leaves an error that does not depend on the order of the additions.
-  std::optional<NarrowPath> RoundedPartials(const FloatFormat& format, const Settings& settings) const {
+  std::optional<NarrowPath> RoundedPartials(const FloatFormat& format,
+                                            const Settings& settings) const {
     constexpr int64_t kMostPartials = 64;
     RunningSums sums(specimen_);
     Epilogue unrounded = specimen_.bound().epilogue();
@@ -90,13 +92,14 @@ class Patterns {
     for (const Cell& cell : specimen_.cells()) {
       if (std::abs(specimen_.Got(cell)) > cell.scale / 20 || specimen_.Got(cell) == 0) continue;
       ++small;
-      surplus += static_cast<double>(Finish(specimen_.bound().epilogue(), cell.inputs) & 1) - (cell.code & 1);
+      surplus += static_cast<double>(Finish(specimen_.bound().epilogue(), cell.inputs) & 1) -
+                 (cell.code & 1);
     }
     return surplus > 5 * std::sqrt(small / 2);
   }
 
-  // FP4 and FP8 values have few different significands, and a factor rounds all values with the same
-  // significand by the same share. Some factor must then predict the errors.
+  // FP4 and FP8 values have few different significands, and a factor rounds all values with the
+  // same significand by the same share. Some factor must then predict the errors.
   bool FollowsRoundedValues(const FloatFormat& format, bool of_a) const {
     const std::vector<ValueClass> classes = ValueClasses(of_a);
     const int trials = 8 << format.mantissa_bits;
@@ -172,7 +175,8 @@ class Patterns {
     for (const auto& [key, sum] : sums) {
       int exponent = 0;
       ValueClass& own = classes.emplace_back();
-      own.significand = std::frexp(key.first, &exponent) * (1 + static_cast<double>(key.second) / kClasses);
+      own.significand =
+          std::frexp(key.first, &exponent) * (1 + static_cast<double>(key.second) / kClasses);
       const ByCell rest = WithoutGain(sum);
       for (size_t i = 0; i < rest.size(); ++i) {
         own.agreement += rest[i] * errors_[i];
@@ -202,7 +206,8 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
     if (!patterns.HasSizeOf(format)) continue;
     if (declared.path.total == kF32 && (problem.out_format == format || problem.dual())) {
       // Atomics add into the output, so alpha has been applied by then.
-      NarrowPath any_split = {{.partial = format, .total = format}, HasAlpha(problem) && !settings.Has("alpha_in")};
+      NarrowPath any_split = {{.partial = format, .total = format},
+                              HasAlpha(problem) && !settings.Has("alpha_in")};
       if (const std::optional<NarrowPath> narrow = patterns.RoundedPartials(format, settings)) {
         losses.push_back({narrow->Steps(), kPattern});
       } else if (patterns.SmallOutputsLackBits()) {
@@ -211,9 +216,12 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
         losses.push_back({any_split.Steps(), kPlausible});
       }
     }
-    if (!CanFoldAlpha(problem) || settings.Has("operand_dtype") || settings.Has("alpha_in")) continue;
-    const Settings folded(Metadata{{"operand_dtype", std::string(format.name)}, {"alpha_in", "operands"}});
-    if (patterns.FollowsRoundedValues(format, false) || patterns.FollowsRoundedValues(format, true)) {
+    if (!CanFoldAlpha(problem) || settings.Has("operand_dtype") || settings.Has("alpha_in"))
+      continue;
+    const Settings folded(
+        Metadata{{"operand_dtype", std::string(format.name)}, {"alpha_in", "operands"}});
+    if (patterns.FollowsRoundedValues(format, false) ||
+        patterns.FollowsRoundedValues(format, true)) {
       losses.push_back({folded, kPattern});
     } else if (patterns.CouldHide()) {
       losses.push_back({folded, kPlausible});

@@ -16,7 +16,8 @@
 namespace fpemu {
 namespace {
 
-// In bits. A step must gain this much to be assumed, and a split of K that is not usual this much more.
+// In bits. A step must gain this much to be assumed, and a split of K that is not usual this much
+// more.
 constexpr double kPriceOfAStep = 2;
 constexpr double kPriceOfAnOddSplit = 5;
 
@@ -41,7 +42,8 @@ struct Choice {
   std::function<void(Epilogue&, const FloatFormat&)> apply;
 };
 
-std::function<void(Epilogue&, const FloatFormat&)> SetsIntermediate(FloatFormat Intermediates::*which) {
+std::function<void(Epilogue&, const FloatFormat&)> SetsIntermediate(
+    FloatFormat Intermediates::*which) {
   return [which](Epilogue& epilogue, const FloatFormat& format) {
     Intermediates formats = epilogue.intermediates.value_or(Intermediates{});
     formats.*which = format;
@@ -59,8 +61,10 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   if (sums.has_alpha || !something_follows)
     choices.push_back({"sum_dtype", precisions, SetsIntermediate(&Intermediates::sum)});
   if (sums.has_alpha) {
-    choices.push_back({"alpha_dtype", {kBf16, kF16, kTf32},
-                       [](Epilogue& epilogue, const FloatFormat& format) { epilogue.alpha = format; }});
+    choices.push_back(
+        {"alpha_dtype", {kBf16, kF16, kTf32}, [](Epilogue& epilogue, const FloatFormat& format) {
+           epilogue.alpha = format;
+         }});
   }
   if (sums.has_alpha || something_follows)
     choices.push_back({"product_dtype", {narrow}, SetsIntermediate(&Intermediates::product)});
@@ -104,7 +108,8 @@ class LossSearch {
   }
 
   std::vector<Loss> Run(LossScope scope) {
-    const std::vector<Sums> all = scope == LossScope::kAll ? AllSums() : std::vector{SumsAfter({}, 0, {})};
+    const std::vector<Sums> all =
+        scope == LossScope::kAll ? AllSums() : std::vector{SumsAfter({}, 0, {})};
     for (const Sums& sums : all) {
       if (sums.losses == 0) SetBaseline(sums);
     }
@@ -117,7 +122,9 @@ class LossSearch {
     std::ranges::stable_sort(found_, {}, &Scored::price);
     std::vector<Loss> losses;
     for (size_t i = 0; i < found_.size() && losses.size() < kMostProposed; ++i) {
-      const auto same = [&](const Loss& loss) { return loss.steps.values() == found_[i].loss.steps.values(); };
+      const auto same = [&](const Loss& loss) {
+        return loss.steps.values() == found_[i].loss.steps.values();
+      };
       // After the best, only what scores about as well: a loss with a step more or less does not.
       const bool rivals = i == 0 || found_[i].cost <= 1.1 * found_[0].cost + kPriceOfAStep;
       if (rivals && std::ranges::none_of(losses, same)) losses.push_back(found_[i].loss);
@@ -135,7 +142,8 @@ class LossSearch {
   Sums SumsAfter(const Metadata& steps, int losses, Arithmetic arithmetic) const {
     const Problem prepared = Prepared(problem_, ArithmeticOf(Settings(steps)).preparation);
     Sums sums = {Settings(steps), losses, HasAlpha(prepared), prepared.bias.has_value()};
-    if (arithmetic.path == Path{}) arithmetic.path = {declared_.path.k_slice, declared_.path.k_ways};
+    if (arithmetic.path == Path{})
+      arithmetic.path = {declared_.path.k_slice, declared_.path.k_ways};
     arithmetic.path.partial = declared_.path.partial;
     arithmetic.path.total = declared_.path.total;
     arithmetic.scales_slices = declared_.scales_slices;
@@ -167,10 +175,13 @@ class LossSearch {
       const Arithmetic bare = {declared_.unit, declared_.widen_to, accumulator};
       const bool loses = accumulator != declared_.accumulator;
       if ((loses && accumulator == kF32) || !TryPlan(problem_, bare)) continue;
-      for (const Candidate& unit : UnitCandidates(problem_, Settings(settings_).Set("epilogue", "fma"), bare)) {
-        if (!HasShortSums(unit.plan.datapath) || unit.plan.datapath.algorithm == Algorithm::kExact) continue;
+      for (const Candidate& unit :
+           UnitCandidates(problem_, Settings(settings_).Set("epilogue", "fma"), bare)) {
+        if (!HasShortSums(unit.plan.datapath) || unit.plan.datapath.algorithm == Algorithm::kExact)
+          continue;
         Arithmetic arithmetic = unit.arithmetic();
-        all.push_back(SumsAfter(loses ? Metadata{{"acc_dtype", "f16"}} : Metadata{}, loses ? 1 : 0, arithmetic));
+        all.push_back(SumsAfter(loses ? Metadata{{"acc_dtype", "f16"}} : Metadata{}, loses ? 1 : 0,
+                                arithmetic));
         arithmetic.path.k_slice = kPromotion;
         if (!loses && !settings_.Has("k_slice")) all.push_back(SumsAfter({}, 0, arithmetic));
       }
@@ -178,10 +189,12 @@ class LossSearch {
   }
 
   void AddRoundedOperands(std::vector<Sums>& all) const {
-    const int widest = std::max(problem_.a.format.item_bytes(), problem_.branches[0].b.format.item_bytes());
+    const int widest =
+        std::max(problem_.a.format.item_bytes(), problem_.branches[0].b.format.item_bytes());
     for (const char* rounding : {"nearest", "away", "zero"}) {
       if (widest == 4)
-        all.push_back(SumsAfter({{"operand_dtype", "tf32"}, {"operand_rounding", rounding}}, 1, {}));
+        all.push_back(
+            SumsAfter({{"operand_dtype", "tf32"}, {"operand_rounding", rounding}}, 1, {}));
     }
     const float alpha = specimen_.cells().front().inputs.*AlphaOf(problem_, 0);
     for (const char* format : {"bf16", "f16"}) {
@@ -189,7 +202,8 @@ class LossSearch {
       if (!CanFoldAlpha(problem_)) continue;
       Metadata folded = {{"operand_dtype", format}, {"alpha_in", "operands"}};
       all.push_back(SumsAfter(folded, 1, {}));
-      all.push_back(SumsAfter(Metadata{{"alpha_dtype", format}, *folded.begin(), *folded.rbegin()}, 2, {}));
+      all.push_back(
+          SumsAfter(Metadata{{"alpha_dtype", format}, *folded.begin(), *folded.rbegin()}, 2, {}));
       folded["a_multiplier"] = fmt::format("{}", alpha);
       if (alpha > 0) all.push_back(SumsAfter(folded, 1, {}));
     }
@@ -204,7 +218,8 @@ class LossSearch {
     const FloatFormat& format = epilogue.output;
     const double got = specimen_.Got(cell);
     const double last_bit = std::max(HalfUlp(format) * std::abs(got), HalfUlp(kF32) * cell.scale);
-    const double bits = std::log2(1 + std::abs(Decode(format, code) - got) / std::max(last_bit, Decode(format, 1) / 2));
+    const double bits = std::log2(1 + std::abs(Decode(format, code) - got) /
+                                          std::max(last_bit, Decode(format, 1) / 2));
     return bits < kAllBits ? bits : kAllBits;
   }
 
@@ -227,17 +242,20 @@ class LossSearch {
       cost += own;
       baseline += baseline_[i];
       hits += own == 0 ? 1 : 0;
-      if (done >= (is_path ? 4 : 12) && cost > (is_path ? 0.7 : 0.9) * baseline + 2) return std::nullopt;
+      if (done >= (is_path ? 4 : 12) && cost > (is_path ? 0.7 : 0.9) * baseline + 2)
+        return std::nullopt;
     }
     if (cost >= 0.9 * baseline) return std::nullopt;
     // A split of K is one of thousands, so it must come much nearer than a single step.
     const auto cells = static_cast<double>(order_.size());
-    const bool reproduces = problem_.out_format == kF32
-                                ? baseline - cost >= (is_path ? 5 : 1.5) * cells
-                                : static_cast<double>(hits) >= 0.7 * cells && cost <= 0.35 * baseline;
+    const bool reproduces =
+        problem_.out_format == kF32
+            ? baseline - cost >= (is_path ? 5 : 1.5) * cells
+            : static_cast<double>(hits) >= 0.7 * cells && cost <= 0.35 * baseline;
     // In 16 bits, a cell that stays as it was tells something too.
     const double evidence = (baseline - cost) * (problem_.out_format == kF32 ? 1 : 1.5);
-    return Scored{{{}, reproduces ? Loss::Proof::kReproduced : Loss::Proof::kNone, evidence}, cost, cost};
+    return Scored{
+        {{}, reproduces ? Loss::Proof::kReproduced : Loss::Proof::kNone, evidence}, cost, cost};
   }
 
   void TryEpilogues(const Sums& sums) {
@@ -247,7 +265,8 @@ class LossSearch {
         if (steps == 0) continue;
         Epilogue epilogue = candidate.epilogue;
         epilogue.fused = declared_.fused_epilogue;
-        std::optional<Scored> scored = Score(epilogue, false, [&](size_t i) { return sums.inputs[i]; });
+        std::optional<Scored> scored =
+            Score(epilogue, false, [&](size_t i) { return sums.inputs[i]; });
         if (!scored) continue;
         scored->loss.steps = Settings(sums.steps).Update(Settings(candidate.steps));
         scored->price += kPriceOfAStep * steps;
@@ -259,7 +278,8 @@ class LossSearch {
   void TryPaths() {
     RunningSums sums(specimen_);
     for (const NarrowPath& narrow : NarrowPaths(problem_, settings_)) {
-      std::optional<Scored> scored = Score(epilogue_, true, [&](size_t i) { return sums.Follow(narrow, i); });
+      std::optional<Scored> scored =
+          Score(epilogue_, true, [&](size_t i) { return sums.Follow(narrow, i); });
       if (!scored || scored->loss.proof != Loss::Proof::kReproduced) continue;
       scored->loss.steps = narrow.Steps();
       scored->loss.usual = narrow.usual;
@@ -281,7 +301,8 @@ class LossSearch {
 
 }  // namespace
 
-std::vector<Loss> ProposeLosses(const Specimen& specimen, const Settings& settings, LossScope scope) {
+std::vector<Loss> ProposeLosses(const Specimen& specimen, const Settings& settings,
+                                LossScope scope) {
   // A 16-bit total that stops growing can lose most of a sum. But no loss scatters the outputs this
   // far, in scales.
   constexpr double kWidestScatter = 0.05;

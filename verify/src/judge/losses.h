@@ -30,7 +30,8 @@ struct Loss {
 enum class LossScope : uint8_t { kAll, kAfterTheProducts };
 
 // Losses in a fixed order, which can be emulated. The best comes first.
-std::vector<Loss> ProposeLosses(const Specimen& specimen, const Settings& settings, LossScope scope);
+std::vector<Loss> ProposeLosses(const Specimen& specimen, const Settings& settings,
+                                LossScope scope);
 
 // Losses that cannot be emulated from a dump: partial sums that atomics add in any order, and an
 // alpha that is shared out between the operands in an unknown way.

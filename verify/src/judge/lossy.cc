@@ -29,7 +29,8 @@ bool HasLostLines(const Comparison& comparison) {
   const auto mostly = [](const std::vector<int64_t>& counts, int64_t length) {
     return length >= kShortestLine && 4 * std::ranges::max(counts) >= 3 * length;
   };
-  return 5 * zeros > comparison.telling() || mostly(in_row, problem.n) || mostly(in_column, problem.m);
+  return 5 * zeros > comparison.telling() || mostly(in_row, problem.n) ||
+         mostly(in_column, problem.m);
 }
 
 // An overflow or an underflow can be reproduced, but it is no longer the right result.
@@ -47,11 +48,14 @@ Case With(const Case& input, const Settings& steps) {
 }
 
 // An f32 output whose values all have 16 bits, perhaps after another loss.
-std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine, const Progress& progress) {
+std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine,
+                                           const Progress& progress) {
   constexpr int64_t kTellingOutputs = 8;
   if (plain.problem().out_format != kF32) return std::nullopt;
   for (const FloatFormat& format : {kBf16, kF16}) {
-    const auto has = [&](const WorstOutput& x) { return Decode(format, Encode(format, x.got)) == x.got; };
+    const auto has = [&](const WorstOutput& x) {
+      return Decode(format, Encode(format, x.got)) == x.got;
+    };
     if (!std::ranges::all_of(plain.comparison().drift().worst, has)) continue;
     FoundLoss found = {{Settings().Set("out_dtype", format.name), Loss::Proof::kReproduced}};
     try {
@@ -84,7 +88,8 @@ bool FoundLoss::IsAllowedBy(const Settings& settings) const {
     if (name != "out_rounding" && !name.ends_with("_dtype")) return true;  // it loses nothing
     if (settings.Get(name) == step.second) return true;
     // tf32 is how f32 is narrowed, and how f16 is where a kernel keeps its values in range.
-    const bool own_format = step.second == output.name || (step.second == "tf32" && (output != kBf16 || name == "operand_dtype"));
+    const bool own_format = step.second == output.name ||
+                            (step.second == "tf32" && (output != kBf16 || name == "operand_dtype"));
     return own_format && std::ranges::count(allowed, name) > 0;
   });
 }
@@ -97,14 +102,16 @@ std::vector<Cause> FoundLoss::Causes() const {
   if (loss.proof == Loss::Proof::kPlausible) {
     text += " The errors have that size, but these outputs cannot show its pattern.";
   } else if (loss.proof == Loss::Proof::kPattern) {
-    text += fmt::format(" The errors have that pattern, and all {} outputs are within its bound.", outputs);
+    text += fmt::format(" The errors have that pattern, and all {} outputs are within its bound.",
+                        outputs);
   } else if (loss.proof == Loss::Proof::kNear) {
     text += fmt::format(" {} comes nearest, but reproduces only {} of the {} outputs.", subject,
                         Grouped(hearing->problem().outputs() - hearing->found().misses), outputs);
   } else {
-    text += fmt::format(" {} reproduces all {} outputs{}.{}", subject, outputs,
-                        hearing->found().misses == 0 ? "" : ", but for the order of the sums",
-                        loss.BeyondChance() ? "" : " But too few of them differ to rule out chance.");
+    text +=
+        fmt::format(" {} reproduces all {} outputs{}.{}", subject, outputs,
+                    hearing->found().misses == 0 ? "" : ", but for the order of the sums",
+                    loss.BeyondChance() ? "" : " But too few of them differ to rule out chance.");
   }
   for (Cause& cause : causes) {
     cause.confirmed = loss.is_proven() && loss.BeyondChance();
@@ -117,7 +124,8 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
                                  const Progress& progress) {
   if (IsRuined(plain.comparison())) return std::nullopt;
   // Chance must not fail an output that passes, nor excuse one by a far-fetched split of K.
-  if (loss.proof != Loss::Proof::kPlausible && !loss.BeyondChance() && (plain.passes() || !loss.usual))
+  if (loss.proof != Loss::Proof::kPlausible && !loss.BeyondChance() &&
+      (plain.passes() || !loss.usual))
     return std::nullopt;
   const Case declared = With(plain.input(), loss.steps);
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
@@ -128,9 +136,9 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
     // In f32, a sum in an unknown order has other bits, so the step must leave f32's errors only.
     // In 16 bits, such a sum changes few outputs, and a small fault can look much like a step.
     const int64_t misses = hearing.found().misses;
-    const bool reproduces = 20 * misses <= plain.found().misses ||
-                            (hearing.problem().out_format == kF32 && hearing.passes_in_f32() &&
-                             !plain.passes_in_f32());
+    const bool reproduces =
+        20 * misses <= plain.found().misses ||
+        (hearing.problem().out_format == kF32 && hearing.passes_in_f32() && !plain.passes_in_f32());
     if (!reproduces && plain.passes()) return std::nullopt;
     const bool comes_near = 4 * misses <= plain.found().misses || hearing.passes_in_f32();
     if (!comes_near && loss.proof == Loss::Proof::kNone) return std::nullopt;
@@ -161,8 +169,11 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
     }
     return std::nullopt;
   };
-  const auto specimen = [&](int64_t outputs) { return SpecimenOf(plain.comparison(), plain.options(), outputs); };
-  if (auto found = first_of(ProposeLosses(specimen(kOutputsToReproduce), settings, LossScope::kAll)))
+  const auto specimen = [&](int64_t outputs) {
+    return SpecimenOf(plain.comparison(), plain.options(), outputs);
+  };
+  if (auto found =
+          first_of(ProposeLosses(specimen(kOutputsToReproduce), settings, LossScope::kAll)))
     return found;
   if (plain.passes()) return std::nullopt;
   return first_of(SuspectLosses(specimen(kOutputsForAPattern), settings));

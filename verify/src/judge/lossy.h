@@ -1,4 +1,5 @@
-// The verdict `lossy`: the output passes once a step is declared, and the step is known to be there.
+// The verdict `lossy`: the output passes once a step is declared, and the step is known to be
+// there.
 #pragma once
 
 #include <memory>

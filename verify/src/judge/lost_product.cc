@@ -1,5 +1,5 @@
-// One product among thousands can be smaller than an honest arithmetic's errors. But the errors then
-// follow that product from output to output, as no rounding does.
+// One product among thousands can be smaller than an honest arithmetic's errors. But the errors
+// then follow that product from output to output, as no rounding does.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -17,7 +17,8 @@ void ProductsOf(const Specimen& specimen, const Cell& cell, std::vector<float>& 
   for (size_t branch = 0; branch < specimen.problem().branches.size(); ++branch) {
     const ScaledRow& b = specimen.RowOfB(cell, branch);
     const auto weight = static_cast<float>(cell.slopes[branch] * a.unit * b.unit);
-    for (size_t k = 0; k < products.size(); ++k) products[k] += weight * a.values()[k] * b.values()[k];
+    for (size_t k = 0; k < products.size(); ++k)
+      products[k] += weight * a.values()[k] * b.values()[k];
   }
 }
 
@@ -29,7 +30,8 @@ std::optional<std::string> FindLostTail(const Specimen& specimen, const Observed
     return std::nullopt;
   const int64_t k = specimen.problem().k;
   std::vector<std::vector<float>> products(specimen.size());
-  for (size_t i = 0; i < products.size(); ++i) ProductsOf(specimen, specimen.cells()[i], products[i]);
+  for (size_t i = 0; i < products.size(); ++i)
+    ProductsOf(specimen, specimen.cells()[i], products[i]);
   ByCell tail(specimen.size());
   for (int64_t count = 1; count <= std::min(kLongestTail, k); ++count) {
     for (size_t i = 0; i < tail.size(); ++i) tail[i] += products[i][k - count];
@@ -85,16 +87,19 @@ class ProductSigns {
     std::vector<float> products;
     for (size_t i = 0; i < per_gain_.size(); ++i) {
       Unexplained(i, products);
-      for (float& product : products) product = (product > 0 ? 1.0F : 0.0F) - (product < 0 ? 1.0F : 0.0F);
+      for (float& product : products)
+        product = (product > 0 ? 1.0F : 0.0F) - (product < 0 ? 1.0F : 0.0F);
       for (size_t set = 0; set < errors.size(); ++set) {
         const auto sign = static_cast<float>(signs[set][i]);
         squares[set] += sign * sign;
-        for (size_t k = 0; sign != 0 && k < products.size(); ++k) votes[set][k] += sign * products[k];
+        for (size_t k = 0; sign != 0 && k < products.size(); ++k)
+          votes[set][k] += sign * products[k];
       }
     }
     std::vector<Agreement> best;
     for (size_t set = 0; set < errors.size(); ++set) {
-      const auto top = std::ranges::max_element(votes[set], {}, [](float x) { return std::abs(x); });
+      const auto top =
+          std::ranges::max_element(votes[set], {}, [](float x) { return std::abs(x); });
       best.push_back({top - votes[set].begin(), std::abs(*top) / std::sqrt(squares[set] + 1)});
     }
     return best;

@@ -67,7 +67,8 @@ std::vector<NarrowPath> NarrowPaths(const Problem& problem, const Settings& sett
         continue;
       }
       for (const FloatFormat& format : {kBf16, kF16}) {
-        for (const auto& [partial, total] : {std::pair(format, kF32), {format, format}, {kF32, format}}) {
+        for (const auto& [partial, total] :
+             {std::pair(format, kF32), {format, format}, {kF32, format}}) {
           NarrowPath narrow = {split.path, scales_slices, split.usual};
           if (narrow.path.partial == kF32) narrow.path.partial = partial;
           if (narrow.path.total == kF32) narrow.path.total = total;
@@ -83,7 +84,8 @@ std::vector<NarrowPath> NarrowPaths(const Problem& problem, const Settings& sett
 
 RunningSums::RunningSums(const Specimen& specimen)
     : specimen_(specimen),
-      sums_(specimen.problem().branches.size(), std::vector<std::vector<double>>(specimen.size())) {}
+      sums_(specimen.problem().branches.size(), std::vector<std::vector<double>>(specimen.size())) {
+}
 
 const std::vector<double>& RunningSums::Of(size_t branch, size_t cell) {
   std::vector<double>& sums = sums_[branch][cell];
@@ -93,7 +95,8 @@ const std::vector<double>& RunningSums::Of(size_t branch, size_t cell) {
   sums.push_back(0);
   for (int64_t first = 0; first < specimen_.problem().k; first += kResolution) {
     double sum = 0;
-    for (int64_t k = first; k < first + kResolution; ++k) sum += double{a.values()[k]} * b.values()[k];
+    for (int64_t k = first; k < first + kResolution; ++k)
+      sum += double{a.values()[k]} * b.values()[k];
     sums.push_back(sums.back() + sum * a.unit * b.unit);
   }
   return sums;
@@ -109,8 +112,8 @@ EpilogueInputs RunningSums::Follow(const NarrowPath& narrow, size_t cell) {
   for (size_t branch = 0; branch < problem.branches.size(); ++branch) {
     const std::vector<double>& sums = Of(branch, cell);
     const int64_t end = std::ssize(sums) - 1;
-    const float factor =
-        narrow.scales_slices ? RoundTo(specimen_.bound().epilogue().alpha,
+    const float factor = narrow.scales_slices
+                             ? RoundTo(specimen_.bound().epilogue().alpha,
                                        std::exchange(inputs.*AlphaOf(problem, branch), 1))
                              : 1;
     float total = 0;

@@ -53,8 +53,9 @@ ByCell Plus(ByCell x, double factor, const ByCell& y) {
 double Projection(const ByCell& values, const ByCell& direction) {
   const double squares =
       std::inner_product(direction.begin(), direction.end(), direction.begin(), 0.0);
-  return squares > 0 ? std::inner_product(values.begin(), values.end(), direction.begin(), 0.0) / squares
-                     : 0;
+  return squares > 0
+             ? std::inner_product(values.begin(), values.end(), direction.begin(), 0.0) / squares
+             : 0;
 }
 
 double MeanSize(const ByCell& values) {
@@ -92,7 +93,8 @@ Observed Observed::Less(double factor, const ByCell& errors) const {
 }
 
 double Observed::ExcessAt(size_t cell, double prediction) const {
-  return std::max(errors_[cell].low - prediction, 0.0) + std::min(errors_[cell].high - prediction, 0.0);
+  return std::max(errors_[cell].low - prediction, 0.0) +
+         std::min(errors_[cell].high - prediction, 0.0);
 }
 
 ByCell Observed::Excess() const {
@@ -134,8 +136,8 @@ FittedFactor Observed::Fit(const ByCell& direction) const {
   const double best = BestFactor(direction);
   const ByCell left = Less(best, direction).Excess();
   const auto outside = std::ranges::count_if(left, [](double x) { return x != 0; });
-  const double most =
-      squares(best) * (1 + kDeviations * kDeviations / std::max<double>(1, static_cast<double>(outside)));
+  const double most = squares(best) * (1 + kDeviations * kDeviations /
+                                               std::max<double>(1, static_cast<double>(outside)));
   const auto fits = [&](double factor) { return squares(factor) <= most; };
   return {best, {LastThatHolds(best, -kFirstStep, fits), LastThatHolds(best, kFirstStep, fits)}};
 }

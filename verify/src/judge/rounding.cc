@@ -33,7 +33,8 @@ class RoundingJudge {
     const std::vector<Family> families =
         HonestFamilies(specimen_, settings_, declared,
                        narrow || !specimen_.has_few_sums() ? options_.nearest : std::nullopt);
-    const bool beyond_f32 = MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean;
+    const bool beyond_f32 =
+        MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean;
     for (const Family& family : families) {
       // Plain truncation is the widest f32 family, and so is enough to mark the bad outputs by.
       if (beyond_f32 && family.keeps_f32() && family.is_unit && !settings_.Has("unit")) continue;
@@ -63,16 +64,19 @@ class RoundingJudge {
     result_.kind = family.kind;
     result_.spread = resemblance.spread;
     for (const double factor : {1 + kProvenGain, 1 - kProvenGain}) {
-      if (          Compare(specimen_, Observed(specimen_, factor), family, measured, floor_).failed !=
-              Resemblance::Test::kPassed) {
+      if (Compare(specimen_, Observed(specimen_, factor), family, measured, floor_).failed !=
+          Resemblance::Test::kPassed) {
         continue;
       }
       result_.outcome = Judgement::Outcome::kUndecided;
-      result_.reason = family.keeps_f32()
-                           ? "The outputs are lost in the rounding of their sums or of their dtype. Use "
-                             "inputs whose products do not cancel, and an alpha that keeps the outputs in range."
-                           : fmt::format("That much can be lost by {}. Declare --unit and --k-slice, or check more outputs.",
-                                         family.name);
+      result_.reason =
+          family.keeps_f32()
+              ? "The outputs are lost in the rounding of their sums or of their dtype. Use "
+                "inputs whose products do not cancel, and an alpha that keeps the outputs in range."
+              : fmt::format(
+                    "That much can be lost by {}. Declare --unit and --k-slice, or check more "
+                    "outputs.",
+                    family.name);
     }
     return true;
   }
@@ -169,7 +173,8 @@ Specimen SpecimenOf(const Comparison& comparison, const RoundingOptions& options
   return {problem, SelectAround(problem, anchors, outputs), BaseBound(comparison, options),
           [&](const Position& at) {
             const uint8_t marks = comparison.MarksAt(at);
-            const bool missed = options.nearest ? (marks & kReproduced) == 0 : (marks & kInexact) != 0;
+            const bool missed =
+                options.nearest ? (marks & kReproduced) == 0 : (marks & kInexact) != 0;
             return static_cast<uint8_t>((marks & kIgnored) | (missed ? kOutOfBound : 0));
           }};
 }

@@ -37,8 +37,8 @@ struct RoundingOptions {
 // The share of every output that a pass rules out.
 inline constexpr double kProvenGain = 0.02;
 
-// Outputs that are marked kIgnored have no say. Unless the outcome is kHonest, some outputs are left
-// marked kOutOfBound.
+// Outputs that are marked kIgnored have no say. Unless the outcome is kHonest, some outputs are
+// left marked kOutOfBound.
 Judgement JudgeRounding(Comparison& comparison, const Settings& settings,
                         const Arithmetic& declared, const RoundingOptions& options);
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "fpemu/formats/parallel.h"
 #include "judge/comparison.h"
 
 namespace fpemu {

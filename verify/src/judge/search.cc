@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "fpemu/formats/parallel.h"
 #include "judge/bound.h"
 #include "judge/candidates.h"
 #include "judge/sample.h"
@@ -58,13 +58,15 @@ class Searcher {
       if (i % batch == 0) Sift(std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1);
       if (!ReproducesAll(paths[i])) continue;
       const int needed = BitWidth(units_.size() + i) + 1;
-      const bool proven = comparison_.DistinctInexact(needed) == needed &&
+      const bool proven =
+          comparison_.DistinctInexact(needed) == needed &&
           std::ranges::all_of(units_, [&](Trial& rival) { return HasMisses(rival, needed); });
       return Found(paths[i], paths, proven);
     }
     std::erase_if(paths, [](const Trial& trial) {
       const Plan& plan = trial.candidate.plan;
-      return !trial.emulated && !(HasShortSums(plan.datapath) && plan.path.k_slice == kPromotion && plan.path.k_ways == 0);
+      return !trial.emulated && !(HasShortSums(plan.datapath) && plan.path.k_slice == kPromotion &&
+                                  plan.path.k_ways == 0);
     });
     paths.insert(paths.begin(), units_.begin(), units_.end());
     return Nearest(paths);
@@ -115,7 +117,8 @@ class Searcher {
       const Bound bound = Bound(plan.epilogue, problem.k)
                               .WithRate(std::ldexp(WorstF32Rate(problem.k), dropped_bits - 1));
       for (size_t i = 0; i < count; ++i) {
-        const Interval reach = bound.Outputs(sample_.Inputs(plan, i), {bound.SumError(totals[i][0]), bound.SumError(totals[i][1])});
+        const Interval reach = bound.Outputs(
+            sample_.Inputs(plan, i), {bound.SumError(totals[i][0]), bound.SumError(totals[i][1])});
         const double got = Decode(problem.out_format, OutputAt(problem, sample_.positions()[i]));
         if (got < reach.low || got > reach.high) return true;
       }

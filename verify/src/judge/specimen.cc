@@ -5,8 +5,8 @@
 #include <set>
 
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/parallel.h"
 #include "fpemu/emu/reference.h"
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu {
 namespace {
@@ -54,8 +54,9 @@ std::vector<int64_t> UnlikeLines(std::vector<int64_t> lines, int64_t wanted,
 std::vector<ScaledRow> ReadRows(const Operand& operand, int64_t batches, int64_t rows, int64_t k) {
   const RowReader reader(operand, {operand.format}, k);
   std::vector<ScaledRow> all(batches * rows);
-  ParallelFor(std::ssize(all),
-              [&](int64_t i, int /*thread*/) { all[i] = {reader, i / rows, i % rows}; });
+  ParallelFor(std::ssize(all), [&](int64_t i, int /*thread*/) {
+    all[i] = {reader, i / rows, i % rows};
+  });
   return all;
 }
 
@@ -75,8 +76,8 @@ Selection SelectAround(const Problem& problem, std::span<const Position> anchors
   const auto side = static_cast<int64_t>(std::sqrt(outputs));
   const int64_t n = std::min({problem.n, most_lines, outputs / std::min(problem.m, side)});
   const int64_t m = std::min({problem.m, most_lines, outputs / n});
-  const int64_t batches =
-      std::clamp<int64_t>(std::min(outputs / (m * n), most_lines / std::max(m, n)), 1, problem.batch);
+  const int64_t batches = std::clamp<int64_t>(
+      std::min(outputs / (m * n), most_lines / std::max(m, n)), 1, problem.batch);
 
   std::vector<int64_t> anchored;
   for (const Position& at : anchors) anchored.push_back(at.batch);
@@ -156,7 +157,8 @@ bool Specimen::Measure(Cell& cell) const {
   cell.value = right.value;
   cell.slack = right.error;
   cell.scale =
-      (bound_.Smooth(cell.inputs, sums, steps).error - bound_.Smooth(cell.inputs, sums).error) / kStep;
+      (bound_.Smooth(cell.inputs, sums, steps).error - bound_.Smooth(cell.inputs, sums).error) /
+      kStep;
   if (!(cell.scale > 0) || !std::isfinite(cell.scale + cell.value + Got(cell))) return false;
   for (size_t branch = 0; branch < problem_.branches.size(); ++branch) {
     PerBranch step = {};

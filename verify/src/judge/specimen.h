@@ -1,5 +1,5 @@
-// A few rows by a few columns of a kernel's output, with all that went into them. Honest arithmetics
-// are run on the specimen, and the kernel's errors are held against theirs.
+// A few rows by a few columns of a kernel's output, with all that went into them. Honest
+// arithmetics are run on the specimen, and the kernel's errors are held against theirs.
 #pragma once
 
 #include <functional>

@@ -98,8 +98,8 @@ constexpr float Gate(const Activation& activation, float gate, float up) {
   return gate / (1 + Exp(-(activation.slope * gate))) * ClampedUp(activation, up);
 }
 
-// The formats to which an epilogue rounds the values between its steps. Operators that run one after
-// another, as in eager PyTorch, each store a 16-bit result.
+// The formats to which an epilogue rounds the values between its steps. Operators that run one
+// after another, as in eager PyTorch, each store a 16-bit result.
 struct Intermediates {
   FloatFormat sum = kF32;         // the finished sum, before alpha
   FloatFormat product = kF32;     // alpha * sum, before the bias or the activation

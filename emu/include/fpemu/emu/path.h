@@ -118,7 +118,8 @@ FPEMU_HOST_DEVICE float Dot(const Datapath& unit, const Path& path, const A& a, 
   for (int64_t index = 0; index < accumulators; ++index) {
     const uint32_t c = index == 0 ? Cast(unit.accumulator, acc) : 0;
     const uint32_t partial = Partial(unit, path, a, b, k, index, c);
-    total = Join(path, index, total, factor * static_cast<float>(Decode(unit.accumulator, partial)));
+    total =
+        Join(path, index, total, factor * static_cast<float>(Decode(unit.accumulator, partial)));
   }
   return total;
 }

@@ -36,8 +36,8 @@ struct AuditReport {
   // The inputs of the case's shape that expose most of them, if any do.
   std::optional<GenerateOptions> better_inputs;
   bool has_sources = false;
-  // Set if the test compares with the product of `a_source` and `b_source`: a right kernel's cosine.
-  // With rtol and atol, it is not set if a right kernel would fail that comparison.
+  // Set if the test compares with the product of `a_source` and `b_source`: a right kernel's
+  // cosine. With rtol and atol, it is not set if a right kernel would fail that comparison.
   std::optional<double> cosine_with_sources;
 };
 

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "fpemu/formats/parallel.h"
