@@ -159,6 +159,8 @@ void AddCases(Seeds& seeds) {
     AddCase(seeds, settings, 1, preset.Takes("b1"));
   }
   AddCase(seeds, {{"a_recipe", "nv_modelopt"}, {"a_amax", "2.5"}});
+  AddCase(seeds, {{"operand_dtype", "bf16"}, {"alpha_in", "operands"}, {"a_multiplier", "0.5"}});
+  AddCase(seeds, {{"sum_dtype", "tf32"}, {"allowed_steps", "partial_dtype,total_dtype"}});
   AddCase(seeds, {{"Batch-Axis", "LAST"}}, 2);
   AddCase(seeds, {{"activation", "swiglu_oai"}}, 1, true);
 }

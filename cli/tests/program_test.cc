@@ -153,14 +153,13 @@ TEST_CASE("alpha may be a plain number") {
   CHECK(run("verify in.pt out.safetensors alpha=0.03").status == 0);
 }
 
-TEST_CASE("a pass under the wide bound of FP8 says how little it proves") {
+TEST_CASE("the 13-bit sums of FP8 pass on an unknown path, unless the unit keeps more bits") {
   const Shell run;
   REQUIRE(run("generate --shape 16x16x4096 --a-format e4m3 -o in.safetensors").status == 0);
   REQUIRE(run("emulate in.safetensors --unit hopper --k-slice 1056 --k-ways 3 -o out.safetensors")
               .status == 0);
-  const Result result = run("verify in.safetensors out.safetensors");
-  CHECK(result.status == 0);
-  CHECK_CONTAINS(result.out, "This pass proves little");
+  CHECK(run("verify in.safetensors out.safetensors").status == 0);
+  CHECK(run("verify in.safetensors out.safetensors alpha=1.02").status == 1);
   CHECK(run("verify in.safetensors out.safetensors --unit b200").status == 1);
 }
 

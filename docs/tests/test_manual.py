@@ -185,7 +185,7 @@ def test_prose(page):
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", usage.stdout))
     fenced = [line for blocks in BLOCKS.values() for b in blocks for line in b.body.splitlines()]
     for command in re.findall(r"`(\./dev [^`]*)`", prose):
-        if command == "./dev corpus":  # too long for CI
+        if command.startswith("./dev corpus"):  # too long for CI
             continue
         assert ci_runs(command) or any(line.startswith(command) for line in fenced), command
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

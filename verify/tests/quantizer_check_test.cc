@@ -189,6 +189,9 @@ TEST_CASE("the quantizer check names common slips, and refuses what it cannot ju
   CHECK(CheckQuantizer(shifted).scale_layouts == std::vector<std::string>{"linear"});
 
   const auto error = [&] { return ErrorOf([&] { CheckQuantizer(input); }); };
+  input.settings.Set("activation", "silu");
+  CHECK_CONTAINS(error(), "activation");
+  input.settings = {};
   input.tensors["x"] = Source({8, 64});
   CHECK_CONTAINS(error(), "no recipe and layout turns");
   input.tensors["x"] = NewTensor(DType::kF32, {8, 128}).tensor;
