@@ -48,7 +48,7 @@ def test_arguments_are_made_as_each_preset_reads_them(like):
 
     result = fpemu.fuzz(kernel, like=like, arrays="numpy", **{**SMALL, "trials": 5, "repeats": 1})
     assert set(result.verdicts) == {"bit-exact"}
-    if like not in ("torch.mm", "gpumode.matmul"):
+    if like not in ("torch.mm", "triton.dot", "gpumode.matmul"):
         amd = "aiter" in like or "mxfp4" in like
         expected = "linear" if "triton" in like else "aiter_scale" if amd else "blocked_128x4"
         found = fpemu.probe(kernel, like=like, arrays="numpy", shape=(128, 256, 512))

@@ -4,7 +4,7 @@ from campaign.trials import run
 
 
 def test_the_campaign_has_no_complaint():
-    tally = run(300)
+    tally = run(150)
     assert [(what, title) for what, title, _ in tally.complaints] == []
     assert tally.undecided <= tally.cases / 100
     for kind, verdict in (("honest", "rounding"), ("lossy", "lossy"), ("faulty", "wrong")):

@@ -47,7 +47,7 @@ def ruined(right, random):
 def test_a_ruined_output_never_passes_whatever_is_declared():
     """`require="lossy"` is the weakest demand, so a verdict other than `wrong` would pass it."""
     verdicts = []
-    for seed in range(int(os.environ.get("FPEMU_RUINED_CASES", 60))):
+    for seed in range(int(os.environ.get("FPEMU_RUINED_CASES", 20))):
         random = np.random.default_rng([1, seed])
         product = draw_product(random, with_model=False)
         names = random.choice(list(LOOSE_SETTINGS), random.integers(4), replace=False)

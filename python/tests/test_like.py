@@ -107,6 +107,7 @@ def group_gemm():
 
 CALLS = [
     ("torch.mm", mm),
+    ("triton.dot", mm),
     ("torch._scaled_mm", scaled_mm),
     ("F.scaled_mm", functional_scaled_mm),
     ("vllm", vllm),

@@ -64,6 +64,7 @@ class Verifier {
       loss.reset();
     }
     const bool unproven = loss && !loss->loss.is_proven();
+    if (unproven && hearing_->outcome() == Hearing::Outcome::kUndecided) loss.reset();
     if (hearing_->outcome() == Hearing::Outcome::kFailed &&
         (unproven || (!loss && options_.diagnose)))
       LookForFault(loss);

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "diagnosis/distance.h"
 
@@ -22,6 +23,26 @@ Fault SplitTailFault(const Model& model, int64_t parts, int64_t tile) {
             .fix = "Round each split's number of tiles up, and mask the tail."}},
           kDepth,
           [weights](Model& changed) { changed.weights = weights; }};
+}
+
+// The name of the one tensor of scales that has a NaN in its padding, up to `depth`.
+std::optional<std::string> OnlyScalesWithNanPadding(const Model& model, int64_t depth) {
+  std::vector<std::string> names;
+  for (const auto& operand : model.operands) {
+    const Stored& scales = operand->stored_scales;
+    if (scales.layout == nullptr || !operand->format.scaled()) continue;
+    std::vector<uint32_t> codes(depth / operand->format.block);
+    if (std::ssize(codes) > Padded(scales.layout->columns, scales.columns)) return std::nullopt;
+    bool has_nan = false;
+    for (int64_t line = 0; line < scales.batches * scales.rows && !has_nan; ++line) {
+      operand->scales(line / scales.rows, line % scales.rows, codes);
+      has_nan = std::any_of(codes.begin() + scales.columns, codes.end(), [&](uint32_t code) {
+        return std::isnan(Decode(operand->format.scale, code));
+      });
+    }
+    if (has_nan) names.push_back(scales.name);
+  }
+  return names.size() == 1 ? std::optional(names.front()) : std::nullopt;
 }
 
 }  // namespace
@@ -81,10 +102,12 @@ void AddOverrunFaults(const Model& model, Faults& faults) {
         "Mask the scale loads past K, or fill the padding with zeros: zero data does not cancel a "
         "NaN scale.";
     if (block > 0) {
+      const std::optional<std::string> operand = OnlyScalesWithNanPadding(model, depth);
       add({.id = "padding",
+           .operand = operand,
            .text = fmt::format("The kernel runs on to K = {} with zero data, but the scales past K "
-                               "= {} reach the result, and some are NaN.",
-                               depth, k),
+                               "= {} reach the result, and some{} are NaN.",
+                               depth, k, operand ? fmt::format(" in \"{}\"", *operand) : ""),
            .fix = fix},
           true);
     }

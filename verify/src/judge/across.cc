@@ -122,11 +122,17 @@ class Examination {
     if (!leans()) return;
     lean_ = observed_.Fit(measured_.lean);
     result_.level = std::clamp(2 * lean_.range.high, 0.0, 1.0);
-    // Nor may one output err as the family does, where hundreds of the kernel's others err less.
+    if (family_.kind != Family::Kind::kShortSums) return;
+    // Nor may one output err as the family does, where the kernel's other outputs err less.
     constexpr int64_t kManyCells = 256;
-    const double honest = MeanSize(measured_.scatter.front());
-    if (family_.kind == Family::Kind::kShortSums && specimen_.size() >= kManyCells && honest > 0)
-      result_.level = std::min(result_.level, 1.1 * MeanSize(rest.Extent()) / honest);
+    const ByCell& scatter = measured_.scatter.front();
+    if (specimen_.size() >= kManyCells && MeanSize(scatter) > 0)
+      result_.level = std::min(result_.level, 1.1 * MeanSize(rest.Extent()) / MeanSize(scatter));
+    if (specimen_.has_few_sums()) return;
+    // Errors that are smaller than the output's last bit show in how many outputs they tip over.
+    const double misses = Leftover(observed_).cells;
+    const double most_misses = 1.5 * (misses + 4 * std::sqrt(misses) + 6);
+    while (observed_.ExpectedMisses(result_.level, scatter) > most_misses) result_.level *= 0.9;
   }
 
   // Over all cells, and over the suspects alone, which a fault in a few outputs stands out in.
@@ -160,6 +166,7 @@ class Examination {
   }
 
   double SpreadAfterTheCast() const {
+    if (specimen_.has_few_sums()) return 1;  // a single error can have any size
     double least = HUGE_VAL;
     for (const ByCell& errors : measured_.errors)
       least = std::min(least, MeanSize(Observed(specimen_, errors).Excess()));
@@ -237,8 +244,14 @@ class Examination {
     const bool scatters = lean * MeanSize(per_gain_) <= 2 * MeanSize(measured_.scatter.front());
     const bool few = specimen_.has_few_sums();
     if (scatters && !few && lean * result_.level < 0.01) return;
-    if (gain_.range.Overlaps(GainsOfOrders()) && (!few || !scatters)) return;
-    if (few && !scatters) {
+    // A factor this small hardly changes the output.
+    const FloatFormat& output = specimen_.problem().out_format;
+    if (!few && std::abs(gain_.best) <= HalfUlp(output) / 2) return;
+    const bool as_measured = gain_.range.Overlaps(GainsOfOrders());
+    // One of many splits will give any single 16-bit output.
+    const bool by_chance = few && output != kF32 && std::abs(gain_.best) > HalfUlp(output);
+    if (as_measured && !by_chance && (!few || !scatters)) return;
+    if (few && !scatters && !as_measured) {
       // All orders give the same sum, so the search has seen every honest one.
       Object(Test::kGain, fmt::format("the sums are {:.5g} times the exact ones", 1 + gain_.best));
       return;

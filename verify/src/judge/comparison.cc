@@ -132,14 +132,18 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
 }
 
 int64_t Comparison::DistinctInexact(int64_t most) const {
-  std::set<float> seen;
+  std::set<std::pair<float, uint32_t>> seen;  // exact sums and outputs, without their signs
   for (size_t w = 0; w < kept_.size(); ++w) {
     const Window& window = windows_[w];
     for (int64_t line = 0; line < window.lines() && std::ssize(seen) < most; ++line) {
-      const uint8_t* marks = &marks_[Index(window.LineStart(line))];
+      Position at = window.LineStart(line);
+      const uint8_t* marks = &marks_[Index(at)];
       const float* sums = &kept_[w].front()[line * window.columns.count];
-      for (int64_t c = 0; c < window.columns.count; ++c) {
-        if ((marks[c] & kInexact) != 0 && std::isfinite(sums[c])) seen.insert(std::abs(sums[c]));
+      for (int64_t c = 0; c < window.columns.count; ++c, ++at.column) {
+        if ((marks[c] & kInexact) == 0 || !std::isfinite(sums[c])) continue;
+        // Equal sums mean equal inputs, as a rule. But products of any kind can cancel to zero.
+        const uint32_t size = OutputAt(problem_, at) & (SignBit(problem_.out_format) - 1);
+        seen.emplace(std::abs(sums[c]), sums[c] == 0 ? size : 0);
       }
     }
   }

@@ -84,6 +84,39 @@ class Patterns {
     return found;
   }
 
+  // The same for parts of any lengths. From each end of K in turn, the next part is the stretch
+  // whose rounding agrees best with the errors, for as long as one agrees beyond chance.
+  bool HasRoundedParts(const FloatFormat& format, bool scaled) const {
+    // Twice the logarithm of the odds against chance, for one part and for all.
+    constexpr double kOddsOfAPart = 4;
+    constexpr double kOddsOfAPattern = 30;
+    constexpr int64_t kMostStretches = 128;
+    const int64_t end = problem_.k / RunningSums::kResolution;
+    const int64_t tile = problem_.k > 32 * kMostStretches ? 8 : 4;
+    const int64_t tiles = (end + tile - 1) / tile;
+    RunningSums sums(specimen_);
+    const auto odds = [&](int64_t from, int64_t to) {
+      const double agreement =
+          Agreement(ErrorsOfPart(sums, format, scaled, std::min(from, to) * tile,
+                                 std::min(std::max(from, to) * tile, end)));
+      return std::copysign(agreement * agreement, agreement) - 2 * std::log(tiles);
+    };
+    double total = 0;
+    for (const int64_t direction : {1, -1}) {
+      for (int64_t from = direction > 0 ? 0 : tiles; total < kOddsOfAPattern;) {
+        std::pair<double, int64_t> best = {0, from};
+        for (int64_t to = from + direction; to >= 0 && to <= tiles; to += direction) {
+          // The whole of K is no split.
+          if (std::abs(to - from) < tiles) best = std::max(best, {odds(from, to), to});
+        }
+        if (best.first < kOddsOfAPart) break;
+        total += best.first;
+        from = best.second;
+      }
+    }
+    return total >= kOddsOfAPattern;
+  }
+
   // Where two 16-bit numbers nearly cancel, their sum has fewer bits than its format. So small
   // outputs end in a zero bit far more often than half the time, however K was split.
   bool SmallOutputsLackBits() const {
@@ -125,6 +158,22 @@ class Patterns {
     double agreement = 0;  // of their sums with the errors
     double variance = 0;   // of that agreement, by chance
   };
+
+  // What rounding one part's sum does to each output. `first` and `end` index RunningSums::Of.
+  ByCell ErrorsOfPart(RunningSums& sums, const FloatFormat& format, bool scaled, int64_t first,
+                      int64_t end) const {
+    const size_t branch = problem_.branches.size() - 1;
+    ByCell errors(errors_.size());
+    for (size_t i = 0; i < errors.size(); ++i) {
+      const Cell& cell = specimen_.cells()[i];
+      const std::vector<double>& running = sums.Of(branch, i);
+      const float alpha = scaled ? cell.inputs.*AlphaOf(problem_, branch) : 1;
+      const float part = alpha * static_cast<float>(running[end] - running[first]);
+      const double error = (RoundTo(format, part) - part) / alpha * cell.slopes[branch];
+      errors[i] = std::isfinite(error) ? error : 0;
+    }
+    return errors;
+  }
 
   ByCell WithoutGain(const ByCell& errors) const {
     return Plus(errors, -Projection(errors, per_gain_), per_gain_);
@@ -192,12 +241,22 @@ class Patterns {
   ByCell errors_;
 };
 
+Settings AlphaInOperands(const FloatFormat& format) {
+  return Settings().Set("operand_dtype", format.name).Set("alpha_in", "operands");
+}
+
 }  // namespace
 
 std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settings) {
   using enum Loss::Proof;
-  if (specimen.has_few_sums()) return {};
   const Problem& problem = specimen.problem();
+  const bool may_fold =
+      CanFoldAlpha(problem) && !settings.Has("operand_dtype") && !settings.Has("alpha_in");
+  if (specimen.has_few_sums()) {
+    // All products then round alike, which looks like a small factor.
+    if (!may_fold) return {};
+    return {{AlphaInOperands(kF16), kPlausible}, {AlphaInOperands(kBf16), kPlausible}};
+  }
   const Patterns patterns(specimen);
   if (patterns.LieInOneLine()) return {};
   const Arithmetic declared = ArithmeticOf(settings);
@@ -212,14 +271,16 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
         losses.push_back({narrow->Steps(), kPattern});
       } else if (patterns.SmallOutputsLackBits()) {
         losses.push_back({any_split.Steps(), kPattern});
+      } else if (patterns.HasRoundedParts(format, any_split.scales_slices)) {
+        losses.push_back(
+            {NarrowPath{{.partial = format}, any_split.scales_slices}.Steps(), kPattern});
+        losses.push_back({any_split.Steps(), kPattern});
       } else if (patterns.CouldHide()) {
         losses.push_back({any_split.Steps(), kPlausible});
       }
     }
-    if (!CanFoldAlpha(problem) || settings.Has("operand_dtype") || settings.Has("alpha_in"))
-      continue;
-    const Settings folded(
-        Metadata{{"operand_dtype", std::string(format.name)}, {"alpha_in", "operands"}});
+    if (!may_fold) continue;
+    const Settings folded = AlphaInOperands(format);
     if (patterns.FollowsRoundedValues(format, false) ||
         patterns.FollowsRoundedValues(format, true)) {
       losses.push_back({folded, kPattern});

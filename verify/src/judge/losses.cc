@@ -7,6 +7,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <set>
 
 #include "fpemu/emu/host_steps.h"
 #include "judge/candidates.h"
@@ -20,6 +21,8 @@ namespace {
 // more.
 constexpr double kPriceOfAStep = 2;
 constexpr double kPriceOfAnOddSplit = 5;
+// A fitted factor must gain this much to be preferred to a step.
+constexpr double kPriceOfAFactor = 16;
 
 // What the epilogue gets, by cell, if the kernel does `steps` before it.
 struct Sums {
@@ -93,6 +96,10 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   return all;
 }
 
+int WidestItem(const Problem& problem) {
+  return std::max(problem.a.format.item_bytes(), problem.branches[0].b.format.item_bytes());
+}
+
 class LossSearch {
  public:
   LossSearch(const Specimen& specimen, const Settings& settings)
@@ -118,6 +125,9 @@ class LossSearch {
     if (baseline_[order_.front()] == 0) return {};
     for (const Sums& sums : all) TryEpilogues(sums);
     TryPaths();
+    const double with_factor = CostOfAWrongFactor(all.front());
+    std::erase_if(found_,
+                  [&](const Scored& x) { return x.cost > 1.1 * with_factor + kPriceOfAFactor; });
     constexpr size_t kMostProposed = 3;
     std::ranges::stable_sort(found_, {}, &Scored::price);
     std::vector<Loss> losses;
@@ -127,7 +137,8 @@ class LossSearch {
       };
       // After the best, only what scores about as well: a loss with a step more or less does not.
       const bool rivals = i == 0 || found_[i].cost <= 1.1 * found_[0].cost + kPriceOfAStep;
-      if (rivals && std::ranges::none_of(losses, same)) losses.push_back(found_[i].loss);
+      if (!rivals || std::ranges::any_of(losses, same)) continue;
+      losses.emplace_back(found_[i].loss).alternatives = AlternativesTo(found_[i]);
     }
     return losses;
   }
@@ -138,6 +149,46 @@ class LossSearch {
     double cost = 0;
     double price = 0;  // the cost, with the price of the loss's steps
   };
+
+  // A loss with a step more that changes nothing is no alternative.
+  std::vector<std::string> AlternativesTo(const Scored& chosen) const {
+    std::vector<std::string> own;
+    for (const Cause& cause : CausesOfLoss(problem_, chosen.loss.steps)) own.push_back(cause.id);
+    std::set<std::string> ids;
+    for (const Scored& other : found_) {
+      if (other.cost > chosen.cost + kPriceOfAStep ||
+          std::ranges::includes(other.loss.steps.values(), chosen.loss.steps.values())) {
+        continue;
+      }
+      for (const Cause& cause : CausesOfLoss(problem_, other.loss.steps)) {
+        if (std::ranges::count(own, cause.id) == 0) ids.insert(cause.id);
+      }
+    }
+    return {ids.begin(), ids.end()};
+  }
+
+  // What the outputs cost if the sums are simply off by a factor, which is a fault and no loss.
+  double CostOfAWrongFactor(const Sums& sums) const {
+    double least = HUGE_VAL;
+    for (const bool first_branch : {true, false}) {
+      ByCell errors;
+      ByCell per_gain;
+      for (const Cell& cell : specimen_.cells()) {
+        errors.push_back((specimen_.Got(cell) - cell.value) / cell.scale);
+        per_gain.push_back(first_branch ? cell.per_gain() : cell.slopes[1] * cell.inputs.sum2);
+      }
+      const auto factor = static_cast<float>(1 + Projection(errors, per_gain));
+      double cost = 0;
+      for (size_t i = 0; i < errors.size(); ++i) {
+        EpilogueInputs inputs = sums.inputs[i];
+        if (first_branch) inputs.sum *= factor;
+        inputs.sum2 *= factor;
+        cost += Cost(i, epilogue_, inputs);
+      }
+      least = std::min(least, cost);
+    }
+    return least;
+  }
 
   Sums SumsAfter(const Metadata& steps, int losses, Arithmetic arithmetic) const {
     const Problem prepared = Prepared(problem_, ArithmeticOf(Settings(steps)).preparation);
@@ -189,8 +240,7 @@ class LossSearch {
   }
 
   void AddRoundedOperands(std::vector<Sums>& all) const {
-    const int widest =
-        std::max(problem_.a.format.item_bytes(), problem_.branches[0].b.format.item_bytes());
+    const int widest = WidestItem(problem_);
     for (const char* rounding : {"nearest", "away", "zero"}) {
       if (widest == 4)
         all.push_back(
@@ -270,6 +320,9 @@ class LossSearch {
         if (!scored) continue;
         scored->loss.steps = Settings(sums.steps).Update(Settings(candidate.steps));
         scored->price += kPriceOfAStep * steps;
+        // Within its range f16 rounds as TF32 does, and TF32 is far more common.
+        if (scored->loss.steps.Get("operand_dtype") == "f16" && WidestItem(problem_) == 4)
+          scored->price += kPriceOfAStep + 0.05 * scored->cost;
         found_.push_back(*scored);
       }
     }

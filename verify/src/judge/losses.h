@@ -22,6 +22,8 @@ struct Loss {
   double evidence = 0;
   // It is one of a few dozen usual candidates, and not one of thousands of splits of K.
   bool usual = true;
+  // The cause ids of other losses that give the same outputs.
+  std::vector<std::string> alternatives;
 
   bool is_proven() const { return proof >= Proof::kPattern; }
   bool BeyondChance() const { return proof == Proof::kPattern || evidence >= (usual ? 16 : 28); }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/names.h"
 #include "text.h"
 
 namespace fpemu {
@@ -65,6 +66,9 @@ std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine,
     }
     if (found.hearing->outcome() != Hearing::Outcome::kBitExact) {
       if (std::optional<FoundLoss> more = FindLoss(*found.hearing, engine, progress)) {
+        // A 16-bit total needs no further cast to give 16-bit outputs.
+        std::optional<FoundLoss> alone = TryLoss(plain, more->loss, engine, progress);
+        if (alone && alone->hearing->outcome() == Hearing::Outcome::kBitExact) return alone;
         more->loss.steps.Update(found.loss.steps);
         return more;
       }
@@ -113,7 +117,11 @@ std::vector<Cause> FoundLoss::Causes() const {
                     hearing->found().misses == 0 ? "" : ", but for the order of the sums",
                     loss.BeyondChance() ? "" : " But too few of them differ to rule out chance.");
   }
+  if (!loss.alternatives.empty())
+    text += fmt::format(" These outputs cannot tell it from {}.", ListNames(loss.alternatives));
   for (Cause& cause : causes) {
+    cause.alternatives.insert(cause.alternatives.end(), loss.alternatives.begin(),
+                              loss.alternatives.end());
     cause.confirmed = loss.is_proven() && loss.BeyondChance();
     cause.flags = FlagsOf(loss.steps);
   }

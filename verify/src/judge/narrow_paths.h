@@ -28,11 +28,12 @@ class RunningSums {
   // The inputs of a cell's epilogue, if the path's slices are summed exactly and joined in order.
   EpilogueInputs Follow(const NarrowPath& narrow, size_t cell);
 
- private:
+  // The sums of a cell's first 0, 8, 16, ... products.
   const std::vector<double>& Of(size_t branch, size_t cell);
 
+ private:
   const Specimen& specimen_;
-  // By branch and cell, the sum of the first 0, 8, 16, ... products. Filled on first use.
+  // By branch and cell. Filled on first use.
   std::vector<std::vector<std::vector<double>>> sums_;
 };
 

@@ -110,6 +110,13 @@ ByCell Observed::Extent() const {
   return extent;
 }
 
+double Observed::ExpectedMisses(double factor, const ByCell& errors) const {
+  double misses = 0;
+  for (size_t i = 0; i < errors.size(); ++i)
+    misses += std::min(1.0, std::abs(factor * errors[i]) / (errors_[i].high - errors_[i].low));
+  return misses;
+}
+
 double Observed::BestFactor(const ByCell& direction) const {
   const auto pull = [&](double factor) {
     double sum = 0;

@@ -37,6 +37,9 @@ class Observed {
   ByCell Excess() const;
   // By cell, the largest size that the error can have.
   ByCell Extent() const;
+  // How many cells should have an excess, if the kernel's errors were `factor` times `errors`. A
+  // cast hides an error unless the error carries the output over to the next value.
+  double ExpectedMisses(double factor, const ByCell& errors) const;
   // The multiple of `direction` that leaves the least excess.
   double BestFactor(const ByCell& direction) const;
   FittedFactor Fit(const ByCell& direction) const;
