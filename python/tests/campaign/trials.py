@@ -43,7 +43,7 @@ def declared_by(report):
 
 
 def allclose_catches(faulty, twin, right):
-    """At twice the tightest tolerance that the twin passes, with atol = rtol or rtol times the RMS."""
+    """At twice the tightest rtol that the twin passes. The atol is rtol, or that times the RMS."""
     for size in (1, np.sqrt(np.mean(right**2))):
         tightest = np.max(np.abs(twin.astype(float) - right) / (size + np.abs(right)))
         tolerance = 2 * max(tightest, 2.0**-24)
