@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "text.h"
@@ -26,12 +27,22 @@ struct Margins {
 
 Margins MarginsOf(const Family& family) {
   if (family.kind == Family::Kind::kNearest) return {4, 4};
-  return family.kind == Family::Kind::kTruncating ? Margins{2.5, 3} : Margins{1.5, 2};
+  return family.kind == Family::Kind::kTruncating ? Margins{2.5, 2} : Margins{1.5, 2};
 }
 
 double RootMeanSquare(const std::vector<double>& values) {
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
                    std::max<double>(1, static_cast<double>(values.size())));
+}
+
+// For the sizes of errors around zero, this is kMostDeviations times their RMS. It is far less for
+// errors that all lean by about the same amount.
+double FarOut(std::vector<double> sizes) {
+  constexpr double kDeviationsOfTheSizes = 12;
+  const double mean = MeanSize(sizes);
+  const double around_zero = kMostDeviations * RootMeanSquare(sizes);
+  for (double& size : sizes) size -= mean;
+  return std::min(around_zero, mean + kDeviationsOfTheSizes * RootMeanSquare(sizes));
 }
 
 double LargestSize(const std::vector<double>& values) {
@@ -93,7 +104,7 @@ class Examination {
     result_.rate =
         floor_.most + result_.level * measured_.rate + 2 * family_.half_ulp +
         std::min(gain_.range.high - gain_.range.low, result_.level * measured_.whole_rate);
-    if (!HasHonestSpread(rest)) return result_;
+    if (!HasHonestSpread(rest) || (leans() && !HasHonestLines(rest))) return result_;
     if (family_.kind == Family::Kind::kDeclared) result_.spread = SpreadAfterTheCast();
     if (!family_.keeps_f32() && !(HasHonestGain() && HasHonestOffset(rest))) return result_;
     if (leans() && !ScattersAsItLeans()) return result_;
@@ -101,6 +112,8 @@ class Examination {
       Object(Test::kLostProduct, *lost);
     } else if (family_.kind == Family::Kind::kShortSums) {
       RequireLittleRoom();
+    } else if (family_.kind == Family::Kind::kTruncating && specimen_.has_few_sums()) {
+      RequireKnownTruncation();
     }
     return result_;
   }
@@ -122,11 +135,10 @@ class Examination {
     if (!leans()) return;
     lean_ = observed_.Fit(measured_.lean);
     result_.level = std::clamp(2 * lean_.range.high, 0.0, 1.0);
-    if (family_.kind != Family::Kind::kShortSums) return;
     // Nor may one output err as the family does, where the kernel's other outputs err less.
     constexpr int64_t kManyCells = 256;
     const ByCell& scatter = measured_.scatter.front();
-    if (specimen_.size() >= kManyCells && MeanSize(scatter) > 0)
+    if (!family_.keeps_f32() && specimen_.size() >= kManyCells && MeanSize(scatter) > 0)
       result_.level = std::min(result_.level, 1.1 * MeanSize(rest.Extent()) / MeanSize(scatter));
     if (specimen_.has_few_sums()) return;
     // Errors that are smaller than the output's last bit show in how many outputs they tip over.
@@ -161,6 +173,39 @@ class Examination {
                     fmt::format("the errors are {:.2g} times those of any honest arithmetic that "
                                 "resembles the output",
                                 std::max(MeanSize(own) / usual, LargestSize(own) / result_.rate)));
+    }
+    return true;
+  }
+
+  // The same in each row and each column, where a fault at a ragged edge stands out.
+  bool HasHonestLines(const Observed& rest) {
+    constexpr double kShortestLine = 16;
+    struct Line {
+      double cells = 0;
+      double errors = 0;
+      std::vector<double> honest;  // by order
+    };
+    const ByCell excess = rest.Excess();
+    for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
+      std::map<std::pair<int64_t, int64_t>, Line> lines;
+      for (size_t i = 0; i < excess.size(); ++i) {
+        const Position at = specimen_.PositionOf(specimen_.cells()[i]);
+        Line& line = lines[{at.batch, at.*axis}];
+        ++line.cells;
+        line.errors += std::abs(excess[i]);
+        line.honest.resize(measured_.scatter.size());
+        for (size_t order = 0; order < line.honest.size(); ++order)
+          line.honest[order] += std::abs(measured_.scatter[order][i]);
+      }
+      for (const auto& [index, line] : lines) {
+        const double usual = line.cells * floor_.mean + result_.level * LargestSize(line.honest);
+        if (line.cells < kShortestLine || line.errors <= usual * (1.5 + 5 / std::sqrt(line.cells)))
+          continue;
+        return Object(Test::kSpread,
+                      fmt::format("in one {}, the errors are {:.2g} times those of any honest "
+                                  "arithmetic that resembles the output",
+                                  axis == &Position::row ? "row" : "column", line.errors / usual));
+      }
     }
     return true;
   }
@@ -267,6 +312,16 @@ class Examination {
                   1 + gain_.best, Percent(lean)));
   }
 
+  // Where all sums are alike, truncation and lost products both only make the sum smaller.
+  void RequireKnownTruncation() {
+    const double one_product = 1 / static_cast<double>(specimen_.problem().k);
+    if (std::abs(observed_.BestFactor(per_gain_)) < one_product / 2) return;
+    if (MeanSize(observed_.Less(1, measured_.errors.front()).Excess()) <= floor_.mean) return;
+    Object(Test::kTooWide,
+           "The sums are all alike, and fall short by as much as some lost products or a long "
+           "run of truncations would take. Declare --unit and --k-slice, or use inputs that vary.");
+  }
+
   const Specimen& specimen_;
   const Observed& observed_;
   const Family& family_;
@@ -297,8 +352,7 @@ Measured::Measured(const Specimen& specimen, const Family& family) : lean(specim
     }
   }
   const auto limit = [&](const std::vector<double>& all) {
-    return std::max(MarginsOf(family).worst * LargestSize(all),
-                    kMostDeviations * RootMeanSquare(all));
+    return std::max(MarginsOf(family).worst * LargestSize(all), FarOut(all));
   };
   rate = limit(rates);
   whole_rate = limit(whole_rates);
@@ -312,9 +366,31 @@ ByCell OwnRates(const Specimen& specimen, const Family& family, int orders, doub
     rates.reserve(errors.size());
     for (const SumErrors& sums : errors)
       rates.push_back(RateOf(specimen.cells()[i], sums[i], gain));
-    limits[i] = kMostDeviations * RootMeanSquare(rates);
+    limits[i] = std::max(2 * LargestSize(rates), FarOut(rates));
   }
   return limits;
+}
+
+bool HasOutlier(const Specimen& specimen, const Family& family, const Resemblance& resemblance,
+                const Floor& floor, int64_t outputs) {
+  constexpr int kOrders = 48;
+  // Chance takes one of the outputs this far in fewer than one case of 10^4.
+  const double deviations = 1.15 * std::sqrt(2 * std::log(1e4 * static_cast<double>(outputs)));
+  const std::vector<SumErrors> orders = FiniteErrors(specimen, family, kOrders);
+  const ByCell excess = Observed(specimen).Excess();
+  for (size_t i = 0; i < excess.size(); ++i) {
+    std::vector<double> errors;
+    errors.reserve(orders.size());
+    for (const SumErrors& sums : orders)
+      errors.push_back(specimen.ErrorOf(specimen.cells()[i], sums[i]));
+    const double largest = LargestSize(errors);
+    const double lean = std::reduce(errors.begin(), errors.end()) / kOrders;
+    for (double& error : errors) error -= lean;
+    const double limit =
+        std::max(1.5 * largest, std::abs(lean) + deviations * RootMeanSquare(errors));
+    if (std::abs(excess[i]) > floor.most + resemblance.level * limit) return true;
+  }
+  return false;
 }
 
 Floor::Floor(const Problem& problem, const Settings& settings) {

@@ -51,6 +51,11 @@ struct Floor {
 Resemblance Compare(const Specimen& specimen, const Observed& observed, const Family& family,
                     const Measured& measured, const Floor& floor);
 
+// Whether a cell errs beyond what many orders of that cell's own sums give. The cells were chosen
+// as the worst of so many `outputs`.
+bool HasOutlier(const Specimen& specimen, const Family& family, const Resemblance& resemblance,
+                const Floor& floor, int64_t outputs);
+
 // A sentence if the errors are those of one product of each sum being lost or doubled, and no
 // honest order's are.
 std::optional<std::string> FindLostProduct(const Specimen& specimen, const Observed& observed,

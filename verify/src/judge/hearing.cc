@@ -7,6 +7,7 @@
 #include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/reference.h"
 #include "judge/bad_input.h"
+#include "judge/candidates.h"
 
 namespace fpemu {
 namespace {
@@ -31,6 +32,16 @@ std::vector<Metadata> OpenPreparations(const Case& input, const Problem& problem
 bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& arithmetic) {
   return arithmetic.widen_to == kF16 && !input.settings.Has("widen_to") &&
          (problem.a.format.scale == kE8M0 || problem.branches.front().b.format.scale == kE8M0);
+}
+
+// Where the products have one sign, each split of a 13-bit sum loses its own share. So one of the
+// hundreds that are searched can reproduce a few 16-bit outputs that only have a wrong factor.
+bool CouldBeAFactor(const Comparison& comparison, const Arithmetic& declared,
+                    const Arithmetic& found) {
+  constexpr int64_t kOutputs = 1024;
+  return found.path != declared.path && found.path != Path{.k_slice = kPromotion} &&
+         HasShortSums(MakePlan(comparison.problem(), found).datapath) &&
+         FactorExplains(SpecimenOf(comparison, {}, kOutputs));
 }
 
 // Whether `differs` holds for some finite output. As a rule the first output settles it.
@@ -98,7 +109,8 @@ void Hearing::Decide(Arithmetic declared, bool any_share) {
   }
   const Arithmetic& nearest = found_.best.arithmetic;
   const bool may_lose_scales = MayLoseScales(input_, problem(), nearest);
-  const bool reproduced = found_.misses == 0 && found_.proven;
+  const bool reproduced =
+      found_.misses == 0 && found_.proven && !CouldBeAFactor(comparison_, declared, nearest);
   outcome_ = Outcome::kBitExact;
   if (reproduced && !may_lose_scales) return;
 

@@ -27,7 +27,8 @@ class Patterns {
       const double error = (specimen.Got(cell) - Decode(problem_.out_format, right)) / cell.scale;
       errors_.push_back(std::isfinite(error) ? error : 0);
     }
-    errors_ = WithoutGain(errors_);
+    const ByCell rest = WithoutGain(errors_);
+    for (size_t i = 0; i < rest.size(); ++i) errors_[i] = errors_[i] == 0 ? 0 : rest[i];
   }
 
   // Whether the errors are about as large as a few roundings to this format make them.

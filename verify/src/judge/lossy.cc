@@ -181,8 +181,13 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
     return SpecimenOf(plain.comparison(), plain.options(), outputs);
   };
   if (auto found =
-          first_of(ProposeLosses(specimen(kOutputsToReproduce), settings, LossScope::kAll)))
-    return found;
+          first_of(ProposeLosses(specimen(kOutputsToReproduce), settings, LossScope::kAll))) {
+    // A step that changes few outputs shows only once the larger ones are declared.
+    std::optional<FoundLoss> more = FindLoss(*found->hearing, engine, progress);
+    if (!more) return found;
+    more->loss.steps = Settings(found->loss.steps).Update(more->loss.steps);
+    return more;
+  }
   if (plain.passes()) return std::nullopt;
   return first_of(SuspectLosses(specimen(kOutputsForAPattern), settings));
 }

@@ -28,11 +28,12 @@ class RoundingJudge {
         result_{.bound = specimen_.bound()} {}
 
   Judgement Run(const Arithmetic& declared) {
-    // A path that the search came upon among hundreds is no evidence if all outputs are alike.
+    // Among hundreds of paths, one comes near to any output that is too small by a factor. That is
+    // no evidence, unless the outputs vary and have enough bits to show more than the factor.
     const bool narrow = declared.path.partial != kF32 || declared.path.total != kF32;
-    const std::vector<Family> families =
-        HonestFamilies(specimen_, settings_, declared,
-                       narrow || !specimen_.has_few_sums() ? options_.nearest : std::nullopt);
+    const bool telling = !specimen_.has_few_sums() && !FactorExplains(specimen_);
+    const std::vector<Family> families = HonestFamilies(
+        specimen_, settings_, declared, narrow || telling ? options_.nearest : std::nullopt);
     const bool beyond_f32 =
         MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean;
     for (const Family& family : families) {
@@ -59,7 +60,7 @@ class RoundingJudge {
       if (!closest_ || resemblance.failed >= closest_->failed) closest_ = resemblance;
       return false;
     }
-    if (!HoldsEverywhere(family, resemblance)) return false;
+    if (!HoldsEverywhere(family, resemblance) || !WorstAreHonest(family, resemblance)) return false;
     result_.outcome = Judgement::Outcome::kHonest;
     result_.kind = family.kind;
     result_.spread = resemblance.spread;
@@ -104,6 +105,30 @@ class RoundingJudge {
       if (result_.broken.out_of_bound == 0) return true;
     }
     return false;
+  }
+
+  // One rate for all outputs leaves most of them more room than they need, and with 13-bit sums
+  // that room is wide. So the outputs with the largest errors are measured on their own.
+  bool WorstAreHonest(const Family& family, const Resemblance& resemblance) {
+    if (family.kind != Family::Kind::kShortSums || specimen_.has_few_sums()) return true;
+    std::vector<Position> anchors;
+    for (const WorstOutput& worst : comparison_.drift().worst) anchors.push_back(worst.at);
+    const Problem& problem = comparison_.problem();
+    const Specimen worst(problem, SelectAround(problem, anchors, 25), specimen_.bound(),
+                         [&](const Position& at) -> uint8_t {
+                           const bool counts =
+                               std::ranges::count(anchors, at) > 0 &&
+                               (comparison_.MarksAt(at) & (kIgnored | excused())) == 0;
+                           return counts ? 0 : kIgnored;
+                         });
+    if (!HasOutlier(worst, family, resemblance, floor_, problem.outputs())) return true;
+    // The bound narrows until the outlier is marked.
+    constexpr int kMostRounds = 32;
+    for (int round = 0; round < kMostRounds && result_.broken.out_of_bound == 0; ++round) {
+      Apply(result_.bound.WithRate(0.8 * result_.bound.rate(), resemblance.gain), family.name,
+            excused());
+    }
+    return result_.broken.out_of_bound == 0;
   }
 
   // None if some output that is marked kOutOfBound is beyond its own honest errors too.
@@ -177,6 +202,15 @@ Specimen SpecimenOf(const Comparison& comparison, const RoundingOptions& options
                 options.nearest ? (marks & kReproduced) == 0 : (marks & kInexact) != 0;
             return static_cast<uint8_t>((marks & kIgnored) | (missed ? kOutOfBound : 0));
           }};
+}
+
+bool FactorExplains(const Specimen& specimen) {
+  const Observed observed(specimen);
+  const ByCell per_gain = PerGain(specimen);
+  const double gain = observed.BestFactor(per_gain);
+  const ByCell left = observed.Less(gain, per_gain).Excess();
+  return std::abs(gain) > HalfUlp(specimen.problem().out_format) / 2 &&
+         std::ranges::count(left, 0) + 2 >= specimen.size();
 }
 
 Judgement JudgeRounding(Comparison& comparison, const Settings& settings,

@@ -45,4 +45,7 @@ Judgement JudgeRounding(Comparison& comparison, const Settings& settings,
 // The specimen on which that is judged: most of it lies around the outputs that `nearest` misses.
 Specimen SpecimenOf(const Comparison& comparison, const RoundingOptions& options, int64_t outputs);
 
+// Whether the outputs are simply the right ones for sums that are off by a factor.
+bool FactorExplains(const Specimen& specimen);
+
 }  // namespace fpemu
