@@ -94,7 +94,7 @@ Arithmetic ArithmeticOf(const Settings& settings) {
       .preparation = PreparationOf(settings),
       .scales_slices = settings.Get("alpha_in") == "slices",
       .intermediates = {format("sum_dtype"), format("product_dtype"), format("sigmoid_dtype"),
-                        format("activation_dtype")},
+                        format("activation_dtype"), format("gate_dtype"), format("up_dtype")},
   };
 }
 
@@ -112,6 +112,8 @@ Settings SettingsOf(const Arithmetic& arithmetic) {
                                      {"alpha_dtype", arithmetic.alpha_format},
                                      {"sum_dtype", arithmetic.intermediates.sum},
                                      {"product_dtype", arithmetic.intermediates.product},
+                                     {"gate_dtype", arithmetic.intermediates.gate},
+                                     {"up_dtype", arithmetic.intermediates.up},
                                      {"sigmoid_dtype", arithmetic.intermediates.sigmoid},
                                      {"activation_dtype", arithmetic.intermediates.activation}}) {
     if (format != kF32) settings.Set(name, format.name);

@@ -11,7 +11,7 @@ namespace {
 
 void RefusePartsOfADualGemm(const Case& input) {
   for (const char* name : {"activation", "activation_limit", "activation_slope", "sigmoid_dtype",
-                           "activation_dtype"}) {
+                           "activation_dtype", "gate_dtype", "up_dtype"}) {
     if (!input.settings.Has(name)) continue;
     Fail(
         "{} belongs to the gate of a dual GEMM, but this case is a single product. Give \"b1\" and "

@@ -71,9 +71,9 @@ std::vector<std::string> SplitAtCommas(std::string_view list) {
 
 // Settings that round a value to the output's format, in alphabetical order.
 std::string StepList(std::string_view value) {
-  const Check step =
-      OneOf({"activation_dtype", "alpha_dtype", "none", "operand_dtype", "partial_dtype",
-             "product_dtype", "sigmoid_dtype", "sum_dtype", "total_dtype"});
+  const Check step = OneOf({"activation_dtype", "alpha_dtype", "gate_dtype", "none",
+                            "operand_dtype", "partial_dtype", "product_dtype", "sigmoid_dtype",
+                            "sum_dtype", "total_dtype", "up_dtype"});
   std::set<std::string> steps;
   for (const std::string& item : SplitAtCommas(value)) steps.insert(step(item));
   return steps.empty() ? "none" : fmt::to_string(fmt::join(steps, ","));
@@ -157,6 +157,8 @@ std::vector<Setting> ArithmeticSettings() {
        precision},
       {"product_dtype", "f32|f16|bf16",
        "Format of alpha * sum, before the bias or the activation (default: f32)", dtype},
+      {"gate_dtype", "f32|f16|bf16", "As product_dtype, for the gate alone (default: f32)", dtype},
+      {"up_dtype", "f32|f16|bf16", "As product_dtype, for up alone (default: f32)", dtype},
       {"sigmoid_dtype", "f32|f16|bf16", "Format of the gate's sigmoid (default: f32)", dtype},
       {"activation_dtype", "f32|f16|bf16",
        "Format of the activated gate, and of its product with up (default: f32)", dtype},

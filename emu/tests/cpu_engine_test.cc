@@ -263,8 +263,8 @@ TEST_CASE("the epilogue on every kind of value") {
   for (const char* dtype : {"f32", "f16", "bf16"}) {
     for (const char* activation : {"silu", "silu_clamped", "swiglu_oai"}) {
       for (const char* rounding : {"nearest", "zero"}) {
-        const Settings settings(
-            {{"out_dtype", dtype}, {"out_rounding", rounding}, {"activation", activation}});
+        const Settings cast({{"out_dtype", dtype}, {"out_rounding", rounding}});
+        const Settings settings = Settings(cast).Set("activation", activation);
         const auto values = [&](int lowest, int highest) {
           return RandomFloats({2000, 1}, lowest, highest, random);
         };
@@ -275,7 +275,7 @@ TEST_CASE("the epilogue on every kind of value") {
         std::vector<uint32_t> near_ties(4000);
         for (uint32_t& bits : near_ties) bits = random() & 0xFFFFF800;
         CheckEveryTarget(
-            {{{"a", one}, {"b", CopyTensor(DType::kF32, {4000, 1}, near_ties)}}, settings});
+            {{{"a", one}, {"b", CopyTensor(DType::kF32, {4000, 1}, near_ties)}}, cast});
       }
     }
   }

@@ -228,7 +228,7 @@ TEST_CASE("a case that does not fit says what would") {
       "multiple of 16");
   CHECK_CONTAINS(message(Made(2, 2, 8, {{"a_format", "f32"}}),
                          [](Case& c) { c.settings.Set("unit", "h100"); }),
-                 "--a-format tf32");
+                 "--operand-dtype tf32");
   CHECK_CONTAINS(message(input,
                          [](Case& c) {
                            c.tensors["out"] = Floats({6, 10});

@@ -21,8 +21,9 @@ std::string Shouted(std::string_view name) {
 }
 
 TEST_CASE("every setting and value means the same in capitals, with dashes and between blanks") {
-  std::vector<std::string> values = {"32",   "1.5",  "1e-3",       "none", "silu_clamped",
-                                     "last", "zero", "swiglu_oai", "fma",  "torch.float8_e4m3fn"};
+  std::vector<std::string> values = {
+      "32",   "1.5",        "1e-3", "none",     "silu_clamped",       "last",
+      "zero", "swiglu_oai", "fma",  "epilogue", "torch.float8_e4m3fn"};
   for (const auto& names : {NamesOf(Units()), NamesOf(Layouts()), NamesOf(Recipes()),
                             NamesOf(Presets()), NamesOf(kBlockFormats)}) {
     values.insert(values.end(), names.begin(), names.end());

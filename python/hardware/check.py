@@ -152,7 +152,13 @@ def pytorch(options: argparse.Namespace) -> bool:
     for seed in range(options.first, options.first + options.count):
         name, problem = turns[seed % len(turns)], pytorch_kernels.Problem(seed)
         kernel, case = pytorch_kernels.KERNELS[name](problem)
-        right = kernel(case["a"])
+        try:
+            right = kernel(case["a"])
+        except RuntimeError as error:
+            if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                raise
+            verdicts["as it is", name, "cuBLAS has no kernel"] += 1
+            continue
         fewer = case["a"].clone()
         fewer.view(torch.uint8).unflatten(-1, (problem.k, -1))[..., problem.k // 3, :] = 0
         outputs = {

@@ -64,6 +64,18 @@ def eager_swiglu():
     return (bf16(silu(gate)) * up).astype(BF16), given | {"alpha1": ALPHA, "alpha2": ALPHA}
 
 
+def compiled_swiglu(stored):
+    """Inductor stores one product, and fuses the activation into the other's kernel."""
+
+    def kernel():
+        given, gate, up = dual(1)
+        gate, up = gate * ALPHA, up * ALPHA
+        gate, up = (bf16(gate), up) if stored == "gate" else (gate, bf16(up))
+        return (silu(gate) * up).astype(BF16), given | {"alpha1": ALPHA, "alpha2": ALPHA}
+
+    return kernel
+
+
 def tf32(nudge):
     return lambda: (to_tf32(F32["a"], nudge) @ to_tf32(F32["b"], nudge).T, F32)
 
@@ -80,6 +92,8 @@ STEPS = {
     "alpha in the weights": (in_the_weights, {"operand_dtype", "alpha_in"}),
     "split-K with atomics": (with_atomics, {"partial_dtype", "total_dtype", "alpha_in"}),
     "eager SwiGLU": (eager_swiglu, {"product_dtype", "activation_dtype"}),
+    "a stored gate": (compiled_swiglu("gate"), {"gate_dtype"}),
+    "a stored up": (compiled_swiglu("up"), {"up_dtype"}),
     "truncated TF32": (tf32(0), {"operand_dtype"}),
     "rounded TF32": (tf32(0x1000), {"operand_dtype"}),
 }
@@ -106,6 +120,8 @@ def test_a_16_bit_step_is_lossy_until_it_is_declared(name):
         ("a cast, then a 16-bit alpha", {"sum_dtype": "bf16", "alpha_dtype": "bf16"}),
         ("alpha in the weights", {"operand_dtype": "bf16", "alpha_in": "operands"}),
         ("eager SwiGLU", {"product_dtype": "bf16", "activation_dtype": "bf16"}),
+        ("a stored gate", {"gate_dtype": "bf16"}),
+        ("a stored up", {"up_dtype": "bf16"}),
     ],
 )
 def test_a_declared_step_is_emulated_as_numpy_takes_it(name, declared):

@@ -111,6 +111,8 @@ std::string Describe(const Arithmetic& arithmetic) {
                                       {"sum", intermediates.sum},
                                       {"alpha", arithmetic.alpha_format},
                                       {"product", intermediates.product},
+                                      {"gate", intermediates.gate},
+                                      {"up", intermediates.up},
                                       {"sigmoid", intermediates.sigmoid},
                                       {"activation", intermediates.activation}}) {
     if (format != kF32) text += fmt::format(", {} in {}", words, format.name);

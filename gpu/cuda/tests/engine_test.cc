@@ -79,7 +79,9 @@ TEST_CASE("the engine follows every path and epilogue") {
   for (const Metadata& variant : variants) {
     for (const char* unit : {"exact", "ampere", "blackwell", "b300", "rdna4"}) {
       for (const bool dual : {false, true}) {
-        Case input = MakeCase({2, 21, 35, 320}, "outliers", variant, dual);
+        Metadata own = variant;
+        if (!dual) own.erase("activation");
+        Case input = MakeCase({2, 21, 35, 320}, "outliers", own, dual);
         input.settings.Set("unit", unit);
         AddFloats(input, "alpha", {});
         AddFloats(input, "bias", {35});

@@ -142,13 +142,15 @@ TEST_CASE("the epilogue has the CPU's bits over the whole range of f32") {
                              {"alpha1", floats(lowest, highest)},
                              {"alpha2", floats(lowest, highest)}},
                             Settings(variant)});
+      Metadata with_no_gate = variant;
+      with_no_gate.erase("activation");
       CheckEngine(*engine,
                   {{{"a", ones},
                     {"b", ones},
                     {"acc", floats(lowest, highest)},
                     {"alpha", floats(lowest, highest)},
                     {"bias", floats(std::max(2 * lowest, -149), std::min(2 * highest, 128))}},
-                   Settings(variant)});
+                   Settings(with_no_gate)});
     }
   }
 }

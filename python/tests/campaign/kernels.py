@@ -172,6 +172,11 @@ def losses(random, product, sums):
             gate, up = (to_half(scaled(product, b, sums(a, b))) for b in bs)
             return to_half(to_half(silu(gate)) * up)
 
+        def compiled():
+            gate, up = (scaled(product, b, sums(a, b)) for b in bs)
+            return silu(to_half(gate)) * up if product.k % 256 else silu(gate) * to_half(up)
+
+        found["compiled SwiGLU"] = ({"intermediate-rounding"}, compiled)
         found["eager SwiGLU"] = (
             {"intermediate-rounding", "narrow-partials", "output-rounding"},
             eager,

@@ -118,10 +118,12 @@ Estimate Bound::Propagate(const EpilogueInputs& inputs, const PerBranch& sums,
   Estimate y = product(epilogue_.dual ? inputs.alpha1 : inputs.alpha, 0);
   if (epilogue_.dual) {
     const Activation& activation = epilogue_.activation;
+    y = round(formats.gate, y);
     const Estimate gate = formats.sigmoid == kF32
                               ? Activated(activation, y)
                               : ActivatedInSteps(activation, formats.sigmoid, y, round);
-    Estimate up = Clamped(product(inputs.alpha2, 1), -activation.limit, activation.limit);
+    Estimate up =
+        Clamped(round(formats.up, product(inputs.alpha2, 1)), -activation.limit, activation.limit);
     if (activation.shift != 0)
       up = round(formats.activation, Times({up.value + activation.shift, up.error}, {1}));
     y = Times(round(formats.activation, Times(round(formats.activation, gate), up)),

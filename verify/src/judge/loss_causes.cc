@@ -101,6 +101,8 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
                : problem.bias || problem.acc
                    ? "The product is rounded to {} before the bias is added."
                    : "The product is rounded to {} before the last cast.");
+  intermediate("gate_dtype", formats.gate, "The gate is rounded to {} before the activation.");
+  intermediate("up_dtype", formats.up, "Up is rounded to {} before it meets the gate.");
   intermediate("sigmoid_dtype", formats.sigmoid, "The gate's sigmoid is rounded to {}.");
   intermediate("activation_dtype", formats.activation,
                "The activated gate is rounded to {} before it meets up.");

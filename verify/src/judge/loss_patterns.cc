@@ -52,6 +52,19 @@ class Patterns {
     return false;
   }
 
+  // 16-bit partial sums scatter the outputs. Where a small factor accounts for most of the outputs
+  // that are off, the kernel has more likely lost some products of one sign.
+  bool AreMostlyAFactor() const {
+    constexpr int64_t kFewest = 16;
+    const auto off = [](const Observed& errors) {
+      return std::ranges::count_if(errors.Excess(), [](double x) { return x != 0; });
+    };
+    const Observed observed(specimen_);
+    const int64_t all = off(observed);
+    return all >= kFewest &&
+           all > 2 * off(observed.Less(observed.BestFactor(per_gain_), per_gain_));
+  }
+
   // A pattern needs many cells, and it drowns where all products have one sign.
   bool CouldHide() const { return specimen_.size() < 900 || MeanSize(per_gain_) > 1; }
 
@@ -276,7 +289,7 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
         losses.push_back(
             {NarrowPath{{.partial = format}, any_split.scales_slices}.Steps(), kPattern});
         losses.push_back({any_split.Steps(), kPattern});
-      } else if (patterns.CouldHide()) {
+      } else if (patterns.CouldHide() && !patterns.AreMostlyAFactor()) {
         losses.push_back({any_split.Steps(), kPlausible});
       }
     }

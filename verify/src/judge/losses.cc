@@ -54,6 +54,12 @@ std::function<void(Epilogue&, const FloatFormat&)> SetsIntermediate(
   };
 }
 
+// Rounding both branches is `product_dtype`, and that leaves nothing for either branch to round.
+bool RoundsAProductTwice(const Epilogue& epilogue) {
+  const Intermediates formats = epilogue.intermediates.value_or(Intermediates{});
+  return std::ranges::count(std::array{formats.product, formats.gate, formats.up}, kF32) < 2;
+}
+
 // Every combination of the steps that the case leaves open, with `narrow` as their format.
 std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue& declared,
                                        const Sums& sums, const Settings& settings) {
@@ -72,6 +78,8 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   if (sums.has_alpha || something_follows)
     choices.push_back({"product_dtype", {narrow}, SetsIntermediate(&Intermediates::product)});
   if (declared.dual) {
+    choices.push_back({"gate_dtype", {narrow}, SetsIntermediate(&Intermediates::gate)});
+    choices.push_back({"up_dtype", {narrow}, SetsIntermediate(&Intermediates::up)});
     choices.push_back({"activation_dtype", {narrow}, SetsIntermediate(&Intermediates::activation)});
     choices.push_back({"sigmoid_dtype", {narrow}, SetsIntermediate(&Intermediates::sigmoid)});
   }
@@ -83,7 +91,7 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
         EpilogueSteps more = all[i];
         more.steps[choice.setting] = format.name;
         choice.apply(more.epilogue, format);
-        all.push_back(more);
+        if (!RoundsAProductTwice(more.epilogue)) all.push_back(more);
       }
     }
   }

@@ -105,6 +105,10 @@ struct Intermediates {
   FloatFormat product = kF32;     // alpha * sum, before the bias or the activation
   FloatFormat sigmoid = kF32;     // slope * gate, and its sigmoid
   FloatFormat activation = kF32;  // the activated gate, up + shift, and their product
+  // As `product`, for one branch of a dual GEMM. A compiler may store one branch's result and fuse
+  // the activation into the other branch's kernel.
+  FloatFormat gate = kF32;
+  FloatFormat up = kF32;
 
   constexpr bool any() const { return *this != Intermediates{}; }
   constexpr bool operator==(const Intermediates&) const = default;
@@ -140,8 +144,8 @@ inline float CombineInSteps(const Epilogue& epilogue, const Intermediates& forma
   float value = RoundTo(formats.sum, in.sum);
   if (epilogue.dual) {
     const Activation& activation = epilogue.activation;
-    const float gate = ClampedGate(activation, product(in.alpha1, in.sum));
-    float up = ClampedUp(activation, product(in.alpha2, in.sum2));
+    const float gate = ClampedGate(activation, RoundTo(formats.gate, product(in.alpha1, in.sum)));
+    float up = ClampedUp(activation, RoundTo(formats.up, product(in.alpha2, in.sum2)));
     if (activation.shift != 0) up = RoundTo(formats.activation, up);
     const float activated =
         formats.sigmoid == kF32
