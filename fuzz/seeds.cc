@@ -153,7 +153,7 @@ void AddCases(Seeds& seeds) {
     AddCase(seeds, {{"unit", std::string(unit.name)}, {"k_slice", "64"}, {"k_ways", "2"}});
   }
   for (const Preset& preset : Presets()) {
-    const Settings like = Settings().Set("like", preset.name);
+    const Settings like = Settings().Set(key::kLike, &preset);
     Metadata settings = SpelledOut(like).values();
     settings["like"] = preset.name;
     AddCase(seeds, settings, 1, preset.Takes("b1"));

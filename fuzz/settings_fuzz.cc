@@ -36,7 +36,7 @@ Case Parse(std::string_view input) {
       file.tensors[name] = Filled(info.dtype, shape.empty() ? Shape() : ParseShape(shape));
     }
   }
-  const Settings settings(file.metadata);
+  const Settings settings = Settings::FromMetadata(file.metadata);
   if (!Accepts([&] {
         if (Settings(settings.values()).values() != settings.values()) Fail("changed");
       })) {

@@ -1,5 +1,4 @@
 // verify, audit, emulate and generate.
-#include <cmath>
 #include <cstdio>
 
 #include "case_options.h"
@@ -12,9 +11,7 @@
 #include "fpemu/formats/numbers.h"
 #include "fpemu/gpu/device.h"
 #include "fpemu/verify/audit.h"
-#include "fpemu/verify/groups.h"
-#include "fpemu/verify/quantizer_check.h"
-#include "fpemu/verify/verify.h"
+#include "fpemu/verify/check.h"
 #include "progress_bar.h"
 #include "report_files.h"
 
@@ -25,37 +22,25 @@ std::unique_ptr<Engine> EngineOf(const Arguments& arguments) {
   return MakeEngine(arguments.Get("device").value_or("cpu"));
 }
 
-template <typename AnyReport>
-int Conclude(const AnyReport& report, Verdict required, const ReportFiles& files) {
-  files.Write(report);
-  if (report.Passes(required)) return kPassed;
-  if (report.Passes())
-    fmt::print(stderr, "fpemu: the check failed because {} was required\n", Name(required));
-  return kFailed;
-}
-
 int RunVerify(const Arguments& arguments) {
   const Verdict required = ParseVerdict(arguments.Get("require").value_or("rounding"));
   const ReportFiles files(arguments, arguments.All("case"));
   const Case input = CaseOf(arguments);
-  if (IsQuantizerCase(input)) {
-    const QuantizerReport report = CheckQuantizer(input, ProgressBar().progress());
-    return Conclude(report, required, files);
-  }
-  const auto judge = [&](const auto& verify) {
-    return verify(input, *EngineOf(arguments),
-                  {.study_drift = files.any() || arguments.Has("drift"),
-                   .progress = ProgressBar().progress()});
-  };
-  return IsGrouped(input) ? Conclude(judge(VerifyGroups), required, files)
-                          : Conclude(judge(Verify), required, files);
+  const Result result = Check(
+      input, *EngineOf(arguments),
+      {.study_drift = files.any() || arguments.Has("drift"), .progress = ProgressBar().progress()});
+  files.Write(result);
+  if (result.Passes(required)) return kPassed;
+  if (result.Passes())
+    fmt::print(stderr, "fpemu: the check failed because {} was required\n", Name(required));
+  return kFailed;
 }
 
 std::optional<double> Threshold(const Arguments& arguments, const std::string& name) {
   const std::optional<std::string> text = arguments.Get(name);
   if (!text) return std::nullopt;
-  const double number = ParseNumber<double>(*text).value_or(-1);
-  if (!std::isfinite(number) || number < 0 || (name == "cosine" && number > 1)) {
+  const std::optional<double> number = ParseNumber<double>(*text);
+  if (!number) {
     Fail("--{} takes a number such as {}, not \"{}\"", name,
          name == "cosine" ? "0.999" : "0.01 or 1e-3", *text);
   }
@@ -63,12 +48,8 @@ std::optional<double> Threshold(const Arguments& arguments, const std::string& n
 }
 
 int RunAudit(const Arguments& arguments) {
-  const Tolerance tolerance = {Threshold(arguments, "rtol").value_or(0),
-                               Threshold(arguments, "atol").value_or(0),
-                               Threshold(arguments, "cosine")};
-  if ((arguments.Has("rtol") || arguments.Has("atol")) == arguments.Has("cosine")) {
-    Fail("give the test's tolerance either as --rtol and --atol, or as --cosine");
-  }
+  const Tolerance tolerance = ToleranceOf(
+      Threshold(arguments, "rtol"), Threshold(arguments, "atol"), Threshold(arguments, "cosine"));
   const std::optional<std::string> json = arguments.Get("json");
   const std::optional<std::string> output = arguments.Get("output");
   for (const auto& file : {json, output}) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <filesystem>
 
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/numbers.h"
@@ -12,7 +13,8 @@ namespace fpemu::cli {
 
 std::vector<Option> WithSettings(std::vector<Option> own) {
   for (const Setting& setting : SettingTable()) {
-    own.push_back({FlagOf(setting.name), std::string(setting.value), std::string(setting.help)});
+    own.push_back(
+        {advice::Switch(setting.name), std::string(setting.value), std::string(setting.help)});
   }
   return own;
 }
@@ -28,7 +30,7 @@ std::vector<Option> WithCase(std::vector<Option> own) {
 Settings SettingsOf(const Arguments& arguments) {
   Settings settings;
   for (const Setting& setting : SettingTable()) {
-    if (const auto value = arguments.Get(FlagOf(setting.name).substr(2)))
+    if (const auto value = arguments.Get(advice::Switch(setting.name).substr(2)))
       settings.Set(setting.name, *value);
   }
   return settings;
@@ -40,7 +42,7 @@ Case CaseOf(const Arguments& arguments) {
     const std::string name = CanonicalName(argument.substr(0, sign));
     if (sign != std::string::npos && std::ranges::count(NamesOf(SettingTable()), name) > 0 &&
         !std::filesystem::exists(argument)) {
-      Fail("{} is a setting, not a tensor: write {} {}", name, FlagOf(name),
+      Fail("{} is a setting, not a tensor: write {} {}", name, advice::Switch(name),
            argument.substr(sign + 1));
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 
@@ -18,32 +19,23 @@ std::optional<UnitChoice> ChooseFor(const Problem& problem, const Unit& unit,
                 arithmetic.widen_to);
 }
 
-constexpr std::pair<std::string_view, Rounding> kRoundings[] = {{"nearest", Rounding::kNearestEven},
-                                                                {"away", Rounding::kNearestAway},
-                                                                {"zero", Rounding::kTowardZero}};
-
-Rounding RoundingOf(const Settings& settings, const std::string& name) {
-  const std::string value = settings.Get(name).value_or("nearest");
-  return std::ranges::find(kRoundings, value, [](const auto& row) { return row.first; })->second;
-}
-
-std::string_view NameOf(Rounding rounding) {
-  return std::ranges::find(kRoundings, rounding, [](const auto& row) { return row.second; })->first;
-}
-
 Preparation PreparationOf(const Settings& settings) {
-  Preparation preparation = {
-      settings.GetFormat("operand_dtype"), RoundingOf(settings, "operand_rounding"),
-      settings.Get("alpha_in") == "operands", settings.GetFloat("a_multiplier")};
+  Preparation preparation = {settings.Get(key::kOperandDtype),
+                             settings.Get(key::kOperandRounding).value_or(Rounding::kNearestEven),
+                             settings.Get(key::kAlphaIn) == AlphaIn::kOperands,
+                             settings.Get(key::kAMultiplier)};
   if (preparation.folds_alpha)
-    preparation.share_format = settings.GetFormat("alpha_dtype").value_or(kF32);
-  preparation.adds_acc_last = settings.Get("acc_in") == "epilogue";
+    preparation.share_format = settings.Get(key::kAlphaDtype).value_or(kF32);
+  preparation.adds_acc_last = settings.Get(key::kAccIn) == AccIn::kEpilogue;
   if (preparation.a_multiplier && !preparation.folds_alpha)
-    Fail("a_multiplier is A's share of alpha, so it needs --alpha-in operands");
+    Fail("a_multiplier is A's share of alpha, so it needs {}",
+         advice::Option(key::kAlphaIn, "operands"));
   if (preparation.operand_format) return preparation;
-  if (settings.Has("operand_rounding")) {
-    if (settings.Get("a_format") != "tf32" && settings.Get("b_format") != "tf32")
-      Fail("operand_rounding needs a format to round to: add --operand-dtype");
+  if (settings.Has(key::kOperandRounding)) {
+    if (settings.Get(key::kAFormat) != Unscaled(kTf32) &&
+        settings.Get(key::kBFormat) != Unscaled(kTf32))
+      Fail("operand_rounding needs a format to round to: add {}",
+           advice::Option(key::kOperandDtype));
     preparation.operand_format = kTf32;
   } else if (preparation.folds_alpha) {
     preparation.operand_format = kF32;
@@ -77,59 +69,61 @@ std::string PathObjection(const Datapath& datapath, const Arithmetic& arithmetic
 }  // namespace
 
 Arithmetic ArithmeticOf(const Settings& settings) {
-  const auto format = [&](const char* name) { return settings.GetFormat(name).value_or(kF32); };
+  const auto format = [&](Key<FloatFormat> step) { return settings.Get(step).value_or(kF32); };
   return {
-      .unit = &FindUnit(settings.Get("unit").value_or("exact")),
-      .widen_to = settings.GetFormat("widen_to"),
-      .accumulator = format("acc_dtype"),
-      .path = {.k_slice = settings.GetInteger("k_slice").value_or(0),
-               .k_ways = settings.GetInteger("k_ways").value_or(0),
-               .k_width = static_cast<int>(settings.GetInteger("k_width").value_or(0)),
-               .partial = format("partial_dtype"),
-               .total = format("total_dtype"),
-               .k_residue = static_cast<int>(settings.GetInteger("k_residue").value_or(0))},
-      .fused_epilogue = settings.Get("epilogue") != "separate",
-      .alpha_format = format("alpha_dtype"),
-      .out_rounding = RoundingOf(settings, "out_rounding"),
+      .unit = settings.Has(key::kUnit) ? settings.Get(key::kUnit) : &FindUnit("exact"),
+      .widen_to = settings.Get(key::kWidenTo),
+      .accumulator = format(key::kAccDtype),
+      .path = {.k_slice = settings.Get(key::kKSlice).value_or(0),
+               .k_ways = settings.Get(key::kKWays).value_or(0),
+               .k_width = static_cast<int>(settings.Get(key::kKWidth).value_or(0)),
+               .partial = format(key::kPartialDtype),
+               .total = format(key::kTotalDtype),
+               .k_residue = static_cast<int>(settings.Get(key::kKResidue).value_or(0))},
+      .fused_epilogue = settings.Get(key::kEpilogue) != EpilogueForm::kSeparate,
+      .alpha_format = format(key::kAlphaDtype),
+      .out_rounding = settings.Get(key::kOutRounding).value_or(Rounding::kNearestEven),
       .preparation = PreparationOf(settings),
-      .scales_slices = settings.Get("alpha_in") == "slices",
-      .intermediates = {format("sum_dtype"), format("product_dtype"), format("sigmoid_dtype"),
-                        format("activation_dtype"), format("gate_dtype"), format("up_dtype")},
+      .scales_slices = settings.Get(key::kAlphaIn) == AlphaIn::kSlices,
+      .intermediates = {format(key::kSumDtype), format(key::kProductDtype),
+                        format(key::kSigmoidDtype), format(key::kActivationDtype),
+                        format(key::kGateDtype), format(key::kUpDtype)},
   };
 }
 
 Settings SettingsOf(const Arithmetic& arithmetic) {
   const Path& path = arithmetic.path;
   Settings settings;
-  settings.Set("unit", arithmetic.unit->name).Set("k_slice", std::to_string(path.k_slice));
-  if (arithmetic.widen_to) settings.Set("widen_to", arithmetic.widen_to->name);
-  if (path.k_ways != 0) settings.Set("k_ways", std::to_string(path.k_ways));
-  if (path.k_width != 0) settings.Set("k_width", std::to_string(path.k_width));
-  if (path.k_residue != 0) settings.Set("k_residue", std::to_string(path.k_residue));
-  for (const auto& [name, format] : {std::pair("acc_dtype", arithmetic.accumulator),
-                                     {"partial_dtype", path.partial},
-                                     {"total_dtype", path.total},
-                                     {"alpha_dtype", arithmetic.alpha_format},
-                                     {"sum_dtype", arithmetic.intermediates.sum},
-                                     {"product_dtype", arithmetic.intermediates.product},
-                                     {"gate_dtype", arithmetic.intermediates.gate},
-                                     {"up_dtype", arithmetic.intermediates.up},
-                                     {"sigmoid_dtype", arithmetic.intermediates.sigmoid},
-                                     {"activation_dtype", arithmetic.intermediates.activation}}) {
-    if (format != kF32) settings.Set(name, format.name);
+  settings.Set(key::kUnit, arithmetic.unit).Set(key::kKSlice, path.k_slice);
+  if (arithmetic.widen_to) settings.Set(key::kWidenTo, *arithmetic.widen_to);
+  if (path.k_ways != 0) settings.Set(key::kKWays, path.k_ways);
+  if (path.k_width != 0) settings.Set(key::kKWidth, path.k_width);
+  if (path.k_residue != 0) settings.Set(key::kKResidue, path.k_residue);
+  for (const auto& [step, format] :
+       {std::pair(key::kAccDtype, arithmetic.accumulator),
+        {key::kPartialDtype, path.partial},
+        {key::kTotalDtype, path.total},
+        {key::kAlphaDtype, arithmetic.alpha_format},
+        {key::kSumDtype, arithmetic.intermediates.sum},
+        {key::kProductDtype, arithmetic.intermediates.product},
+        {key::kGateDtype, arithmetic.intermediates.gate},
+        {key::kUpDtype, arithmetic.intermediates.up},
+        {key::kSigmoidDtype, arithmetic.intermediates.sigmoid},
+        {key::kActivationDtype, arithmetic.intermediates.activation}}) {
+    if (format != kF32) settings.Set(step, format);
   }
-  if (!arithmetic.fused_epilogue) settings.Set("epilogue", "separate");
-  if (arithmetic.out_rounding == Rounding::kTowardZero) settings.Set("out_rounding", "zero");
+  if (!arithmetic.fused_epilogue) settings.Set(key::kEpilogue, EpilogueForm::kSeparate);
+  if (arithmetic.out_rounding == Rounding::kTowardZero)
+    settings.Set(key::kOutRounding, Rounding::kTowardZero);
   const Preparation& preparation = arithmetic.preparation;
   if (preparation.operand_format.value_or(kF32) != kF32) {
-    settings.Set("operand_dtype", preparation.operand_format.value().name)
-        .Set("operand_rounding", NameOf(preparation.operand_rounding));
+    settings.Set(key::kOperandDtype, preparation.operand_format.value())
+        .Set(key::kOperandRounding, preparation.operand_rounding);
   }
-  if (preparation.folds_alpha) settings.Set("alpha_in", "operands");
-  if (preparation.a_multiplier)
-    settings.Set("a_multiplier", fmt::format("{}", *preparation.a_multiplier));
-  if (preparation.adds_acc_last) settings.Set("acc_in", "epilogue");
-  if (arithmetic.scales_slices) settings.Set("alpha_in", "slices");
+  if (preparation.folds_alpha) settings.Set(key::kAlphaIn, AlphaIn::kOperands);
+  if (preparation.a_multiplier) settings.Set(key::kAMultiplier, *preparation.a_multiplier);
+  if (preparation.adds_acc_last) settings.Set(key::kAccIn, AccIn::kEpilogue);
+  if (arithmetic.scales_slices) settings.Set(key::kAlphaIn, AlphaIn::kSlices);
   return settings;
 }
 
@@ -165,7 +159,8 @@ Plan MakePlan(const Problem& problem, const Arithmetic& arithmetic) {
        arithmetic.widen_to ? fmt::format(", widened to {},", arithmetic.widen_to->name) : "",
        arithmetic.accumulator.name, ListNames(able, "and"),
        problem.a.format == Unscaled(kF32)
-           ? " Matrix units read f32 data as tf32: try --operand-dtype tf32."
+           ? fmt::format(" Matrix units read f32 data as tf32: try {}.",
+                         advice::Option(key::kOperandDtype, "tf32"))
            : "");
 }
 

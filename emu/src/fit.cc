@@ -15,7 +15,6 @@ struct Slot {
   std::string name;
   Side side = Side::kOutput;
   Tensor tensor;  // batch first
-  std::string layout_setting;
   const Layout* layout = nullptr;
   BlockFormat format;
   bool holds_scales = false;
@@ -50,26 +49,26 @@ std::optional<Extent> ExtentOf(const Slot& slot) {
 // In the order in which they are checked.
 std::vector<Slot> SlotsOf(const Case& input, const Formats& formats) {
   std::vector<Slot> slots;
-  const auto add = [&](const std::string& name, Side side, const std::string& layout_setting) {
+  const auto add = [&](const std::string& name, Side side) {
     const auto found = input.tensors.find(name);
     if (found == input.tensors.end()) return;
-    const Layout& layout = FindLayout(input.settings.Get(layout_setting).value_or("linear"));
+    const Layout& layout =
+        side == Side::kOutput ? FindLayout("linear") : input.settings.LayoutOf(LayoutKey(name));
     Slot slot = {name,
                  side,
                  found->second,
-                 layout_setting,
                  &layout,
                  side == Side::kA ? formats.a : formats.b,
                  name.starts_with("sf")};
     slot.tensor = BatchFirst(input, slot.tensor);
     slots.push_back(slot);
   };
-  add("a", Side::kA, "a_layout");
-  for (const std::string& name : BranchNames(input)) add(name, Side::kB, "b_layout");
-  add("sfa", Side::kA, "sfa_layout");
-  for (const std::string& name : BranchNames(input)) add("sf" + name, Side::kB, "sfb_layout");
-  add("out", Side::kOutput, "");
-  add("acc", Side::kOutput, "");
+  add("a", Side::kA);
+  for (const std::string& name : BranchNames(input)) add(name, Side::kB);
+  add("sfa", Side::kA);
+  for (const std::string& name : BranchNames(input)) add("sf" + name, Side::kB);
+  add("out", Side::kOutput);
+  add("acc", Side::kOutput);
   return slots;
 }
 
@@ -138,7 +137,7 @@ Sizes Guess(const Case& input, const std::vector<Slot>& slots) {
   }
   settle(sizes.m, RowsOf(a, sizes, a_rows));
   settle(sizes.b_rows, RowsOf(b, sizes, b_rows));
-  sizes.n = input.settings.GetInteger("n").value_or(sizes.b_rows);
+  sizes.n = input.settings.Get(key::kN).value_or(sizes.b_rows);
   sizes.batched |= sizes.batch > 1;
   return sizes;
 }
@@ -186,8 +185,9 @@ std::optional<Tensor> AsOutput(const Slot& slot, const Sizes& sizes) {
 
 std::string ShapeText(const Case& input, const Sizes& sizes, int64_t rows, int64_t columns) {
   if (!sizes.batched) return ToString({rows, columns});
-  return input.settings.Get("batch_axis") == "last" ? ToString({rows, columns, sizes.batch})
-                                                    : ToString({sizes.batch, rows, columns});
+  return input.settings.Get(key::kBatchAxis) == BatchAxis::kLast
+             ? ToString({rows, columns, sizes.batch})
+             : ToString({sizes.batch, rows, columns});
 }
 
 // What would fit, as the end of a sentence.
@@ -236,7 +236,7 @@ std::vector<std::string> BranchNames(const Case& input) {
 }
 
 Tensor BatchFirst(const Case& input, const Tensor& tensor) {
-  const bool last = input.settings.Get("batch_axis") == "last" && tensor.rank() == 3;
+  const bool last = input.settings.Get(key::kBatchAxis) == BatchAxis::kLast && tensor.rank() == 3;
   return last ? Permute(tensor, {2, 0, 1}) : tensor;
 }
 
@@ -246,7 +246,7 @@ Sizes Fit(const Case& input, const Formats& formats) {
   const auto misfit = [&](const Slot& slot, const std::string& reason) {
     return Misfit(fmt::format("\"{}\" is {}, but {}.", slot.name,
                               Describe(input.tensors.at(slot.name)), reason),
-                  accepted, slot.layout_setting);
+                  accepted, slot.side == Side::kOutput ? "" : slot.name);
   };
   for (const Slot& slot : slots) {
     if (slot.tensor.items() == 0)
@@ -299,8 +299,10 @@ Matrix Locate(const Case& input, const Formats& formats, const Sizes& sizes,
   tensor = Reinterpret(tensor, dtype, {tensor.byte_count() / slot.item_bytes()});
   Placement placement = Place(*slot.layout, rows, columns);
   const int64_t matrices = tensor.items() / placement.batch_stride;
-  if (slot.layout->moves_bits)
+  if (slot.layout->moves_bits) {
+    tensor.RequireOnHost();
     return Strided(FromLayout(tensor, *slot.layout, {matrices, rows, columns}));
+  }
   if (matrices == 1) placement.batch_stride = 0;
   return {tensor, placement};
 }

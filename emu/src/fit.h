@@ -5,33 +5,19 @@
 #include <string>
 #include <vector>
 
-#include "fpemu/emu/problem.h"
+#include "fpemu/emu/outline.h"
 #include "fpemu/formats/error.h"
 
 namespace fpemu {
 
-struct Formats {
-  BlockFormat a;
-  BlockFormat b;
-};
-
-struct Sizes {
-  int64_t batch = 1;
-  int64_t m = 0;
-  int64_t n = 0;
-  int64_t k = 0;
-  int64_t b_rows = 0;    // n, with any padding
-  bool batched = false;  // some tensor has a batch dimension, if only of 1
-};
-
 // A tensor that does not fit the ones before it.
 class Misfit : public Error {
  public:
-  Misfit(const std::string& message, int accepted, std::string layout_setting = "")
-      : Error(message), accepted(accepted), layout_setting(std::move(layout_setting)) {}
+  Misfit(const std::string& message, int accepted, std::string operand = "")
+      : Error(message), accepted(accepted), operand(std::move(operand)) {}
 
-  int accepted;                // how many tensors did fit
-  std::string layout_setting;  // the setting for this one's layout, if it has one
+  int accepted;         // how many tensors did fit
+  std::string operand;  // the tensor that did not, unless it is `out` or `acc`
 };
 
 // {"b"} or {"b1", "b2"}. The scales of each have "sf" in front.

@@ -143,14 +143,13 @@ void FillAdversarial(const BlockFormat& format, bool is_a, bool specials, Random
   }
 }
 
-Tensor Arrange(const Tensor& matrices, const GenerateOptions& options,
-               const std::string& layout_setting) {
+Tensor Arrange(const Tensor& matrices, const GenerateOptions& options, const std::string& name) {
   Tensor tensor = matrices;
   if (options.batch == 1)
     tensor = Reinterpret(tensor, tensor.dtype, {tensor.shape[1], tensor.shape[2]});
-  const std::string layout = options.settings.Get(layout_setting).value_or("linear");
-  if (layout != "linear") tensor = ToLayout(tensor, FindLayout(layout));
-  const bool last = options.settings.Get("batch_axis") == "last" && tensor.rank() == 3;
+  const Layout& layout = options.settings.LayoutOf(LayoutKey(name));
+  if (layout.name != "linear") tensor = ToLayout(tensor, layout);
+  const bool last = options.settings.Get(key::kBatchAxis) == BatchAxis::kLast && tensor.rank() == 3;
   return last ? Contiguous(Permute(tensor, {1, 2, 0})) : tensor;
 }
 
@@ -186,10 +185,8 @@ void AddOperand(const GenerateOptions& options, const std::string& name, const B
     }
     std::ranges::copy(row.scales, scales.data + r * blocks);
   });
-  const std::string side = name.substr(0, 1);
-  result.tensors[name] = Arrange(codes.tensor, options, side + "_layout");
-  if (format.scaled())
-    result.tensors["sf" + name] = Arrange(scales.tensor, options, "sf" + side + "_layout");
+  result.tensors[name] = Arrange(codes.tensor, options, name);
+  if (format.scaled()) result.tensors["sf" + name] = Arrange(scales.tensor, options, "sf" + name);
 }
 
 }  // namespace
@@ -198,28 +195,27 @@ std::span<const Profile> Profiles() { return kProfiles; }
 
 Case Generate(const GenerateOptions& options) {
   const FloatEnvironment environment;
-  if (const std::optional<std::string> like = options.settings.Get("like")) {
+  if (const Preset* like = options.settings.Get(key::kLike)) {
     GenerateOptions plain = options;
-    plain.dual |= FindPreset(*like).Takes("b1");
+    plain.dual |= like->Takes("b1");
     plain.settings = SpelledOut(options.settings);
-    if (!options.settings.Has("out_dtype")) plain.settings.Erase("out_dtype");
+    if (!options.settings.Has(key::kOutDtype)) plain.settings.Erase(key::kOutDtype);
     return Generate(plain);
   }
   if (std::min({options.batch, options.m, options.n, options.k}) < 1)
     Fail("every size must be at least 1");
   const Settings& settings = options.settings;
-  const std::optional<std::string> recipe = settings.Get("a_recipe");
-  const std::string usual(recipe ? FindRecipe(*recipe).format.name : kNvfp4.name);
-  const std::string b_format =
-      settings.Get("b_format").value_or(recipe ? usual : settings.Get("a_format").value_or(usual));
-  const std::string a_format = settings.Get("a_format").value_or(recipe ? "bf16" : b_format);
+  const Recipe* recipe = settings.Get(key::kARecipe);
+  const BlockFormat b =
+      settings.Get(key::kBFormat)
+          .value_or(recipe ? recipe->format : settings.Get(key::kAFormat).value_or(kNvfp4));
+  const BlockFormat a = settings.Get(key::kAFormat).value_or(recipe ? Unscaled(kBf16) : b);
   Case result = {{}, settings};
-  result.settings.Set("a_format", a_format).Set("b_format", b_format);
-  const BlockFormat& a = FindByName(kBlockFormats, "format", a_format);
+  result.settings.Set(key::kAFormat, a).Set(key::kBFormat, b);
   AddOperand(options, "a", recipe && a.scaled() ? Unscaled(kBf16) : a, result);
   for (const std::string& name :
        options.dual ? std::vector<std::string>{"b1", "b2"} : std::vector<std::string>{"b"}) {
-    AddOperand(options, name, FindByName(kBlockFormats, "format", b_format), result);
+    AddOperand(options, name, b, result);
   }
   return result;
 }

@@ -36,17 +36,19 @@ Tensor EmptyOutput(const Case& group, DType dtype) {
   if (!group.tensors.contains(name)) FailMissingTensor(group, name);
   const Shape b = BatchFirst(group, group.tensors.at(name)).shape;
   if (b.size() < 2) Fail("it has no rows, and N does not follow from \"{}\". Add \"out\".", name);
-  const int64_t n = group.settings.GetInteger("n").value_or(
-      b.end()[group.settings.Get("b_layout") == "transposed" ? -1 : -2]);
+  const int64_t n = group.settings.Get(key::kN).value_or(
+      b.end()[group.settings.LayoutOf(key::kBLayout).name == "transposed" ? -1 : -2]);
   Shape shape = {0, n};
   if (b.size() == 3)
-    shape.insert(group.settings.Get("batch_axis") == "last" ? shape.end() : shape.begin(), b[0]);
+    shape.insert(
+        group.settings.Get(key::kBatchAxis) == BatchAxis::kLast ? shape.end() : shape.begin(),
+        b[0]);
   return NewTensor(dtype, shape).tensor;
 }
 
 // A kernel's output need not fit the dtype asked for.
 Case WithBlankOutput(Case input) {
-  const std::optional<FloatFormat> format = input.settings.GetFormat("out_dtype");
+  const std::optional<FloatFormat> format = input.settings.Get(key::kOutDtype);
   const auto out = input.tensors.find("out");
   if (format && out != input.tensors.end() && out->second.dtype != DTypeOf(*format))
     out->second = NewTensor(DTypeOf(*format), out->second.shape).tensor;

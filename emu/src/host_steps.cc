@@ -15,6 +15,7 @@ class HostStepEngine : public Engine {
 
   std::string device() const override { return inner_->device(); }
   const Unit* card() const override { return inner_->card(); }
+  int64_t fallbacks() const override { return inner_->fallbacks(); }
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
            std::span<uint32_t> codes) override {

@@ -10,13 +10,14 @@ namespace fpemu {
 namespace {
 
 void RefusePartsOfADualGemm(const Case& input) {
-  for (const char* name : {"activation", "activation_limit", "activation_slope", "sigmoid_dtype",
-                           "activation_dtype", "gate_dtype", "up_dtype"}) {
-    if (!input.settings.Has(name)) continue;
+  for (const AnyKey setting : std::initializer_list<AnyKey>{
+           key::kActivation, key::kActivationLimit, key::kActivationSlope, key::kSigmoidDtype,
+           key::kActivationDtype, key::kGateDtype, key::kUpDtype}) {
+    if (!input.settings.Has(setting)) continue;
     Fail(
         "{} belongs to the gate of a dual GEMM, but this case is a single product. Give \"b1\" and "
         "\"b2\", or check the product without the activation.",
-        name);
+        setting.name);
   }
   for (const char* name : {"alpha1", "alpha2", "sfb1", "sfb2", "b1_source", "b2_source"}) {
     if (!input.tensors.contains(name)) continue;
@@ -49,33 +50,26 @@ bool IsAnOperand(const Case& input, const Tensor& codes) {
   });
 }
 
-void RefusePartsOfAQuantizer(const Case& input) {
-  const auto codes = input.tensors.find("x_codes");
-  if (codes != input.tensors.end() && !IsAnOperand(input, codes->second)) {
-    Fail(
-        "the case has both a product and a quantizer's \"x_codes\", and only one can be checked at "
-        "a time. Name the tensors of each in a call of its own.");
-  }
-  if (!input.settings.Has("a_amax")) return;
-  const std::optional<std::string> recipe = input.settings.Get("a_recipe");
-  if (!recipe || FindRecipe(*recipe).nv.form == GlobalForm::kNone) {
+void RefuseAnIdleAmax(const Case& input) {
+  if (!input.settings.Has(key::kAAmax)) return;
+  const Recipe* recipe = input.settings.Get(key::kARecipe);
+  if (!recipe || recipe->nv.form == GlobalForm::kNone) {
     Fail("a_amax sets the global scale of a two-level a_recipe, but {}. Remove a_amax.",
-         recipe ? *recipe + " has no global scale" : "the case has no recipe");
+         recipe ? std::string(recipe->name) + " has no global scale" : "the case has no recipe");
   }
 }
 
 // GPU MODE's view is recognised by its shape, whatever layout is declared.
 void RefuseOtherLayoutsOfAView(const Case& input) {
   for (const std::string name : {"sfa", "sfb", "sfb1", "sfb2"}) {
-    const std::string setting = name.substr(0, 3) + "_layout";
-    const std::string layout = input.settings.Get(setting).value_or("linear");
+    const std::string_view layout = input.settings.LayoutOf(LayoutKey(name)).name;
     if (layout == "linear" || layout == "blocked_128x4" || !input.tensors.contains(name) ||
         !PlaceSixDimensionalView(input.tensors.at(name))) {
       continue;
     }
     Fail(
         "\"{}\" is the 6-D view of blocked_128x4, but {} is {}. Flatten it, or remove the setting.",
-        name, setting, layout);
+        name, LayoutKey(name).name, layout);
   }
 }
 
@@ -83,8 +77,16 @@ void RefuseOtherLayoutsOfAView(const Case& input) {
 
 void RefuseWhatWouldBeIgnored(const Case& input) {
   (BranchNames(input).size() == 1 ? RefusePartsOfADualGemm : RefusePartsOfASingleProduct)(input);
-  RefusePartsOfAQuantizer(input);
+  RefuseAnIdleAmax(input);
   RefuseOtherLayoutsOfAView(input);
+}
+
+void RefuseAQuantizersCodes(const Case& input) {
+  const auto codes = input.tensors.find("x_codes");
+  if (codes == input.tensors.end() || IsAnOperand(input, codes->second)) return;
+  Fail(
+      "the case has both a product and a quantizer's \"x_codes\", and only one can be checked at "
+      "a time. Name the tensors of each in a call of its own.");
 }
 
 }  // namespace fpemu

@@ -7,5 +7,7 @@ namespace fpemu {
 // Fails on a setting or tensor that fpemu defines, but that the case's operation has no place for.
 // Leaving it out would check the kernel against another operation than the user described.
 void RefuseWhatWouldBeIgnored(const Case& input);
+// The one such refusal that has to compare data.
+void RefuseAQuantizersCodes(const Case& input);
 
 }  // namespace fpemu

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 
@@ -27,24 +28,25 @@ bool CanBe(const Case& input, const std::vector<std::string>& names, const Block
 }
 
 // Says why the operand cannot have the declared format or, with none declared, any format.
-[[noreturn]] void FailFormat(const Case& input, const std::vector<std::string>& names,
-                             const std::string& setting) {
-  const std::optional<std::string> declared = input.settings.Get(setting);
-  const BlockFormat format =
-      declared ? FindByName(kBlockFormats, "format", *declared) : BlockFormat{};
+[[noreturn]] void FailFormat(const Case& input, const std::vector<std::string>& names) {
+  const Key<BlockFormat> setting = FormatKey(names.front());
+  const std::optional<BlockFormat> declared = input.settings.Get(setting);
+  const BlockFormat format = declared.value_or(BlockFormat{});
   for (const std::string& name : names) {
     const Tensor& data = input.tensors.at(name);
     const auto scales = input.tensors.find("sf" + name);
     const bool has_scales = scales != input.tensors.end();
     const std::string given = fmt::format("\"{}\" is {}", name, Describe(data));
-    const std::string add_scales = fmt::format("add them as sf{0}=FILE or sf{0}=FILE:TENSOR", name);
+    const std::string add_scales = "add them as " + advice::Tensor("sf" + name);
     const bool floats = data.item_bytes() > 1 && Info(data.dtype).format;
     if (declared && !CanHold(data, format.element)) {
       Fail("{}, but {} is stored as {} or as integers.{}", given, format.name,
            Info(DTypeOf(format.element)).name,
            floats && format.scaled() && name == "a"
-               ? " If the kernel quantizes A, say how with --a-recipe (see `fpemu list recipes`)."
-               : fmt::format(" Check {}.", FlagOf(setting)));
+               ? fmt::format(
+                     " If the kernel quantizes A, say how with {} (see `fpemu list recipes`).",
+                     advice::Option(key::kARecipe))
+               : fmt::format(" Check {}.", advice::Option(setting)));
     }
     const bool twin_has_scales =
         names.size() > 1 && (input.tensors.contains("sfb1") || input.tensors.contains("sfb2"));
@@ -59,7 +61,7 @@ bool CanBe(const Case& input, const std::vector<std::string>& names, const Block
           data.item_bytes() == 1   ? "e4m3, e5m2 or their fnuz forms"
           : data.item_bytes() == 2 ? "f16 or bf16"
                                    : "f32 or tf32",
-          FlagOf(setting));
+          advice::Option(setting));
     }
     if (has_scales && (floats || (declared && !format.scaled()))) {
       Fail(
@@ -72,7 +74,7 @@ bool CanBe(const Case& input, const std::vector<std::string>& names, const Block
           "{} and \"sf{}\" is {}, which is not {}. FP4 data is U8 or F4; NVFP4 has F8_E4M3 scales, "
           "the MX formats F8_E8M0, and U8 does for both. A scale for a whole tensor belongs in "
           "\"alpha\".",
-          given, name, Describe(scales->second), declared.value_or("a block format"));
+          given, name, Describe(scales->second), declared ? declared->name : "a block format");
     }
   }
   Fail("\"{}\" is {}, which no format matches; `fpemu list formats` shows them.{}", names.back(),
@@ -80,17 +82,16 @@ bool CanBe(const Case& input, const std::vector<std::string>& names, const Block
        names.size() > 1 ? " b1 and b2 must be alike." : "");
 }
 
-std::vector<BlockFormat> Candidates(const Case& input, const std::vector<std::string>& names,
-                                    const std::string& setting) {
-  const std::optional<std::string> declared = input.settings.Get(setting);
+std::vector<BlockFormat> Candidates(const Case& input, const std::vector<std::string>& names) {
+  const std::optional<BlockFormat> declared = input.settings.Get(FormatKey(names.front()));
   const bool raw = Info(input.tensors.at(names.front()).dtype).is_integer;
   std::vector<BlockFormat> formats;
   for (const BlockFormat& format : kBlockFormats) {
     const bool implied = format.scaled() || (!raw && format.element != kTf32);
-    if ((declared ? format.name == *declared : implied) && CanBe(input, names, format))
+    if ((declared ? format == *declared : implied) && CanBe(input, names, format))
       formats.push_back(format);
   }
-  if (formats.empty()) FailFormat(input, names, setting);
+  if (formats.empty()) FailFormat(input, names);
   return formats;
 }
 
@@ -101,8 +102,8 @@ struct Attempt {
 
 Attempt Try(const Case& input) {
   Attempt attempt;
-  const std::vector<BlockFormat> a_formats = Candidates(input, {"a"}, "a_format");
-  const std::vector<BlockFormat> b_formats = Candidates(input, BranchNames(input), "b_format");
+  const std::vector<BlockFormat> a_formats = Candidates(input, {"a"});
+  const std::vector<BlockFormat> b_formats = Candidates(input, BranchNames(input));
   for (const BlockFormat& a : a_formats) {
     for (const BlockFormat& b : b_formats) {
       try {
@@ -120,7 +121,7 @@ Attempt Try(const Case& input) {
 std::string Remedies(const Case& input, const Misfit& misfit) {
   constexpr size_t kMostValues = 4;
   std::vector<std::string> remedies;
-  const auto offer = [&](const std::string& setting, const std::vector<std::string>& values,
+  const auto offer = [&](AnyKey setting, const std::vector<std::string>& values,
                          bool all_must_fit) {
     std::vector<std::string> helpful;
     for (const std::string& value : values) {
@@ -134,28 +135,28 @@ std::string Remedies(const Case& input, const Misfit& misfit) {
         // Not a value for this setting, or for these dtypes.
       }
     }
-    if (helpful.size() > kMostValues) {
-      helpful.resize(kMostValues);
-      helpful.back() = "another in `fpemu list layouts`";
-    }
-    if (!helpful.empty()) remedies.push_back(FlagOf(setting) + " " + ListNames(helpful));
+    const bool many = helpful.size() > kMostValues;
+    if (many) helpful.resize(kMostValues - 1);
+    if (!helpful.empty())
+      remedies.push_back(advice::Choices(setting, helpful) +
+                         (many ? ", or another in `fpemu list layouts`" : ""));
   };
-  offer("batch_axis", {"first", "last"}, false);
-  if (remedies.empty() && !misfit.layout_setting.empty()) {
+  offer(key::kBatchAxis, {"first", "last"}, false);
+  if (remedies.empty() && !misfit.operand.empty()) {
     // Any number of rows fills some tiled layout of data, so that is no evidence for one.
-    const bool scales = misfit.layout_setting.starts_with("sf");
-    offer(misfit.layout_setting,
+    const bool scales = misfit.operand.starts_with("sf");
+    offer(LayoutKey(misfit.operand),
           scales ? NamesOf(Layouts()) : std::vector<std::string>{"linear", "transposed"}, false);
   }
   if (remedies.empty()) {
-    offer("b_layout", {"transposed"}, true);
-    for (const char* setting : {"a_format", "b_format"}) {
+    offer(key::kBLayout, {"transposed"}, true);
+    for (const AnyKey& setting : {key::kAFormat, key::kBFormat}) {
       if (input.settings.Has(setting)) offer(setting, NamesOf(kBlockFormats), false);
     }
   }
   if (const auto out = input.tensors.find("out");
       out != input.tensors.end() && out->second.rank() > 0) {
-    offer("n",
+    offer(key::kN,
           {out->second.rank() == 1 ? "1"
                                    : std::to_string(BatchFirst(input, out->second).shape.back())},
           true);
@@ -184,9 +185,9 @@ std::pair<Formats, Sizes> InferFormats(const Case& input) {
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
   const std::string data = a_is_open ? "a" : BranchNames(input).front();
-  Fail("\"{}\" is {} and \"sf{}\" is {}, which could be {}. Say which with --{}-format.", data,
+  Fail("\"{}\" is {} and \"sf{}\" is {}, which could be {}. Say which with {}.", data,
        Describe(input.tensors.at(data)), data, Describe(input.tensors.at("sf" + data)),
-       ListNames(names), data.front());
+       ListNames(names), advice::Option(FormatKey(data)));
 }
 
 }  // namespace fpemu

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "fpemu/emu/groups.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
@@ -50,7 +51,7 @@ bool IsFloat(const Tensor& tensor) {
 std::optional<int64_t> OuterSize(const Case& input, const Settings& given,
                                  const std::string& name) {
   const auto found = input.tensors.find(name);
-  if (found == input.tensors.end() || found->second.rank() != 2 || given.Has(name + "_layout"))
+  if (found == input.tensors.end() || found->second.rank() != 2 || given.Has(LayoutKey(name)))
     return std::nullopt;
   return found->second.shape[name == "a" ? 0 : 1];
 }
@@ -140,7 +141,7 @@ void ShapeAlpha(const Preset& preset, Case& input, const Settings& given) {
 void RefuseTransposedScales(const Preset& preset, const Case& input, const Settings& given) {
   for (const std::string name : {"sfa", "sfb"}) {
     const auto found = input.tensors.find(name);
-    if (found == input.tensors.end() || given.Has(name + "_layout")) continue;
+    if (found == input.tensors.end() || given.Has(LayoutKey(name))) continue;
     const Tensor& scales = found->second;
     if (scales.rank() == 2 && !scales.is_contiguous() && Transposed(scales).is_contiguous()) {
       Fail("\"{}\" is a transposed view, but {} takes the scales as the quantizer wrote them.",
@@ -186,17 +187,17 @@ Settings WithFittingVariant(const Preset& preset, const Case& input, const Setti
   }
   if (fits.empty()) return Settings(input.settings).Update(given);
   // Where the case names one operand's format, the other is taken to be like it.
-  const auto mixed = [](const Settings& fit) { return fit.Get("a_format") != fit.Get("b_format"); };
+  const auto mixed = [](const Settings& fit) {
+    return fit.Get(key::kAFormat) != fit.Get(key::kBFormat);
+  };
   if (!std::ranges::all_of(fits, mixed)) std::erase_if(fits, mixed);
   // Tiled scales in plain bytes are padded to the same size for either format if K <= 64.
-  for (const std::string side : {"a", "b"}) {
-    const std::optional<std::string> first = fits.front().Get(side + "_format");
-    const std::optional<std::string> last = fits.back().Get(side + "_format");
+  for (const Key<BlockFormat>& operand : {key::kAFormat, key::kBFormat}) {
+    const BlockFormat first = fits.front().Get(operand).value_or(BlockFormat{});
+    const BlockFormat last = fits.back().Get(operand).value_or(BlockFormat{});
     if (first == last) continue;
-    Fail(
-        "the scales are plain bytes, and could be those of {} or of {}. Say which with "
-        "--{}-format.",
-        first.value_or(""), last.value_or(""), side);
+    Fail("the scales are plain bytes, and could be those of {} or of {}. Say which with {}.",
+         first.name, last.name, advice::Option(operand));
   }
   return fits.front();
 }
@@ -226,13 +227,13 @@ Case Adapt(const Preset& preset, Case input) {
     if (flipped != preset.arguments.end() && tensors.contains("sfb"))
       UnflipScales(tensors.at("b"), tensors.at("sfb"));
     // A shuffled B is still handed over as its transposed view.
-    const bool shuffled =
-        FindLayout(given.Get("b_layout").value_or("linear")).use != LayoutUse::kAny;
-    if (shuffled && input.settings.Get("b_layout") == "transposed" && tensors.at("b").rank() == 2)
+    const bool shuffled = given.LayoutOf(key::kBLayout).use != LayoutUse::kAny;
+    if (shuffled && input.settings.LayoutOf(key::kBLayout).name == "transposed" &&
+        tensors.at("b").rank() == 2)
       tensors["b"] = Permute(tensors.at("b"), {1, 0});
   }
   if (!tensors.contains("out") || Info(tensors.at("out").dtype).is_integer)
-    input.settings.Set("out_dtype", OutputDType(preset, input));
+    input.settings.Set(key::kOutDtype, OutputDType(preset, input));
   input.settings = WithFittingVariant(preset, input, given);
   return input;
 }
@@ -289,25 +290,25 @@ std::map<std::string, std::string> RolesOf(const Preset& preset,
 }
 
 Settings SpelledOut(const Settings& given) {
-  const std::optional<std::string> like = given.Get("like");
+  const Preset* like = given.Get(key::kLike);
   if (!like) return given;
-  const Preset& preset = FindPreset(*like);
+  const Preset& preset = *like;
   Settings settings(preset.settings);
-  if (!given.Has("a_format") && !given.Has("b_format") && !given.Has("a_recipe"))
+  if (!given.Has(key::kAFormat) && !given.Has(key::kBFormat) && !given.Has(key::kARecipe))
     settings.Update(Settings(preset.variants.front()));
-  if (!preset.out_dtype.empty()) settings.Set("out_dtype", preset.out_dtype);
-  settings.Update(given).Erase("like");
+  if (!preset.out_dtype.empty()) settings.Set(key::kOutDtype, preset.out_dtype);
+  settings.Update(given).Erase(key::kLike);
   return settings;
 }
 
 Case ApplyLike(const Case& input) {
-  const std::optional<std::string> like = input.settings.Get("like");
+  const Preset* like = input.settings.Get(key::kLike);
   if (!like) return input;
-  const Preset& preset = FindPreset(*like);
+  const Preset& preset = *like;
   std::vector<std::string> names;
   for (const auto& [name, tensor] : input.tensors) names.push_back(name);
   Case renamed = {{}, input.settings};
-  renamed.settings.Erase("like");
+  renamed.settings.Erase(key::kLike);
   for (const auto& [name, role] : RolesOf(preset, names)) {
     if (!renamed.tensors.emplace(role, input.tensors.at(name)).second)
       Fail("the tensor \"{}\" is given twice, once as \"{}\". Keep one.", role, name);

@@ -10,12 +10,15 @@ namespace fpemu {
 
 Case ReadCase(const std::vector<std::string>& arguments, const Settings& overrides) {
   std::vector<std::string> from_files = NamesOf(SettingTable());
-  std::erase_if(from_files, [&](const std::string& name) { return overrides.Has(name); });
+  std::erase_if(from_files,
+                [&](const std::string& name) { return overrides.values().contains(name); });
   TensorFile file = ReadWithScalars(arguments, from_files);
   // A flag also replaces a value that could not be used.
-  std::erase_if(file.metadata,
-                [&](const auto& entry) { return overrides.Has(CanonicalName(entry.first)); });
-  return ApplyLike({std::move(file.tensors), Settings(file.metadata).Update(overrides)});
+  std::erase_if(file.metadata, [&](const auto& entry) {
+    return overrides.values().contains(CanonicalName(entry.first));
+  });
+  return ApplyLike(
+      {std::move(file.tensors), Settings::FromMetadata(file.metadata).Update(overrides)});
 }
 
 Problem SumsOnly(const Problem& problem, size_t branch) {

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "fpemu/emu/dot.h"
 #include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/formats/parallel.h"

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
-#include <sstream>
 
+#include "case/setting_values.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/emu/unit.h"
 #include "fpemu/formats/block_format.h"
@@ -62,51 +62,47 @@ std::string PositiveFloat(std::string_view value) {
   return fmt::format("{}", *number);
 }
 
-std::vector<std::string> SplitAtCommas(std::string_view list) {
-  std::vector<std::string> items;
-  std::istringstream stream{std::string(list)};
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
-  return items;
-}
-
 // Settings that round a value to the output's format, in alphabetical order.
 std::string StepList(std::string_view value) {
   const Check step = OneOf({"activation_dtype", "alpha_dtype", "gate_dtype", "none",
                             "operand_dtype", "partial_dtype", "product_dtype", "sigmoid_dtype",
                             "sum_dtype", "total_dtype", "up_dtype"});
   std::set<std::string> steps;
-  for (const std::string& item : SplitAtCommas(value)) steps.insert(step(item));
-  return steps.empty() ? "none" : fmt::to_string(fmt::join(steps, ","));
+  for (const std::string& item : Parsed<std::vector<std::string>>(value)) steps.insert(step(item));
+  return steps.empty() ? "none" : Spelling(std::vector(steps.begin(), steps.end()));
 }
 
 std::vector<Setting> OperationSettings() {
   const Check format = OneOf(NamesOf(kBlockFormats));
   const Check dtype = OneOf({"f32", "f16", "bf16"});
   return {
-      {"like", "PRESET", "A library's conventions in one word (see `fpemu list presets`)",
+      {key::kLike, "PRESET", "A library's conventions in one word (see `fpemu list presets`)",
        [](std::string_view value) { return std::string(FindPreset(value).name); }},
-      {"a_format", "FORMAT", "Format of A (default: from dtypes and shapes)", format},
-      {"b_format", "FORMAT", "Format of B (default: from dtypes and shapes)", format},
-      {"a_layout", "LAYOUT", "Layout of A (default: linear)", LayoutFor(LayoutUse::kData)},
-      {"b_layout", "LAYOUT", "Layout of B (default: linear, N x K)", LayoutFor(LayoutUse::kData)},
-      {"sfa_layout", "LAYOUT", "Layout of A's scales (default: linear)",
+      {key::kAFormat, "FORMAT", "Format of A (default: from dtypes and shapes)", format},
+      {key::kBFormat, "FORMAT", "Format of B (default: from dtypes and shapes)", format},
+      {key::kALayout, "LAYOUT", "Layout of A (default: linear)", LayoutFor(LayoutUse::kData)},
+      {key::kBLayout, "LAYOUT", "Layout of B (default: linear, N x K)",
+       LayoutFor(LayoutUse::kData)},
+      {key::kSfaLayout, "LAYOUT", "Layout of A's scales (default: linear)",
        LayoutFor(LayoutUse::kScales)},
-      {"sfb_layout", "LAYOUT", "Layout of B's scales (default: linear)",
+      {key::kSfbLayout, "LAYOUT", "Layout of B's scales (default: linear)",
        LayoutFor(LayoutUse::kScales)},
-      {"a_recipe", "RECIPE", "A is in floats, and the kernel quantizes it by this recipe",
+      {key::kARecipe, "RECIPE", "A is in floats, and the kernel quantizes it by this recipe",
        [](std::string_view value) { return std::string(FindRecipe(value).name); }},
-      {"a_amax", "NUMBER",
+      {key::kAAmax, "NUMBER",
        "The calibrated maximum that a two-level a_recipe uses (default: A's own)", PositiveFloat},
-      {"activation", "NAME", "The dual GEMM's gate: silu (default), silu_clamped or swiglu_oai",
+      {key::kActivation, "NAME", "The dual GEMM's gate: silu (default), silu_clamped or swiglu_oai",
        OneOf({"silu", "silu_clamped", "swiglu_oai"})},
-      {"activation_limit", "NUMBER",
+      {key::kActivationLimit, "NUMBER",
        "Where the gate clamps (default: 10 for silu_clamped, 7 for swiglu_oai)", PositiveFloat},
-      {"activation_slope", "NUMBER",
+      {key::kActivationSlope, "NUMBER",
        "The factor inside the sigmoid (default: 1, or 1.702 for swiglu_oai)", PositiveFloat},
-      {"batch_axis", "first|last", "Where the batch dimension is (default: first)",
+      {key::kBatchAxis, "first|last", "Where the batch dimension is (default: first)",
        OneOf({"first", "last"})},
-      {"n", "COUNT", "How many rows of B count, where B is padded (default: all)", Count(false)},
-      {"out_dtype", "f32|f16|bf16", "Format of the output (default: that of out, else f32)", dtype},
+      {key::kN, "COUNT", "How many rows of B count, where B is padded (default: all)",
+       Count(false)},
+      {key::kOutDtype, "f32|f16|bf16", "Format of the output (default: that of out, else f32)",
+       dtype},
   };
 }
 
@@ -115,56 +111,59 @@ std::vector<Setting> ArithmeticSettings() {
   // tf32 is the precision of f16 where a kernel keeps values in range by a power of two.
   const Check precision = OneOf({"f32", "tf32", "f16", "bf16"});
   return {
-      {"unit", "UNIT", "The matrix unit or card (default: verify searches, emulate uses exact)",
+      {key::kUnit, "UNIT", "The matrix unit or card (default: verify searches, emulate uses exact)",
        [](std::string_view value) { return std::string(FindUnit(value).name); }},
-      {"widen_to", "bf16|f16",
+      {key::kWidenTo, "bf16|f16",
        "What operands become on a unit that cannot take them (default: bf16)",
        OneOf({"bf16", "f16"})},
-      {"acc_dtype", "f32|f16", "Format of the accumulator (default: f32)", OneOf({"f32", "f16"})},
-      {"k_slice", "COUNT|none", "Cut K into slices of this length, and add their sums in order",
+      {key::kAccDtype, "f32|f16", "Format of the accumulator (default: f32)",
+       OneOf({"f32", "f16"})},
+      {key::kKSlice, "COUNT|none", "Cut K into slices of this length, and add their sums in order",
        Count(true)},
-      {"k_ways", "COUNT|none",
+      {key::kKWays, "COUNT|none",
        "Deal the slices in turn to this many accumulators (default: one each)", Count(true)},
-      {"k_width", "8|16|32|64|none",
+      {key::kKWidth, "8|16|32|64|none",
        "Consecutive elements that each lane of a quad holds (default: index order)",
        OneOf({"8", "16", "32", "64", "none"})},
-      {"k_residue", "32|64|128|none",
+      {key::kKResidue, "32|64|128|none",
        "Start each slice with what whole tiles of this length leave over (default: end with it)",
        OneOf({"32", "64", "128", "none"})},
-      {"partial_dtype", "f32|f16|bf16",
+      {key::kPartialDtype, "f32|f16|bf16",
        "Format in which the slices' sums are stored (default: f32)", dtype},
-      {"total_dtype", "f32|f16|bf16",
+      {key::kTotalDtype, "f32|f16|bf16",
        "Format in which the slices' sums are added up (default: f32)", dtype},
-      {"epilogue", "fma|separate", "Whether alpha * sum + bias rounds once (default) or twice",
+      {key::kEpilogue, "fma|separate", "Whether alpha * sum + bias rounds once (default) or twice",
        OneOf({"fma", "separate"})},
-      {"acc_in", "sum|epilogue", "Whether acc starts the sum (default), or is added with the bias",
+      {key::kAccIn, "sum|epilogue",
+       "Whether acc starts the sum (default), or is added with the bias",
        OneOf({"sum", "epilogue"})},
-      {"operand_dtype", "tf32|f16|bf16",
+      {key::kOperandDtype, "tf32|f16|bf16",
        "Format to which the kernel rounds A and B, with their scales (default: none)",
        OneOf({"tf32", "f16", "bf16"})},
-      {"operand_rounding", "nearest|away|zero",
+      {key::kOperandRounding, "nearest|away|zero",
        "How they are rounded (default: verify searches, emulate uses nearest)",
        OneOf({"nearest", "away", "zero"})},
-      {"alpha_in", "epilogue|slices|operands",
+      {key::kAlphaIn, "epilogue|slices|operands",
        "What alpha multiplies: the finished sum (default), each slice's sum, or A and B",
        OneOf({"epilogue", "slices", "operands"})},
-      {"a_multiplier", "NUMBER",
+      {key::kAMultiplier, "NUMBER",
        "A's share of an alpha in the operands (default: verify allows any, emulate uses 1)",
        PositiveFloat},
-      {"alpha_dtype", "f32|tf32|f16|bf16", "Format to which the kernel rounds alpha (default: f32)",
-       precision},
-      {"sum_dtype", "f32|tf32|f16|bf16", "Format of the finished sum, before alpha (default: f32)",
-       precision},
-      {"product_dtype", "f32|f16|bf16",
+      {key::kAlphaDtype, "f32|tf32|f16|bf16",
+       "Format to which the kernel rounds alpha (default: f32)", precision},
+      {key::kSumDtype, "f32|tf32|f16|bf16",
+       "Format of the finished sum, before alpha (default: f32)", precision},
+      {key::kProductDtype, "f32|f16|bf16",
        "Format of alpha * sum, before the bias or the activation (default: f32)", dtype},
-      {"gate_dtype", "f32|f16|bf16", "As product_dtype, for the gate alone (default: f32)", dtype},
-      {"up_dtype", "f32|f16|bf16", "As product_dtype, for up alone (default: f32)", dtype},
-      {"sigmoid_dtype", "f32|f16|bf16", "Format of the gate's sigmoid (default: f32)", dtype},
-      {"activation_dtype", "f32|f16|bf16",
+      {key::kGateDtype, "f32|f16|bf16", "As product_dtype, for the gate alone (default: f32)",
+       dtype},
+      {key::kUpDtype, "f32|f16|bf16", "As product_dtype, for up alone (default: f32)", dtype},
+      {key::kSigmoidDtype, "f32|f16|bf16", "Format of the gate's sigmoid (default: f32)", dtype},
+      {key::kActivationDtype, "f32|f16|bf16",
        "Format of the activated gate, and of its product with up (default: f32)", dtype},
-      {"out_rounding", "nearest|zero", "How the output is cast (default: nearest)",
+      {key::kOutRounding, "nearest|zero", "How the output is cast (default: nearest)",
        OneOf({"nearest", "zero"})},
-      {"allowed_steps", "SETTING,...",
+      {key::kAllowedSteps, "SETTING,...",
        "Steps such as partial_dtype that pass where verify finds them in the output's format",
        StepList},
   };
@@ -184,16 +183,21 @@ std::span<const Setting> SettingTable() {
   return table;
 }
 
-Settings::Settings(const Metadata& metadata) {
+Settings::Settings(const Metadata& values) {
+  for (const auto& [name, value] : values) Set(name, value);
+}
+
+Settings Settings::FromMetadata(const Metadata& metadata) {
+  Settings settings;
   for (const auto& [key, value] : metadata) {
     const std::string name = CanonicalName(key);
     if (std::ranges::count(SettingTable(), name, &Setting::name) == 0) continue;
-    const std::optional<std::string> before = Get(name);
-    Set(name, value);
-    if (before && before != Get(name)) {
-      Fail("the metadata sets {} twice, to {} and to {}. Keep one.", name, *before, values_[name]);
-    }
+    const std::string before = std::exchange(settings.values_[name], "");
+    const std::string& after = settings.Set(name, value).values_[name];
+    if (!before.empty() && before != after)
+      Fail("the metadata sets {} twice, to {} and to {}. Keep one.", name, before, after);
   }
+  return settings;
 }
 
 Settings& Settings::Set(std::string_view name, std::string_view value) {
@@ -216,36 +220,46 @@ Settings& Settings::Update(const Settings& other) {
 Settings Settings::WithoutArithmetic() const {
   Settings rest = *this;
   for (const Setting& setting : SettingTable()) {
-    if (setting.kind == SettingKind::kArithmetic) rest.Erase(std::string(setting.name));
+    if (setting.kind == SettingKind::kArithmetic) rest.Erase(AnyKey(setting.name));
   }
   return rest;
 }
 
-std::vector<std::string> Settings::GetList(const std::string& name) const {
-  return SplitAtCommas(Get(name).value_or(""));
+const Layout& Settings::LayoutOf(Key<const Layout*> key) const {
+  return Has(key) ? *Get(key) : FindLayout("linear");
 }
 
-std::optional<std::string> Settings::Get(const std::string& name) const {
-  return Has(name) ? std::optional(values_.at(name)) : std::nullopt;
+template <typename Value>
+Settings::Found<Value> Settings::Get(Key<Value> key) const {
+  const auto found = values_.find(std::string(key.name));
+  return found == values_.end() ? Found<Value>() : Parsed<Value>(found->second);
 }
 
-std::optional<int64_t> Settings::GetInteger(const std::string& name) const {
-  return ParseNumber<int64_t>(Get(name).value_or(""));
+template <typename Value>
+Settings& Settings::Set(Key<Value> key, const std::type_identity_t<Value>& value) {
+  return Set(key.name, Spelling(value));
 }
 
-std::optional<float> Settings::GetFloat(const std::string& name) const {
-  return ParseNumber<float>(Get(name).value_or(""));
-}
-
-std::optional<FloatFormat> Settings::GetFormat(const std::string& name) const {
-  if (!Has(name)) return std::nullopt;
-  return FindByName(kFloatFormats, "format", values_.at(name));
-}
-
-std::string FlagOf(std::string_view setting) {
-  std::string flag = fmt::format("--{}", setting);
-  std::ranges::replace(flag, '_', '-');
-  return flag;
-}
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
+#define FPEMU_SETTING_TYPE(Value)                                  \
+  template Settings::Found<Value> Settings::Get(Key<Value>) const; \
+  template Settings& Settings::Set(Key<Value>, const std::type_identity_t<Value>&)
+// NOLINTEND(bugprone-macro-parentheses)
+FPEMU_SETTING_TYPE(AccIn);
+FPEMU_SETTING_TYPE(ActivationKind);
+FPEMU_SETTING_TYPE(AlphaIn);
+FPEMU_SETTING_TYPE(BatchAxis);
+FPEMU_SETTING_TYPE(BlockFormat);
+FPEMU_SETTING_TYPE(EpilogueForm);
+FPEMU_SETTING_TYPE(FloatFormat);
+FPEMU_SETTING_TYPE(Rounding);
+FPEMU_SETTING_TYPE(const Layout*);
+FPEMU_SETTING_TYPE(const Preset*);
+FPEMU_SETTING_TYPE(const Recipe*);
+FPEMU_SETTING_TYPE(const Unit*);
+FPEMU_SETTING_TYPE(float);
+FPEMU_SETTING_TYPE(int64_t);
+FPEMU_SETTING_TYPE(std::vector<std::string>);
+#undef FPEMU_SETTING_TYPE
 
 }  // namespace fpemu

@@ -38,19 +38,46 @@ TEST_CASE("every setting and value means the same in capitals, with dashes and b
       INFO(setting.name, "=", value);
       ++taken;
       CHECK((Settings().Set(Shouted(setting.name), Shouted(value)).values() == plain.values()));
-      CHECK(
-          (Settings(Metadata{{Shouted(setting.name), Shouted(value)}}).values() == plain.values()));
+      CHECK((Settings::FromMetadata({{Shouted(setting.name), Shouted(value)}}).values() ==
+             plain.values()));
     }
     CHECK_MESSAGE(taken > 0, setting.name);
   }
+}
+
+TEST_CASE("typed values have the spelling that users type") {
+  Settings typed;
+  typed.Set(key::kUnit, &FindUnit("h100"))
+      .Set(key::kKSlice, 0)
+      .Set(key::kAlphaIn, AlphaIn::kSlices);
+  typed.Set(key::kOutDtype, kBf16).Set(key::kBFormat, kNvfp4).Set(key::kAAmax, 0.1F);
+  const Metadata text = {{"unit", "hopper"},    {"k_slice", "none"},   {"alpha_in", "slices"},
+                         {"out_dtype", "bf16"}, {"b_format", "nvfp4"}, {"a_amax", "0.1"}};
+  CHECK((typed.values() == text));
+  const Settings read(text);
+  CHECK(read.Get(key::kKSlice) == 0);
+  CHECK(read.Get(key::kAlphaIn) == AlphaIn::kSlices);
+  CHECK(read.Get(key::kAAmax) == 0.1F);
+  CHECK(read.Get(key::kARecipe) == nullptr);
+  CHECK_CONTAINS(ErrorOf([&] { typed.Set(key::kAccDtype, kBf16); }), "acc_dtype");
+}
+
+TEST_CASE("a misspelt name is refused, except among a file's metadata") {
+  const Metadata misspelt = {{"k_slise", "64"}};
+  CHECK_CONTAINS(ErrorOf([&] { return Settings(misspelt); }), "k_slice");
+  CHECK(Settings::FromMetadata(misspelt).values().empty());
 }
 
 TEST_CASE("a setting that could mean two things is refused") {
   for (const char* number : {"1 5", "1,5"}) {
     CHECK_CONTAINS(ErrorOf([&] { Settings().Set("a_amax", number); }), "not a positive number");
   }
-  CHECK(Settings(Metadata{{"Unit", "H100"}, {"unit", "hopper"}}).Get("unit") == "hopper");
-  CHECK_CONTAINS(ErrorOf([] { Settings(Metadata{{"Unit", "ada"}, {"unit", "hopper"}}); }), "twice");
+  CHECK(Settings::FromMetadata({{"Unit", "H100"}, {"unit", "hopper"}}).Get(key::kUnit)->name ==
+        "hopper");
+  CHECK_CONTAINS(ErrorOf([] {
+                   Settings::FromMetadata({{"Unit", "ada"}, {"unit", "hopper"}});
+                 }),
+                 "twice");
 }
 
 }  // namespace

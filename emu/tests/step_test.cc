@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "fpemu/emu/path.h"
+#include "fpemu/emu/dot.h"
 #include "fpemu/emu/unit.h"
 #include "testing.h"
 

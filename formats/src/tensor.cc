@@ -104,6 +104,7 @@ Tensor CopyTensor(DType dtype, const Shape& shape, std::span<const uint8_t> byte
 }
 
 Tensor Contiguous(const Tensor& tensor) {
+  tensor.RequireOnHost();
   if (tensor.is_contiguous()) return tensor;
   const NewTensor copy(tensor.dtype, tensor.shape);
   const int bytes = tensor.item_bytes();
@@ -119,8 +120,8 @@ Tensor Reinterpret(const Tensor& tensor, DType dtype, const Shape& shape) {
   if (ItemCount(shape) * Info(dtype).item_bytes != tensor.byte_count()) {
     Fail("{} cannot be read as {} {}", Describe(tensor), Info(dtype).name, ToString(shape));
   }
-  const Tensor source = Contiguous(tensor);
-  return {dtype, shape, RowMajorStrides(shape), source.data, source.owner};
+  const Tensor source = tensor.is_contiguous() ? tensor : Contiguous(tensor);
+  return {dtype, shape, RowMajorStrides(shape), source.data, source.owner, source.on_device};
 }
 
 Tensor Permute(const Tensor& tensor, const std::vector<int>& order) {

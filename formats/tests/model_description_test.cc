@@ -144,10 +144,10 @@ TEST_CASE("inspect finds a configuration that disagrees with the tensors") {
       {"nvfp4-pack", "mxfp4-pack"},
       {"\"quantization_config\"", "\"renamed\""},
       {"\"compressed-tensors\"", "\"gptq\""}};
-  for (const auto& [from, to] : edits) {
-    INFO(std::string(to));
+  for (const auto& edit : edits) {
+    INFO(std::string(edit.second));
     const Model model;
-    EditConfig(model.Quantized("ct", "nv_ct"), from, to);
+    EditConfig(model.Quantized("ct", "nv_ct"), edit.first, edit.second);
     CHECK(DefectIds(model / "ct") == std::set<std::string>{"config-mismatch"});
   }
 }

@@ -24,9 +24,6 @@ struct Backend {
 const Backend* CudaBackend();
 const Backend* VulkanBackend();
 
-// Resolve for a kernel: where the case has an a_recipe, A stays in bf16.
-Problem ResolveUnquantized(const Case& input);
-
 struct NamedDevice {
   std::string_view api;  // "cpu", "cuda", ...
   int index = 0;

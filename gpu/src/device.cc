@@ -3,11 +3,11 @@
 #include "backend.h"
 #include "fpemu/emu/groups.h"
 #include "fpemu/emu/host_steps.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/numbers.h"
 #include "fpemu/formats/parallel.h"
-#include "fpemu/formats/recipe.h"
 
 namespace fpemu {
 
@@ -51,28 +51,6 @@ NamedDevice ParseDevice(std::string_view device) {
   return {api.name, index, api.backend ? &BackendOf(api) : nullptr};
 }
 
-Problem ResolveUnquantized(const Case& input) {
-  const std::optional<std::string> recipe = input.settings.Get("a_recipe");
-  if (!recipe) return Resolve(input);
-  if (input.tensors.contains("sfa")) {
-    Fail(
-        "with an a_recipe the kernel makes A's scales itself, but there is an \"sfa\". Remove "
-        "one.");
-  }
-  const auto a = input.tensors.find("a");
-  if (a != input.tensors.end() && a->second.dtype != DType::kBf16 &&
-      input.settings.Get("a_format") != "bf16") {
-    Fail("the kernel quantizes BF16, but \"a\" is {}", Describe(a->second));
-  }
-  Case floats = input;
-  floats.settings.Erase("a_recipe");
-  floats.settings.Erase("sfa_layout");
-  floats.settings.Set("a_format", "bf16");
-  if (!floats.settings.Has("b_format"))
-    floats.settings.Set("b_format", FindRecipe(*recipe).format.name);
-  return Resolve(floats);
-}
-
 std::vector<DeviceInfo> ListDevices() {
   std::vector<DeviceInfo> devices = {
       {"cpu", fmt::format("{} threads: emulates every arithmetic", ThreadCount())}};
@@ -112,8 +90,8 @@ SelfTestReport SelfTest(std::string_view device, const SelfTestOptions& options,
                         const Progress& progress) {
   const NamedDevice named = ParseDevice(device);
   if (!named.backend || !named.backend->self_test) {
-    Fail("the self-test runs NVIDIA's matrix instructions, which {} cannot: use --device cuda",
-         named.api);
+    Fail("the self-test runs NVIDIA's matrix instructions, which {} cannot: use {}", named.api,
+         advice::Option("device", "cuda"));
   }
   if (options.outputs < 1) Fail("the self-test needs at least one output, not {}", options.outputs);
   return named.backend->self_test(named.index, options, progress);

@@ -40,7 +40,7 @@ TEST_CASE("a run replaces all of the arithmetic that its case declared") {
   const Arithmetic arithmetic = {.unit = &FindUnit("hopper"), .path = {.k_width = 32}};
   const Case result = WithRun(input, {{"", arithmetic}, NewTensor(DType::kF32, {1, 1}).tensor});
   CHECK(ArithmeticOf(result) == arithmetic);
-  CHECK(result.settings.Get("sfa_layout") == "blocked_128x4");
+  CHECK(result.settings.values().at("sfa_layout") == "blocked_128x4");
   CHECK(result.tensors.contains("out"));
 }
 

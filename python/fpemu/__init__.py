@@ -10,14 +10,16 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _core
+from ._audit import Audit, audit
 from ._checkpoints import Drift, Inspection, Outcome, convert, drift, inspect
 from ._compute import Run, emulate, gemm, generate, run
 from ._errors import Error
-from ._formats import Quantized, dequantize, load, quantize, relayout, save
+from ._formats import dequantize, load, quantize, relayout, save
 from ._fuzz import FuzzResult, fuzz
 from ._probe import Layout, probe
+from ._quantized import Quantized
 from ._report import Cause, Finding, Report
-from ._verify import Mismatch, assert_gemm, verify
+from ._verify import Mismatch, assert_gemm, assert_quantized, verify
 
 if TYPE_CHECKING:
     from . import torch as torch
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 __version__ = _core.version
 
 __all__ = [
+    "Audit",
     "Cause",
     "Drift",
     "Error",
@@ -38,6 +41,8 @@ __all__ = [
     "Report",
     "Run",
     "assert_gemm",
+    "assert_quantized",
+    "audit",
     "convert",
     "dequantize",
     "drift",

@@ -9,10 +9,12 @@ from typing import Any
 
 from . import _core, _scaled_mm
 from ._arrays import FP6, Array, Kind, dtype_name, is_array, to_tensor
-from ._errors import SETTINGS, Error
+from ._errors import Error
+from ._quantized import unpack_operands
 
+SETTINGS = frozenset(_core.setting_names())
 POSITIONAL = ("a", "b", "sfa", "sfb", "alpha")
-_NUMBERS = ("alpha", "bias", "sf")
+_NUMBERS = ("alpha", "bias", "sf", "x_scale_2", "x_global_scale", "x_amax")
 
 
 def setting_text(value: Any) -> str:
@@ -92,6 +94,7 @@ class Case:
             if name not in SETTINGS and not isinstance(value, str):
                 arrays.update(_groups(name, value))
         arrays = _with_positional(arrays, positional, like)
+        unpack_operands(arrays, settings)
         for name, value in arrays.items():
             role = role_of(name)
             if is_array(value):
@@ -120,9 +123,9 @@ class Case:
         transposed = settings.get(f"{role_of(name)[0]}_layout") == "transposed"
         return -1 - transposed - (value.ndim == 3 and settings.get("batch_axis") == "last")
 
-    def warn_of_unused(self) -> None:
+    def warn_of_unused(self, stacklevel: int = 4) -> None:
         if unused := _core.unused([role_of(name) for name in self.arrays]):
-            warnings.warn(f"fpemu has no use for {', '.join(unused)}", stacklevel=4)
+            warnings.warn(f"fpemu has no use for {', '.join(unused)}", stacklevel=stacklevel)
 
 
 def _with_positional(

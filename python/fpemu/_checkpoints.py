@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -80,25 +79,11 @@ class Drift(_Printed):
         return self._html
 
 
-def _in_python(text: str) -> str:
-    """`--drop kv-cache` as `drop="kv-cache"`, and `--requantize` as `requantize=True`."""
-
-    def drops(flags: re.Match[str]) -> str:
-        return f"drop={json.dumps(flags[0].split()[1::2])}"
-
-    text = re.sub(r"--drop \S*[^\s.](?: --drop \S*[^\s.])*", drops, text)
-    text = re.sub(r"--recipe (\w+)", r'recipe="\1"', text)
-    text = re.sub(r"--(requantize|other-loader)", lambda x: f"{x[1].replace('-', '_')}=True", text)
-    return re.sub(r"(?<!\S)--([a-z][a-z-]*)", lambda x: f"{x[1].replace('-', '_')}=", text)
-
-
 @contextmanager
 def _python_errors() -> Iterator[None]:
     try:
         yield
-    except _core.Error as error:
-        raise Error(_in_python(str(error))) from None
-    except RuntimeError as error:  # the file system's
+    except (_core.Error, RuntimeError) as error:  # the second is the file system's
         raise Error(str(error)) from None
 
 
@@ -108,7 +93,7 @@ def _listed(names: Names) -> list[str]:
 
 def _outcome(done: _core.Outcome, output: str, stacklevel: int) -> Outcome:
     for warning in done.warnings:
-        warnings.warn(_in_python(warning), stacklevel=stacklevel)
+        warnings.warn(warning, stacklevel=stacklevel)
     return Outcome(
         done.text(output),
         done.lossless,

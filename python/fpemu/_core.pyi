@@ -28,11 +28,12 @@ class Preset:
     roles: list[str]
     def roles_of(self, names: Sequence[str], /) -> dict[str, str]: ...
 
-class Report:
+class Result:
     json: str
     text: str
-    groups: list[Report]
-    def html(self) -> str: ...
+    page: str
+    fragment: str
+    groups: list[Result]
 
 class Argument:
     role: str
@@ -91,7 +92,16 @@ def devices() -> list[str]: ...
 def unused(roles: Sequence[str], /) -> list[str]: ...
 def preset(name: str, /) -> Preset: ...
 def preset_names() -> list[str]: ...
-def verify(tensors: _Tensors, settings: _Settings, device: str, drift: bool, /) -> Report: ...
+def verify(tensors: _Tensors, settings: _Settings, device: str, drift: bool, /) -> Result: ...
+def audit(
+    tensors: _Tensors,
+    settings: _Settings,
+    device: str,
+    rtol: float | None,
+    atol: float | None,
+    cosine: float | None,
+    /,
+) -> tuple[str, str, tuple[dict[str, Tensor], dict[str, str]] | None]: ...
 def emulate(tensors: _Tensors, settings: _Settings, device: str, /) -> dict[str, Tensor]: ...
 def generate(
     sizes: Sequence[int], profile: str, seed: int, dual: bool, settings: _Settings, /

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, overload
 
 from . import _core
@@ -11,29 +10,7 @@ from ._arrays import Array, Kind, integers, to_tensor
 from ._case import Case, setting_text
 from ._checkpoints import AnyPath, Names, Outcome, dequantize_checkpoint, quantize_checkpoint
 from ._errors import Error, plain_errors
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """Codes and block scales, as the kind of array that was quantized."""
-
-    codes: Array
-    """uint8 with two elements to a byte for FP4, and one for FP6; float8 for MXFP8."""
-    scales: Array
-    format: str
-    recipe: str
-    shape: tuple[int, ...]
-    """Of the values."""
-    scale_shape: tuple[int, ...]
-    """Of the scales, before any layout."""
-    global_scale: float | None = None
-    """NVFP4's second level, as the recipe's library stores it."""
-    global_form: str | None = None
-    """What `global_scale` is: "multiplier", "divisor" or "amax"."""
-    multiplier: float = 1.0
-    """What the values of codes and scales are multiplied by: this operand's share of `alpha`."""
-    scale_layout: str = "linear"
-    data_layout: str = "linear"
+from ._quantized import Quantized
 
 
 def _moved(

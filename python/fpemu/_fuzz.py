@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import _core
-from ._errors import Error, as_python, plain_errors
+from ._errors import Error, plain_errors
 from ._kernel import Kernel
 from ._report import Report
 from ._verify import mismatch
@@ -105,4 +105,4 @@ def fuzz(
         )
     if save is None:
         save = Path(tempfile.mkdtemp(prefix="fpemu-")) / "fuzz.safetensors"
-    raise mismatch(as_python(text), report, require, tensors, used, save or None) from raised
+    raise mismatch(text, report, require, tensors, used, save or None) from raised

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from . import _core
-from ._errors import as_python, plain_errors
+from ._errors import plain_errors
 
 Verdict = Literal["bit-exact", "rounding", "lossy", "wrong"]
 _VERDICTS = ("bit-exact", "rounding", "lossy", "wrong")
@@ -22,6 +22,8 @@ class Cause:
     text: str
     fix: str
     alternatives: list[str]
+    settings: dict[str, str]
+    """If the kernel is meant to work this way: the settings under which it passes."""
     group: int | None
 
 
@@ -51,34 +53,45 @@ class _Rendered:
     json: str
     text: str
     page: str
+    fragment: str
     groups: list["_Rendered"]
 
     @staticmethod
-    def of(shown: "_core.Report | _Rendered") -> "_Rendered":
-        return _Rendered(shown.json, shown.text, shown.html(), [*map(_Rendered.of, shown.groups)])
-
-    def html(self) -> str:
-        return self.page
+    def of(shown: "_core.Result | _Rendered") -> "_Rendered":
+        groups = [*map(_Rendered.of, shown.groups)]
+        return _Rendered(shown.json, shown.text, shown.page, shown.fragment, groups)
 
 
 class Report:
     """The fields of `fpemu verify --json`. It is true if the kernel passes."""
 
-    def __init__(self, shown: _core.Report | _Rendered) -> None:
+    # Only the report of a GEMM has these.
+    outputs: int
+    bit_equal: int
+    out_of_bound: int
+    arithmetic: dict[str, Any]
+    also_match: list[dict[str, Any]]
+    drift: dict[str, Any]
+    # Only the report of a quantizer has these.
+    recipes: list[str]
+    closest: str
+    data_layouts: list[str]
+    scale_layouts: list[str]
+    differing_blocks: int
+
+    def __init__(self, shown: _core.Result | _Rendered) -> None:
         self._shown = shown
         data = self.to_dict()
+        vars(self).update({name: data[name] for name in Report.__annotations__ if name in data})
         self.verdict: Verdict = data["verdict"]
+        self.op: str = data["op"]
+        self.parts: dict[str, Verdict] = {part["name"]: part["verdict"] for part in data["parts"]}
+        """The verdict of each group or stage, by its name."""
         self.device: str = data["device"]
-        self.outputs: int = data["outputs"]
-        self.bit_equal: int = data["bit_equal"]
-        self.out_of_bound: int = data["out_of_bound"]
-        self.arithmetic: dict[str, Any] = data["arithmetic"]
-        self.also_match: list[dict[str, Any]] = data["also_match"]
-        self.drift: dict[str, Any] = data["drift"]
-        self.causes: list[Cause] = _each(Cause, data["causes"])
-        self.findings: list[Finding] = _each(Finding, data["findings"])
-        self.warnings: list[str] = data["warnings"]
-        groups: Sequence[_core.Report | _Rendered] = shown.groups
+        self.causes: list[Cause] = _each(Cause, data.get("causes", []))
+        self.findings: list[Finding] = _each(Finding, data.get("findings", []))
+        self.warnings: list[str] = data.get("warnings", [])
+        groups: Sequence[_core.Result | _Rendered] = shown.groups
         self.groups: dict[int, Report] = {
             own["group"]: Report(group)
             for own, group in zip(data.get("groups", []), groups, strict=True)
@@ -94,6 +107,10 @@ class Report:
     def to_json(self) -> str:
         return self._shown.json
 
+    def to_html(self) -> str:
+        """The page that `fpemu verify --html` writes. It needs no network and no scripts."""
+        return self._shown.page
+
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = json.loads(self._shown.json)
         return data
@@ -105,7 +122,7 @@ class Report:
         return self.passes()
 
     def __repr__(self) -> str:
-        return as_python(self._shown.text).rstrip()
+        return self._shown.text.rstrip()
 
     def _repr_html_(self) -> str:
-        return self._shown.html()
+        return self._shown.fragment

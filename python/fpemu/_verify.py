@@ -3,12 +3,13 @@
 import os
 import shlex
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from . import _core
 from ._arrays import Array
 from ._case import Case
-from ._errors import as_python, plain_errors
+from ._errors import plain_errors
 from ._report import Report
 
 
@@ -66,6 +67,8 @@ def verify(
 ) -> Report:
     """Says whether `out` is the product of the case's operands and, if not, why.
 
+    Given `x`, `x_codes` and `x_scale` in place of those, it checks a quantizer.
+
     Args:
         out: What the kernel wrote; a list for a grouped GEMM.
         inputs: `a, b, sfa, sfb, alpha`, or with `like=` that library's own arguments or tuple.
@@ -101,13 +104,49 @@ def assert_gemm(
         Error: The case cannot be used, or cannot tell anything.
     """
     __tracebackhide__ = True
+    return _asserted(inputs, {"out": out, **case}, require, save, device)
+
+
+def assert_quantized(
+    x: Array,
+    x_codes: Array,
+    x_scale: Array = None,
+    *,
+    require: str = "rounding",
+    save: str | os.PathLike[str] | None = None,
+    **case: Any,
+) -> Report:
+    """Asserts that some library's recipe turns `x` into a quantizer's codes and scales.
+
+    Args:
+        x_codes: What the quantizer wrote. A `Quantized` or a torchao tensor brings its own scales.
+        require, save: As for `assert_gemm`.
+        case: The global scale, as `x_global_scale` (a divisor), `x_scale_2` (a multiplier) or
+            `x_amax`. `a_recipe`, `a_layout` and `sfa_layout` each admit only what they name.
+
+    Raises:
+        Mismatch: No recipe reproduces the bytes.
+    """
+    __tracebackhide__ = True
+    tensors = {"x": x, "x_codes": x_codes, "x_scale": x_scale}
+    return _asserted((), tensors | case, require, save, None)
+
+
+def _asserted(
+    inputs: Sequence[Array],
+    case: dict[str, Any],
+    require: str,
+    save: str | os.PathLike[str] | None,
+    device: str | None,
+) -> Report:
+    __tracebackhide__ = True
     with plain_errors():
         _core.verdict_to_require(require)
-        given = Case.of(inputs, {"out": out, **case})
+        given = Case.of(inputs, case)
         tensors = given.tensors()
         report = _judge(given, tensors, device)
     if not report.passes(require):
         raise mismatch("", report, require, tensors, given.settings, save)
     for warning in report.warnings:
-        warnings.warn(as_python(warning), stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
     return report

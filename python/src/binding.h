@@ -16,10 +16,11 @@
 
 namespace fpemu::python {
 
-// Fails on a name that is no setting.
-Settings SettingsFrom(const Metadata& values);
 // With `like` applied.
 Case CaseFrom(const TensorMap& tensors, const Metadata& settings);
+
+// Has the libraries word their advice as keyword arguments.
+void UsePythonWording();
 
 void BindTensors(nb::module_& module);
 void BindCases(nb::module_& module);

@@ -20,7 +20,7 @@ CallableKernel KernelOf(nb::handle call, const Metadata& settings, bool dual, bo
       reply.outputs.push_back(CopyTensor(out.dtype, out.shape, Contiguous(out).bytes()));
     return reply;
   };
-  return {adapted, SettingsFrom(settings), dual, takes_alpha};
+  return {adapted, Settings(settings), dual, takes_alpha};
 }
 
 using Failure = std::tuple<std::string, TensorMap, Metadata, bool>;

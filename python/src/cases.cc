@@ -1,40 +1,41 @@
-// Settings, presets, verify and emulate.
-#include <functional>
-
+// Settings, presets, verify, audit and emulate.
 #include "binding.h"
 #include "fpemu/emu/generate.h"
 #include "fpemu/emu/groups.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/gpu/device.h"
-#include "fpemu/verify/groups.h"
-#include "fpemu/verify/html.h"
+#include "fpemu/verify/audit.h"
+#include "fpemu/verify/check.h"
 
 namespace fpemu::python {
 namespace {
 
-// A report in its three forms.
-struct Shown {
-  std::string json;
-  std::string text;
-  std::function<std::string()> html;
-  std::vector<Shown> groups;
-};
-
-Shown Show(const Report& report) {
-  return {ToJson(report), ToText(report), [report] { return ToHtmlFragment(report); }};
+Result Judge(const TensorMap& tensors, const Metadata& settings, const std::string& device,
+             bool drift) {
+  return Check(CaseFrom(tensors, settings), *MakeEngine(device),
+               {.study_drift = drift, .progress = Interruptible()});
 }
 
-Shown Judge(const TensorMap& tensors, const Metadata& settings, const std::string& device,
-            bool drift) {
+// Each group as a result of its own.
+std::vector<Result> GroupsOf(const Result& result) {
+  std::vector<Result> groups;
+  for (const Part& part : result.parts) {
+    if (part.group) groups.push_back({result.op, {{result.op, part.report}}});
+  }
+  return groups;
+}
+
+// The report as JSON and as text, and the better inputs if there are any.
+std::tuple<std::string, std::string, std::optional<std::pair<TensorMap, Metadata>>> AuditTest(
+    const TensorMap& tensors, const Metadata& settings, const std::string& device,
+    std::optional<double> rtol, std::optional<double> atol, std::optional<double> cosine) {
   const Case input = CaseFrom(tensors, settings);
-  const std::unique_ptr<Engine> engine = MakeEngine(device);
-  const VerifyOptions options = {.study_drift = drift, .progress = Interruptible()};
-  if (!IsGrouped(input)) return Show(Verify(input, *engine, options));
-  const GroupedReport report = VerifyGroups(input, *engine, options);
-  Shown shown = {ToJson(report), ToText(report), [report] { return ToHtmlFragment(report); }};
-  for (const auto& [number, group] : report.groups) shown.groups.push_back(Show(group));
-  return shown;
+  const AuditReport report =
+      Audit(input, ToleranceOf(rtol, atol, cosine), *MakeEngine(device), Interruptible());
+  if (!report.better_inputs) return {ToJson(report), ToText(report), std::nullopt};
+  const Case better = BetterInputs(input, *report.better_inputs);
+  return {ToJson(report), ToText(report), std::pair(better.tensors, better.settings.values())};
 }
 
 TensorMap EmulateAll(const TensorMap& tensors, const Metadata& settings,
@@ -49,7 +50,7 @@ std::pair<TensorMap, Metadata> GenerateCase(const std::array<int64_t, 4>& sizes,
                                             const std::string& profile, uint64_t seed, bool dual,
                                             const Metadata& settings) {
   const auto [m, n, k, batch] = sizes;
-  const Case input = Generate({batch, m, n, k, profile, seed, dual, SettingsFrom(settings)});
+  const Case input = Generate({batch, m, n, k, profile, seed, dual, Settings(settings)});
   MakePlan(Resolve(input), ArithmeticOf(input));  // refuses settings that contradict each other
   return {input.tensors, input.settings.values()};
 }
@@ -58,9 +59,9 @@ std::pair<TensorMap, Metadata> GenerateCase(const std::array<int64_t, 4>& sizes,
 
 void BindCases(nb::module_& module) {
   module.def("setting_names", [] { return NamesOf(SettingTable()); });
-  module.def("checked", [](const Metadata& values) { return SettingsFrom(values).values(); });
+  module.def("checked", [](const Metadata& values) { return Settings(values).values(); });
   module.def("spelled_out",
-             [](const Metadata& values) { return SpelledOut(SettingsFrom(values)).values(); });
+             [](const Metadata& values) { return SpelledOut(Settings(values)).values(); });
   module.def("verdict_to_require", [](std::string_view name) { return Name(ParseVerdict(name)); });
   module.def("devices", [] {
     std::vector<std::string> names;
@@ -91,11 +92,13 @@ void BindCases(nb::module_& module) {
   module.def("preset", FindPreset, nb::rv_policy::reference);
   module.def("preset_names", [] { return NamesOf(Presets()); });
 
-  nb::class_<Shown>(module, "Report")
-      .def_ro("json", &Shown::json)
-      .def_ro("text", &Shown::text)
-      .def_ro("groups", &Shown::groups)
-      .def("html", [](const Shown& self) { return self.html(); });
+  nb::class_<Result>(module, "Result")
+      .def_prop_ro("json", [](const Result& self) { return ToJson(self); })
+      .def_prop_ro("text", [](const Result& self) { return ToText(self); })
+      .def_prop_ro("page", [](const Result& self) { return ToHtml(self); })
+      .def_prop_ro("fragment", [](const Result& self) { return ToHtmlFragment(self); })
+      .def_prop_ro("groups", GroupsOf);
+  module.def("audit", AuditTest, Work());
   module.def("verify", Judge, Work());
   module.def("emulate", EmulateAll, Work());
   module.def("generate", GenerateCase, Work());

@@ -5,14 +5,8 @@
 
 namespace fpemu::python {
 
-Settings SettingsFrom(const Metadata& values) {
-  Settings settings;
-  for (const auto& [name, value] : values) settings.Set(name, value);
-  return settings;
-}
-
 Case CaseFrom(const TensorMap& tensors, const Metadata& settings) {
-  return ApplyLike({tensors, SettingsFrom(settings)});
+  return ApplyLike({tensors, Settings(settings)});
 }
 
 }  // namespace fpemu::python
@@ -22,6 +16,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Tracebacks that a test runner keeps hold tensors until the very end.
   nb::set_leak_warnings(false);
   StopWorkAtExit();
+  UsePythonWording();
   // A truncated file must raise an exception, and `load` hands out copies in any case.
   fpemu::StopMappingInputs();
   module.attr("version") = FPEMU_VERSION;

@@ -59,7 +59,7 @@ Tensor DequantizeAs(const Tensor& codes, const Tensor& scales, const std::string
     quantized.global->stored = *stored;
   }
   return Dequantize(quantized,
-                    DTypeOf(Settings().Set("out_dtype", dtype).GetFormat("out_dtype").value()));
+                    DTypeOf(Settings().Set(key::kOutDtype, dtype).Get(key::kOutDtype).value()));
 }
 
 Tensor Relayout(Tensor tensor, const std::string& from, const std::string& to,
@@ -111,7 +111,7 @@ void BindTensors(nb::module_& module) {
       [](const std::string& path) {
         TensorFile file = ReadTensors(path);
         TakeScalarsFromMetadata(file);
-        return std::pair(file.tensors, Settings(file.metadata).values());
+        return std::pair(file.tensors, Settings::FromMetadata(file.metadata).values());
       },
       Work());
   module.def(

@@ -39,7 +39,7 @@ def test_a_model_goes_through_every_job(model: Path) -> None:
 
 
 def test_refusals_give_their_advice_in_python(model: Path) -> None:
-    with pytest.raises(fpemu.Error, match=r'exclude= "down_proj" matches no tensor'):
+    with pytest.raises(fpemu.Error, match=r'exclude="down_proj" matches no tensor'):
         fpemu.quantize(model, "packed", recipe="nvfp4", exclude="down_proj")
     fpemu.quantize(model, "packed", recipe="nvfp4")
     config = json.loads(Path("packed/config.json").read_text())

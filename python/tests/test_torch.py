@@ -267,3 +267,26 @@ def test_a_saved_number_is_an_alpha(tmp_path):
     case = fpemu.generate(8, 16, 64, arrays="torch") | {"alpha": 0.3}
     torch.save(case | {"out": fpemu.emulate(**case)}, tmp_path / "case.pt")
     assert fpemu.verify(**fpemu.load(tmp_path / "case.pt")).verdict == "bit-exact"
+
+
+@pytest.mark.parametrize("swizzled", [False, True])
+def test_torchao_tensors_are_operands(swizzled):
+    nvfp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+
+    def to_nvfp4(x):
+        second = nvfp4.per_tensor_amax_to_scale(x.abs().max())
+        return nvfp4.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=second, is_swizzled_scales=swizzled)
+
+    def to_mx(dtype):
+        return lambda x: mx.MXTensor.to_mx(x, dtype, 32, is_swizzled_scales=swizzled)
+
+    torch.manual_seed(0)
+    x, w = torch.randn(128, 256), torch.randn(256, 256)
+    for quantized in (to_nvfp4, to_mx(torch.float4_e2m1fn_x2), to_mx(torch.float8_e4m3fn)):
+        a, b = quantized(x), quantized(w)
+        out = a.dequantize(torch.float32) @ b.dequantize(torch.float32).T
+        assert fpemu.verify(out, a, b)
+        assert fpemu.verify(out, a, b.t())
+        assert not fpemu.verify(out, a, quantized(w.T.contiguous()))
+        assert any("torchao" in name for name in fpemu.assert_quantized(x, a).recipes)

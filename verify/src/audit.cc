@@ -7,6 +7,7 @@
 #include "diagnosis/region.h"
 #include "drift/sources.h"
 #include "fpemu/emu/like.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 
@@ -45,9 +46,9 @@ Faults AuditedFaults(const Case& input, const Model& model) {
 }
 
 // What the test makes of pairs of outputs.
-class Test {
+class ToleranceTest {
  public:
-  explicit Test(const Tolerance& tolerance) : tolerance_(tolerance) {}
+  explicit ToleranceTest(const Tolerance& tolerance) : tolerance_(tolerance) {}
 
   // The test holds `got` against `expected`, and a right kernel gives `right`.
   void Add(double got, double right, double expected) {
@@ -107,16 +108,16 @@ class Auditor {
   std::optional<double> Expect(const Sources& sources) {
     if (const std::optional<std::string> missing = sources.Warning()) Fail("{}", *missing);
     unquantized_ = sources.Output(model_.problem, engine_);
-    Test test(tolerance_);
+    ToleranceTest test(tolerance_);
     for (const Window& window : RegionWindows(model_)) Compare(model_, window, test);
     if (test.Passes()) return test.cosine();
     if (tolerance_.cosine) {
       Fail(
           "a right kernel fails this test: its output has a cosine of {:.6g} with the product of "
           "the "
-          "sources. Lower --cosine, or leave out the sources to compare with the quantized "
+          "sources. Lower {}, or leave out the sources to compare with the quantized "
           "product.",
-          test.cosine());
+          test.cosine(), advice::Option("cosine"));
     }
     unquantized_.clear();
     return std::nullopt;
@@ -133,19 +134,19 @@ class Auditor {
   }
 
   // Most faults already fail in the last corner, where the ragged edges are too.
-  Test Run(const Fault& fault) const {
+  ToleranceTest Run(const Fault& fault) const {
     Model faulty = model_;
     fault.apply(faulty);
     const auto last = [](int64_t size, int64_t count) {
       return Range{size - std::min(size, count), std::min(size, count)};
     };
     const Problem& whole = model_.problem;
-    Test corner(tolerance_);
+    ToleranceTest corner(tolerance_);
     Compare(faulty,
             {last(whole.batch, 1), last(whole.m, whole.n < 32 ? 256 : 32), last(whole.n, 32)},
             corner);
     if (!corner.Passes(3)) return corner;
-    Test test(tolerance_);
+    ToleranceTest test(tolerance_);
     for (const Window& window : RegionWindows(faulty)) {
       if (tolerance_.cosine || test.Passes()) Compare(faulty, window, test);
     }
@@ -153,7 +154,7 @@ class Auditor {
   }
 
  private:
-  void Compare(const Model& faulty, const Window& window, Test& test) const {
+  void Compare(const Model& faulty, const Window& window, ToleranceTest& test) const {
     const Problem region = MakeRegion(faulty, window).problem;
     std::vector<uint32_t> codes(window.size());
     engine_.Run(region, faulty.arithmetic, WholeOutput(region), codes);
@@ -181,9 +182,9 @@ class Auditor {
 // Only what describes the tensors counts here: a right kernel is taken to give the exact sum.
 Case WithoutArithmetic(const Case& input) {
   Case plain = {input.tensors, input.settings.WithoutArithmetic()};
-  plain.settings.Set("out_dtype", Resolve(input).out_format.name);
+  plain.settings.Set(key::kOutDtype, Resolve(input).out_format);
   // Raw codes of `acc` have the accumulator's format.
-  if (const auto format = input.settings.GetFormat("acc_dtype");
+  if (const auto format = input.settings.Get(key::kAccDtype);
       format && input.tensors.contains("acc") && Info(input.tensors.at("acc").dtype).is_integer)
     plain.tensors.at("acc").dtype = DTypeOf(*format);
   return plain;
@@ -194,18 +195,35 @@ GenerateOptions LikeCase(const Case& input, const Problem& problem, std::string_
                              std::string(profile), 0,         problem.dual(), input.settings};
   const Model model(input);
   // B keeps its padding.
-  if (input.settings.Has("n")) options.n = model.operands[1]->stored_codes.rows;
-  if (!input.settings.Has("a_recipe")) options.settings.Set("a_format", problem.a.format.name);
-  options.settings.Set("b_format", problem.branches[0].b.format.name);
+  if (input.settings.Has(key::kN)) options.n = model.operands[1]->stored_codes.rows;
+  if (!input.settings.Has(key::kARecipe)) options.settings.Set(key::kAFormat, problem.a.format);
+  options.settings.Set(key::kBFormat, problem.branches[0].b.format);
   for (const size_t i : {0, 1}) {
     const Stored& scales = model.operands[i]->stored_scales;
     if (scales.layout != nullptr && scales.layout->name != "linear")
-      options.settings.Set(i == 0 ? "sfa_layout" : "sfb_layout", scales.layout->name);
+      options.settings.Set(i == 0 ? key::kSfaLayout : key::kSfbLayout, scales.layout);
   }
   return options;
 }
 
 }  // namespace
+
+Tolerance ToleranceOf(std::optional<double> rtol, std::optional<double> atol,
+                      std::optional<double> cosine) {
+  const auto require_at_most = [](std::string_view name, double number, double most,
+                                  std::string_view example) {
+    if (!(number >= 0 && number <= most))
+      Fail("{} takes a number such as {}, not {}", advice::Option(name), example, number);
+  };
+  require_at_most("rtol", rtol.value_or(0), MaxFinite(kF32), "0.01 or 1e-3");
+  require_at_most("atol", atol.value_or(0), MaxFinite(kF32), "0.01 or 1e-3");
+  require_at_most("cosine", cosine.value_or(0), 1, "0.999");
+  if ((rtol || atol) == cosine.has_value()) {
+    Fail("give the test's tolerance either as {} and {}, or as {}", advice::Option("rtol"),
+         advice::Option("atol"), advice::Option("cosine"));
+  }
+  return {rtol.value_or(0), atol.value_or(0), cosine};
+}
 
 Case BetterInputs(const Case& input, const GenerateOptions& options) {
   Case better = Generate(options);
@@ -217,7 +235,7 @@ Case BetterInputs(const Case& input, const GenerateOptions& options) {
 
 AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
                   const Progress& progress) {
-  if (given.settings.Has("like")) return Audit(ApplyLike(given), tolerance, engine, progress);
+  if (given.settings.Has(key::kLike)) return Audit(ApplyLike(given), tolerance, engine, progress);
   const FloatEnvironment environment;
   const Case input = WithoutArithmetic(given);
   Auditor auditor(input, tolerance, engine);
@@ -228,7 +246,7 @@ AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
   }
   for (size_t i = 0; i < auditor.faults().size(); ++i) {
     if (progress) progress("trying faults", static_cast<double>(i) / report.tried);
-    const Test test = auditor.Run(auditor.faults()[i]);
+    const ToleranceTest test = auditor.Run(auditor.faults()[i]);
     if (!test.Passes()) continue;
     const Cause& cause = auditor.faults()[i].causes[0];
     report.unnoticed.push_back({cause.id, cause.operand, cause.text, test.changed, test.max_error});

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/verify/audit.h"
 #include "text.h"
@@ -14,7 +15,8 @@ std::string CommandFor(const GenerateOptions& options) {
                                     options.n, options.k, options.profile);
   if (options.batch > 1) command += fmt::format(" --batch {}", options.batch);
   if (options.dual) command += " --dual";
-  return fmt::format("{} {} -o better.safetensors", command, FlagsOf(options.settings));
+  return fmt::format("{} {} -o better.safetensors", command,
+                     advice::Options(options.settings.values(), advice::CommandLine()));
 }
 
 }  // namespace
@@ -50,7 +52,7 @@ std::string ToText(const AuditReport& report) {
     text += fmt::format("  {:<16} {}\n  {:<16} {}{}\n", fault.id, fault.text, "", effect, remedy);
   }
   if (report.better_inputs)
-    text += fmt::format("For the inputs that expose most, give audit -o FILE, or run\n  {}\n",
+    text += fmt::format("For the inputs that expose most, run\n  {}\n",
                         CommandFor(*report.better_inputs));
   return text;
 }

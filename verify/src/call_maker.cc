@@ -20,10 +20,6 @@ Preset OwnConventions(bool dual) {
   return {.arguments = {{"a"}, {"b"}, {"sfa"}, {"sfb"}, {"alpha"}}};
 }
 
-std::string LayoutSetting(std::string_view role) {
-  return fmt::format("{}_layout", role.substr(0, role.starts_with("sf") ? 3 : 1));
-}
-
 // The matrices in a layout, with NaNs in the padding if asked. Where the layout's library fills the
 // padding along K, that part keeps its fill: kernels multiply it by zeros, which a NaN would spoil.
 Tensor LaidOut(const Tensor& matrices, const Layout& layout,
@@ -68,29 +64,29 @@ KernelReply CallOnCopies(const CallableKernel& kernel, const KernelCall& call) {
 }
 
 CallMaker::CallMaker(const CallableKernel& kernel) : given_(kernel.settings) {
-  const std::optional<std::string> like = given_.Get("like");
-  preset_ = like ? FindPreset(*like) : OwnConventions(kernel.dual);
+  const Preset* like = given_.Get(key::kLike);
+  preset_ = like ? *like : OwnConventions(kernel.dual);
   dual_ = preset_.Takes("b1");
   settings_ = SpelledOut(given_);
   // Generate has the rule for formats that are left open.
   Settings formats;
-  for (const char* name : {"a_format", "b_format", "a_recipe"}) {
-    if (const auto value = settings_.Get(name)) formats.Set(name, *value);
+  for (const Key<BlockFormat>& operand : {key::kAFormat, key::kBFormat}) {
+    if (const auto format = settings_.Get(operand)) formats.Set(operand, *format);
   }
+  if (const Recipe* recipe = settings_.Get(key::kARecipe)) formats.Set(key::kARecipe, recipe);
   formats = Generate({.settings = formats}).settings;
   settings_.Update(formats);
   given_.Update(formats);
-  if (!settings_.Has("out_dtype")) {
-    const std::string a_format = settings_.Get("a_format").value_or("");
-    const bool half = like && (a_format == "f16" || a_format == "bf16");
-    settings_.Set("out_dtype", half ? a_format : "f32");
+  if (!settings_.Has(key::kOutDtype)) {
+    const BlockFormat a = settings_.Get(key::kAFormat).value();
+    const bool half = like && (a == Unscaled(kF16) || a == Unscaled(kBf16));
+    settings_.Set(key::kOutDtype, half ? a.element : kF32);
   }
 }
 
 BlockFormat CallMaker::FormatOf(const std::string& role) const {
-  const std::string name = settings_.Get(role == "a" ? "a_format" : "b_format").value_or("");
-  const BlockFormat& format = FindByName(kBlockFormats, "format", name);
-  return role == "a" && settings_.Has("a_recipe") && format.scaled() ? Unscaled(kBf16) : format;
+  const BlockFormat format = settings_.Get(FormatKey(role)).value();
+  return role == "a" && settings_.Has(key::kARecipe) && format.scaled() ? Unscaled(kBf16) : format;
 }
 
 std::array<int64_t, 3> CallMaker::Multiples(bool own_multiples) const {
@@ -99,13 +95,12 @@ std::array<int64_t, 3> CallMaker::Multiples(bool own_multiples) const {
   const auto need = [&](int dimension, int64_t multiple) {
     multiples[dimension] = std::lcm(multiples[dimension], multiple);
   };
-  if (const auto recipe = settings_.Get("a_recipe")) need(2, FindRecipe(*recipe).format.block);
+  if (const Recipe* recipe = settings_.Get(key::kARecipe)) need(2, recipe->format.block);
   for (const std::string side : {"a", "b"}) {
     const BlockFormat format = FormatOf(side);
     for (const bool scales : {false, true}) {
       if (scales && !format.scaled()) continue;
-      const Layout& layout =
-          FindLayout(settings_.Get(LayoutSetting(scales ? "sf" + side : side)).value_or("linear"));
+      const Layout& layout = settings_.LayoutOf(LayoutKey(scales ? "sf" + side : side));
       if (!layout.rows.pads) need(side == "a" ? 0 : 1, layout.rows.of);
       need(2, (scales ? format.block : format.elements_per_item()) *
                   (layout.columns.pads ? 1 : layout.columns.of));
@@ -117,7 +112,7 @@ std::array<int64_t, 3> CallMaker::Multiples(bool own_multiples) const {
 TensorMap CallMaker::Generated(const Shape& sizes, const std::string& profile,
                                uint64_t seed) const {
   GenerateOptions options = {sizes[3], sizes[0], sizes[1], sizes[2], profile, seed, dual_};
-  options.settings.Set("a_format", FormatOf("a").name).Set("b_format", FormatOf("b").name);
+  options.settings.Set(key::kAFormat, FormatOf("a")).Set(key::kBFormat, FormatOf("b"));
   TensorMap tensors = Generate(options).tensors;
   for (auto& [role, tensor] : tensors)
     tensor =
@@ -126,7 +121,7 @@ TensorMap CallMaker::Generated(const Shape& sizes, const std::string& profile,
 }
 
 Tensor CallMaker::Unbatched(const Tensor& matrices) const {
-  if (settings_.Get("batch_axis") == "last") return Permute(matrices, {1, 2, 0});
+  if (settings_.Get(key::kBatchAxis) == BatchAxis::kLast) return Permute(matrices, {1, 2, 0});
   if (matrices.shape[0] > 1) return matrices;
   return Reinterpret(matrices, matrices.dtype, {matrices.shape[1], matrices.shape[2]});
 }
@@ -141,12 +136,12 @@ Tensor CallMaker::Held(const PresetArgument& argument, Tensor matrices, bool poi
   if (holding == kSixDimensional)
     return LaidOut(matrices, FindLayout("blocked_128x4"), ToSixDimensionalView, poisoned);
 
-  std::string name = settings_.Get(LayoutSetting(argument.role)).value_or("linear");
+  std::string_view name = settings_.LayoutOf(LayoutKey(argument.role)).name;
   const bool flipped = holding == kMatrixFlipped || (holding == kColumnMajor && name != "linear");
   if (holding == kSpare || (holding == kColumnMajor && name == "transposed")) name = "linear";
   const Layout& layout = FindLayout(name);
   const Shape shape = matrices.shape;
-  if (name != "linear" && shape[0] == 1 && settings_.Get("batch_axis") != "last")
+  if (name != "linear" && shape[0] == 1 && settings_.Get(key::kBatchAxis) != BatchAxis::kLast)
     matrices = Unbatched(matrices);
   Tensor held = name == "linear"
                     ? matrices
@@ -174,12 +169,12 @@ KernelCall CallMaker::Make(const std::vector<TensorMap>& groups, bool poisoned) 
   for (int group = 0; group < std::ssize(groups); ++group) {
     const TensorMap& tensors = groups[group];
     const Shape& a = tensors.at("a").shape;
-    const int64_t n = settings_.GetInteger("n").value_or(tensors.at(dual_ ? "b1" : "b").shape[1]);
+    const int64_t n = settings_.Get(key::kN).value_or(tensors.at(dual_ ? "b1" : "b").shape[1]);
     call.sizes.push_back({a[1], n, a[2] * FormatOf("a").elements_per_item(), a[0]});
     const auto make = [&](const PresetArgument& argument) -> std::optional<Tensor> {
       const std::string role(argument.role);
       if (role == "out") {
-        const Tensor blank = {DTypeOf(settings_.GetFormat("out_dtype").value()),
+        const Tensor blank = {DTypeOf(settings_.Get(key::kOutDtype).value()),
                               {a[0], a[1], n},
                               RowMajorStrides({a[0], a[1], n})};
         return Unbatched(Refilled(blank, [&](int64_t) { return poisoned ? kPoison : 0; }));

@@ -12,7 +12,7 @@
 namespace fpemu {
 namespace {
 
-struct Result {
+struct Trial {
   Attempt attempt;
   Case input;
   std::string fault;
@@ -25,7 +25,7 @@ struct Result {
 // Fewer outputs show no pattern, and confirm no cause.
 constexpr int64_t kFewestTellingOutputs = 32;
 
-bool HasFewOutputs(const Result& result) {
+bool HasFewOutputs(const Trial& result) {
   return std::ranges::all_of(result.attempt.sizes, [](const Shape& sizes) {
     return sizes[0] * sizes[1] < kFewestTellingOutputs;
   });
@@ -70,7 +70,7 @@ class Fuzzer {
     FuzzResult summary;
     std::string doubt;
     for (int trial = 0; trial < options_.trials; ++trial) {
-      const Result result = Try(plan_.Draw(trial));
+      const Trial result = Try(plan_.Draw(trial));
       if (Fails(result)) {
         summary.failure = ExplainTelling(trial, result);
         return summary;
@@ -106,26 +106,26 @@ class Fuzzer {
     }
     // Widening to f16 reproduces a kernel that overflows on large scales, NaNs and all. That is
     // what the large scales are here to find, so it passes only if it is declared.
-    if (!widens_to_f16 || worst > options_.required || input.settings.Has("widen_to") ||
+    if (!widens_to_f16 || worst > options_.required || input.settings.Has(key::kWidenTo) ||
         maker_.FormatOf("a").element == kF16 || maker_.FormatOf("b").element == kF16) {
       return worst;
     }
     Case full_range = input;
-    full_range.settings.Set("widen_to", "bf16");
+    full_range.settings.Set(key::kWidenTo, kBf16);
     if (Judge(full_range, doubt) != Verdict::kWrong) return worst;
     input = full_range;
     return Verdict::kWrong;
   }
 
-  bool Fails(const Result& result) const {
+  bool Fails(const Trial& result) const {
     return !result.fault.empty() || result.verdict > options_.required;
   }
 
-  Result Try(const Attempt& attempt) const {
+  Trial Try(const Attempt& attempt) const {
     std::vector<TensorMap> groups;
     for (size_t i = 0; i < attempt.sizes.size(); ++i) groups.push_back(plan_.Inputs(attempt, i));
     const KernelCall call = maker_.Make(groups, attempt.poisoned);
-    Result result = {attempt};
+    Trial result = {attempt};
     std::vector<Tensor> before;
     for (int run = 0; run < options_.repeats && !Fails(result); ++run) {
       KernelReply reply = CallOnCopies(kernel_, call);
@@ -164,12 +164,12 @@ class Fuzzer {
     return input;
   }
 
-  bool FailsAlike(const Result& result, const Result& first) const {
+  bool FailsAlike(const Trial& result, const Trial& first) const {
     const auto kind = [](const std::string& fault) { return fault.substr(0, fault.find(':')); };
     return Fails(result) && kind(result.fault) == kind(first.fault);
   }
 
-  std::string ConfirmedCause(const Result& result) const {
+  std::string ConfirmedCause(const Trial& result) const {
     if (!result.fault.empty()) return "";
     for (const Case& group : PlainCases(result.input)) {
       try {
@@ -184,15 +184,15 @@ class Fuzzer {
   }
 
   // The smallest failure for which diagnosis still confirms what it confirms for the first.
-  Result Shrink(const Result& first) const {
+  Trial Shrink(const Trial& first) const {
     constexpr int kMostTries = 200;
-    std::vector<Result> chain = {first};
+    std::vector<Trial> chain = {first};
     int tries = 0;
     for (bool shrunk = true; shrunk;) {
       shrunk = false;
       for (const Attempt& attempt : plan_.Smaller(chain.back().attempt)) {
         if (++tries > kMostTries) break;
-        Result result = Try(attempt);
+        Trial result = Try(attempt);
         shrunk = FailsAlike(result, first) && (first.blank || !result.blank);
         if (!shrunk) continue;
         chain.push_back(std::move(result));
@@ -211,23 +211,23 @@ class Fuzzer {
   // A blank output, or a handful of outputs, fits many faults. For example, a loop that drops K's
   // last partial tile gives zeros where K is less than a tile. In place of such a failure, this
   // reports one from the next trials that says more, if there is one.
-  FuzzFailure ExplainTelling(int trial, const Result& first) const {
+  FuzzFailure ExplainTelling(int trial, const Trial& first) const {
     constexpr int kMostTrials = 40;
-    const auto tells = [](const Result& result) { return !result.blank && !HasFewOutputs(result); };
+    const auto tells = [](const Trial& result) { return !result.blank && !HasFewOutputs(result); };
     if (tells(first) || !first.fault.empty() || first.unstable) return Explain(trial, first);
     for (int later = trial + 1; later <= trial + kMostTrials; ++later) {
-      const Result result = Try(plan_.Draw(later));
+      const Trial result = Try(plan_.Draw(later));
       if (FailsAlike(result, first) && tells(result)) return Explain(later, result);
     }
     return Explain(trial, first);
   }
 
-  FuzzFailure Explain(int trial, const Result& first) const {
-    Result result = first;
+  FuzzFailure Explain(int trial, const Trial& first) const {
+    Trial result = first;
     std::string needs;
     // Takes one hardship away, or says that the failure needs it.
     const auto without = [&](const Attempt& milder, std::string_view otherwise) {
-      Result other = Try(milder);
+      Trial other = Try(milder);
       if (FailsAlike(other, first)) {
         result = std::move(other);
       } else if (!first.unstable) {
@@ -240,7 +240,7 @@ class Fuzzer {
     }
     if (Attempt milder = result.attempt; milder.poisoned) {
       milder.poisoned = false;
-      const Result poisoned = result;
+      const Trial poisoned = result;
       without(milder,
               " It passes when the scales' padding, the memory around the inputs and the output "
               "buffer hold no NaNs, so it reads what is not its own or relies on a zeroed output.");

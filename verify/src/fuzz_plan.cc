@@ -38,18 +38,18 @@ Attempt FuzzPlan::Draw(int trial) const {
                      .seed = random.Next(),
                      .poisoned = options_.poison};
   const bool grouped = maker_.preset().grouped();
-  const bool batched = maker_.settings().Has("batch_axis") && !grouped;
+  const bool batched = maker_.settings().Has(key::kBatchAxis) && !grouped;
   for (int group = grouped ? 1 + random.Below(4) : 1; group > 0; --group) {
     Shape& sizes = attempt.sizes.emplace_back(4, batched ? 1 + random.Below(3) : 1);
     for (int i = 0; i < 3; ++i) sizes[i] = DrawSize(i, random);
-    if (const auto n = maker_.settings().GetInteger("n"))
+    if (const auto n = maker_.settings().Get(key::kN))
       sizes[1] = (*n + multiples_[1] - 1) / multiples_[1] * multiples_[1];
     if (options_.shapes.empty()) continue;
     // Each shape in turn, with each flavour in turn.
     const size_t count = options_.shapes.size();
     const FuzzOptions::Sizes& listed = options_.shapes[(trial + group - 1) % count];
-    sizes = {listed[0], std::max(listed[1], maker_.settings().Has("n") ? sizes[1] : 0), listed[2],
-             sizes[3]};
+    sizes = {listed[0], std::max(listed[1], maker_.settings().Has(key::kN) ? sizes[1] : 0),
+             listed[2], sizes[3]};
     attempt.flavour = &kFlavours[trial / count % std::size(kFlavours)];
   }
   return attempt;
@@ -87,11 +87,11 @@ std::vector<Attempt> FuzzPlan::Smaller(const Attempt& attempt) const {
     }
     if (sizes[3] > 1) --smaller.emplace_back(attempt).sizes[group][3];
     for (const auto& [m, n, k] : options_.shapes) {
-      if (m * n * k < sizes[0] * sizes[1] * sizes[2] && !maker_.settings().Has("n"))
+      if (m * n * k < sizes[0] * sizes[1] * sizes[2] && !maker_.settings().Has(key::kN))
         smaller.emplace_back(attempt).sizes[group] = {m, n, k, sizes[3]};
     }
     for (int i = 2; i >= 0 && options_.shapes.empty(); --i) {
-      if (i == 1 && maker_.settings().Has("n")) continue;
+      if (i == 1 && maker_.settings().Has(key::kN)) continue;
       // Taking a power of two away keeps the size as ragged as it was.
       const int64_t count = sizes[i] / multiples_[i];
       std::set<int64_t> counts = {1, count / 2};

@@ -3,8 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "drift/wording.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
-#include "fpemu/verify/report.h"
+#include "fpemu/verify/check.h"
 
 namespace fpemu {
 namespace {
@@ -30,7 +31,11 @@ Json MatchJson(const Match& match) {
                {"k_slice", nullptr},
                {"evidence", Name(match.evidence)}};
   for (const auto& [name, value] : settings.values()) {
-    json[name] = name.starts_with("k_") ? OrNull(settings.GetInteger(name)) : Json(value);
+    json[name] = value;
+  }
+  for (const Key<int64_t>& count : {key::kKSlice, key::kKWays, key::kKWidth, key::kKResidue}) {
+    if (const std::optional<int64_t> value = settings.Get(count))
+      json[std::string(count.name)] = *value == 0 ? Json() : Json(*value);
   }
   return json;
 }
@@ -67,13 +72,16 @@ Json DriftJson(const Drift& drift, const FloatFormat& format) {
 }
 
 Json CauseJson(const Cause& cause) {
-  return {{"id", cause.id},
-          {"operand", OrNull(cause.operand)},
-          {"confirmed", cause.confirmed},
-          {"text", cause.text},
-          {"fix", cause.fix},
-          {"flags", cause.flags.empty() ? Json() : Json(cause.flags)},
-          {"alternatives", cause.alternatives}};
+  const Metadata& settings = cause.settings.values();
+  return {
+      {"id", cause.id},
+      {"operand", OrNull(cause.operand)},
+      {"confirmed", cause.confirmed},
+      {"text", cause.text},
+      {"fix", cause.fix},
+      {"flags", settings.empty() ? Json() : Json(advice::Options(settings, advice::CommandLine()))},
+      {"settings", settings},
+      {"alternatives", cause.alternatives}};
 }
 
 Json FindingJson(const Finding& finding) {
@@ -83,12 +91,10 @@ Json FindingJson(const Finding& finding) {
           {"data", finding.data}};
 }
 
-}  // namespace
-
-std::string ToJson(const Report& report) {
+Json ReportJson(const Report& report) {
   const FloatEnvironment environment;
   const bool bounded = report.verdict != Verdict::kBitExact;
-  const Json json = {
+  return {
       {"schema", 1},
       {"verdict", Name(report.verdict)},
       {"device", report.device},
@@ -117,7 +123,84 @@ std::string ToJson(const Report& report) {
       {"findings", Each(report.findings, FindingJson)},
       {"warnings", report.warnings},
   };
+}
+
+Json ReportJson(const QuantizerReport& report) {
+  Json examples = Json::array();
+  for (const UnexplainedBlock& example : report.examples) {
+    examples.push_back({{"row", example.row},
+                        {"block", example.block},
+                        {"x", example.x},
+                        {"scale", example.scale},
+                        {"expected_scale", example.expected_scale},
+                        {"codes", example.codes},
+                        {"expected_codes", example.expected_codes}});
+  }
+  return {{"schema", 1},
+          {"verdict", Name(report.verdict)},
+          {"device", "cpu"},
+          {"format", report.format},
+          {"recipes", report.recipes},
+          {"closest", report.closest},
+          {"data_layouts", report.data_layouts},
+          {"scale_layouts", report.scale_layouts},
+          {"blocks", report.blocks},
+          {"open_blocks", report.open_blocks},
+          {"near_tie_blocks", report.near_tie_blocks},
+          {"differing_blocks", report.differing_blocks},
+          {"unexplained_blocks", report.unexplained_blocks},
+          {"nan_padding", report.nan_padding},
+          {"examples", examples},
+          {"notes", report.notes}};
+}
+
+Json PartJson(const Part& part) {
+  return std::visit([](const auto& report) { return ReportJson(report); }, part.report);
+}
+
+// Replaces the counts and lists of `whole` with those of all the groups together.
+void AddGroups(const Result& result, Json& whole) {
+  constexpr const char* kCounts[] = {"outputs", "telling", "bit_equal", "out_of_bound"};
+  constexpr const char* kLists[] = {"causes", "findings", "warnings"};
+  for (const char* key : kCounts) whole[key] = 0;
+  for (const char* key : kLists) whole[key] = Json::array();
+  for (const Part& part : result.parts) {
+    Json own = PartJson(part);
+    own["group"] = part.group.value();
+    for (const char* key : kCounts)
+      whole[key] = whole[key].get<int64_t>() + own[key].get<int64_t>();
+    for (const char* key : kLists) {
+      for (Json item : own[key]) {
+        if (item.is_string()) {
+          item = fmt::format("{}: {}", part.name, item.get<std::string>());
+        } else {
+          item["group"] = own["group"];
+        }
+        whole[key].push_back(item);
+      }
+    }
+    whole["groups"].push_back(own);
+  }
+}
+
+std::string Dumped(const Json& json) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace
+
+std::string ToJson(const Report& report) { return Dumped(ReportJson(report)); }
+
+std::string ToJson(const QuantizerReport& report) { return Dumped(ReportJson(report)); }
+
+std::string ToJson(const Result& result) {
+  Json whole = PartJson(result.worst());
+  if (result.worst().group) AddGroups(result, whole);
+  whole["op"] = result.op;
+  whole["parts"] = Each(result.parts, [](const Part& part) -> Json {
+    return {{"name", part.name}, {"verdict", Name(part.verdict())}};
+  });
+  return Dumped(whole);
 }
 
 }  // namespace fpemu

@@ -37,14 +37,14 @@ int64_t AgreementUpToFactor(std::span<const uint8_t> a, std::span<const uint8_t>
 }  // namespace
 
 LayoutGuess::LayoutGuess(const Tensor& stored, const Shape& shape, LayoutUse use,
-                         const std::optional<std::string>& declared)
+                         const Layout* declared)
     : use_(use), columns_(shape.back()) {
   const bool is_view = stored.item_bytes() == 1 && PlaceSixDimensionalView(stored);
   const Tensor bytes =
       Reinterpret(is_view ? BlockedBytesOfView(stored) : stored, DType::kU8, {stored.byte_count()});
   const Shape stacked = {ItemCount(shape) / shape.back(), shape.back()};
   for (const Layout& layout : Layouts()) {
-    if (declared ? layout.name != *declared : layout.use != use && layout.use != LayoutUse::kAny)
+    if (declared ? &layout != declared : layout.use != use && layout.use != LayoutUse::kAny)
       continue;
     // A batch is laid out matrix by matrix, or as one tall matrix.
     for (const Shape& as :
@@ -60,9 +60,10 @@ LayoutGuess::LayoutGuess(const Tensor& stored, const Shape& shape, LayoutUse use
     }
   }
   // TransformerEngine pads its scales to whole tiles, and swizzles them only later.
-  if (use == LayoutUse::kScales && declared.value_or("linear") == "linear" && stored.rank() == 2 &&
-      stored.item_bytes() == 1 && stored.shape != stacked && stored.shape[0] >= stacked[0] &&
-      stored.shape[1] >= stacked[1] && stored.shape[1] < stacked[1] + 8) {
+  if (use == LayoutUse::kScales && (!declared || declared->name == "linear") &&
+      stored.rank() == 2 && stored.item_bytes() == 1 && stored.shape != stacked &&
+      stored.shape[0] >= stacked[0] && stored.shape[1] >= stacked[1] &&
+      stored.shape[1] < stacked[1] + 8) {
     Tensor corner = stored;
     corner.shape = stacked;
     Add("linear, padded", [corner] { return Contiguous(corner); });

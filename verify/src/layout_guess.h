@@ -13,8 +13,7 @@ namespace fpemu {
 class LayoutGuess {
  public:
   // Considers each way in which `stored` can hold bytes of this shape, or only the one `declared`.
-  LayoutGuess(const Tensor& stored, const Shape& shape, LayoutUse use,
-              const std::optional<std::string>& declared);
+  LayoutGuess(const Tensor& stored, const Shape& shape, LayoutUse use, const Layout* declared);
 
   bool possible() const { return !readings_.empty(); }
   // The reading that agrees best with `expected`.

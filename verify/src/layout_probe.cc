@@ -213,7 +213,7 @@ std::vector<ProbedLayout> ProbeLayouts(const CallableKernel& kernel,
   if (block == 0)
     Fail("{} has no block scales, so there is no layout to find", maker.FormatOf("b").name);
   auto [m, n, k] = sizes.value_or(std::array<int64_t, 3>{256, 512, 32 * block});
-  if (const auto counted = maker.settings().GetInteger("n"))
+  if (const auto counted = maker.settings().Get(key::kN))
     n = Padded({maker.Multiples()[1]}, *counted);
   TensorMap tensors = maker.Generated({m, n, k, 1}, "gaussian", 0);
   if (kernel.takes_alpha) tensors["alpha"] = CopyTensor(DType::kF32, {}, std::vector{1.0F});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "recipe_attempt.h"
@@ -15,8 +16,8 @@ const Tensor& Needed(const Case& input, const std::string& name) {
   if (!input.tensors.contains(name)) {
     Fail(
         "checking a quantizer needs the source \"x\" and the kernel's \"x_codes\" and \"x_scale\", "
-        "but there is no \"{0}\". Supply it with {0}=FILE or {0}=FILE:TENSOR.",
-        name);
+        "but there is no \"{}\". Supply it with {}.",
+        name, advice::Tensor(name));
   }
   return input.tensors.at(name);
 }
@@ -29,7 +30,7 @@ GivenScale GivenIn(const Case& input) {
       Fail("\"{}\" must be one number, not {}.", found->first, Describe(found->second));
     return {form, static_cast<float>(Values(found->second)[0])};
   }
-  const std::optional<float> amax = input.settings.GetFloat("a_amax");
+  const std::optional<float> amax = input.settings.Get(key::kAAmax);
   return amax ? GivenScale{GlobalForm::kAmax, *amax} : GivenScale();
 }
 
@@ -125,9 +126,10 @@ class Checker {
     const std::pair key(CodesShape(recipe.format, shape), ScalesShape(recipe.format, shape));
     if (!guesses_.contains(key)) {
       guesses_.emplace(
-          key, BothGuesses{
-                   {codes_, key.first, LayoutUse::kData, input_.settings.Get("a_layout")},
-                   {scales_, key.second, LayoutUse::kScales, input_.settings.Get("sfa_layout")}});
+          key,
+          BothGuesses{
+              {codes_, key.first, LayoutUse::kData, input_.settings.Get(key::kALayout)},
+              {scales_, key.second, LayoutUse::kScales, input_.settings.Get(key::kSfaLayout)}});
     }
     return guesses_.at(key);
   }
@@ -138,10 +140,10 @@ class Checker {
       return Info(tensor.dtype).is_integer || tensor.dtype == DTypeOf(format);
     };
     const int along = recipe.nv.hadamard ? x_.rank() - 2 : x_.rank() - 1;
-    const Settings& settings = input_.settings;
+    const Recipe* declared = input_.settings.Get(key::kARecipe);
     if (along < 0 || x_.shape[along] % recipe.format.block != 0 || !given_.Suits(recipe) ||
         !holds(codes_, recipe.format.element) || !holds(scales_, recipe.format.scale) ||
-        settings.Get("a_recipe").value_or(std::string(candidate.of)) != candidate.of) {
+        (declared != nullptr && declared->name != candidate.of)) {
       return;
     }
     if (Guesses(recipe).data.possible() && Guesses(recipe).scales.possible())

@@ -1,10 +1,7 @@
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
-
 #include "fpemu/formats/names.h"
 #include "fpemu/verify/quantizer_check.h"
-#include "html/markup.h"
 #include "text.h"
 
 namespace fpemu {
@@ -79,43 +76,6 @@ std::string ToText(const QuantizerReport& report) {
               : "Some recipe explains each block, but none explains all. The first that differ:\n";
   for (const UnexplainedBlock& example : report.examples) text += ExampleText(example, report);
   return text;
-}
-
-std::string ToHtml(const QuantizerReport& report, std::string_view command) {
-  const std::string title = fmt::format("fpemu verify: {}", Name(report.verdict));
-  return html::Page(title, html::Format("<h1>{}</h1>\n<pre>{}</pre>\n{}", title, ToText(report),
-                                        html::CommandSection(command)));
-}
-
-std::string ToJson(const QuantizerReport& report) {
-  using Json = nlohmann::ordered_json;
-  Json examples = Json::array();
-  for (const UnexplainedBlock& example : report.examples) {
-    examples.push_back({{"row", example.row},
-                        {"block", example.block},
-                        {"x", example.x},
-                        {"scale", example.scale},
-                        {"expected_scale", example.expected_scale},
-                        {"codes", example.codes},
-                        {"expected_codes", example.expected_codes}});
-  }
-  const Json json = {{"schema", 1},
-                     {"verdict", Name(report.verdict)},
-                     {"device", "cpu"},
-                     {"format", report.format},
-                     {"recipes", report.recipes},
-                     {"closest", report.closest},
-                     {"data_layouts", report.data_layouts},
-                     {"scale_layouts", report.scale_layouts},
-                     {"blocks", report.blocks},
-                     {"open_blocks", report.open_blocks},
-                     {"near_tie_blocks", report.near_tie_blocks},
-                     {"differing_blocks", report.differing_blocks},
-                     {"unexplained_blocks", report.unexplained_blocks},
-                     {"nan_padding", report.nan_padding},
-                     {"examples", examples},
-                     {"notes", report.notes}};
-  return json.dump(2) + "\n";
 }
 
 }  // namespace fpemu

@@ -30,12 +30,6 @@ std::string Runs(const std::vector<int64_t>& indices) {
   return ListNames(runs, "and");
 }
 
-std::string FlagsOf(const Settings& settings) {
-  std::vector<std::string> flags;
-  for (const auto& [name, value] : settings.values()) flags.push_back(FlagOf(name) + " " + value);
-  return fmt::to_string(fmt::join(flags, " "));
-}
-
 std::string Printable(const std::string& text) {
   std::string result;
   for (const char c : text) {

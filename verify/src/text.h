@@ -15,8 +15,6 @@ std::string Grouped(int64_t count);
 std::string Percent(double share);
 // "0-31, 64 and 96-127", cut short after a few runs. The indices are in order.
 std::string Runs(const std::vector<int64_t>& indices);
-// "--k-slice 128 --partial-dtype bf16"
-std::string FlagsOf(const Settings& settings);
 // With control characters escaped, for a terminal.
 std::string Printable(const std::string& text);
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "drift/wording.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/verify/check.h"
 #include "fpemu/verify/report.h"
 #include "text.h"
 
@@ -132,8 +134,9 @@ std::string ToText(const Report& report) {
     if (cause.id == "bad-input") continue;  // a warning says the same
     line(cause.confirmed ? "cause" : "suspect", fmt::format("{}: {}", cause.id, cause.text));
     line("fix", cause.fix);
-    if (!cause.flags.empty())
-      line("", fmt::format("If the kernel is meant to work this way, add {}", cause.flags));
+    if (!cause.settings.values().empty())
+      line("", fmt::format("If the kernel is meant to work this way, add {}",
+                           advice::Options(cause.settings.values())));
   }
   for (const Finding& finding : report.findings) line("finding", finding.text);
   if (report.verdict != Verdict::kWrong) line("arithmetic", ArithmeticLine(report));
@@ -150,6 +153,22 @@ std::string ToText(const Report& report) {
                      Grouped(report.telling)));
   }
   for (const std::string& warning : report.warnings) line("warning", warning);
+  return text;
+}
+
+std::string ToText(const Result& result) {
+  if (!result.worst().group)
+    return std::visit([](const auto& report) { return ToText(report); }, result.worst().report);
+  std::string text = fmt::format("{}: {} of {} groups\n", Name(result.verdict()),
+                                 std::ranges::count(result.parts, result.verdict(), &Part::verdict),
+                                 result.parts.size());
+  for (const Part& part : result.parts) {
+    const auto& group = std::get<Report>(part.report);
+    text += fmt::format("{} ({}x{}x{}) is ", part.name, group.m, group.n, group.k);
+    const bool brief = group.verdict == Verdict::kBitExact && group.warnings.empty();
+    text += brief ? fmt::format("bit-exact: {}\n", Describe(group.arithmetic.arithmetic))
+                  : ToText(group);
+  }
   return text;
 }
 

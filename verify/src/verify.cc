@@ -6,6 +6,7 @@
 #include "diagnosis/diagnose.h"
 #include "drift/study.h"
 #include "fpemu/emu/like.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
@@ -34,9 +35,9 @@ Report Heading(const Case& input, const Problem& problem, const Engine& engine) 
   for (std::string& name : unused) name = fmt::format("\"{}\"", name);
   if (count > kMostShown) unused.push_back(fmt::format("{} more", count - unused.size()));
   if (count > 0) {
-    report.warnings.push_back(
-        fmt::format("The case's {} went unused. To give one a role, add NAME=FILE:TENSOR.",
-                    ListNames(unused, "and")));
+    report.warnings.push_back(fmt::format("The case's {} went unused. To give one a role, add {}.",
+                                          ListNames(unused, "and"),
+                                          advice::Tensor("NAME", "TENSOR")));
   }
   return report;
 }
@@ -105,7 +106,8 @@ class Verifier {
           fmt::format("the outputs are off by {}, which {} would explain, but too few of them "
                       "differ to tell that "
                       "from a fault. Use inputs that vary.",
-                      Percent(std::abs(drift.bias) / drift.rms_exact), FlagsOf(loss.loss.steps)));
+                      Percent(std::abs(drift.bias) / drift.rms_exact),
+                      advice::Options(loss.loss.steps.values())));
     }
     report_.verdict = Verdict::kLossy;
     report_.causes = loss.Causes();
@@ -171,7 +173,7 @@ class Verifier {
 }  // namespace
 
 Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
-  if (input.settings.Has("like")) return Verify(ApplyLike(input), engine, options);
+  if (input.settings.Has(key::kLike)) return Verify(ApplyLike(input), engine, options);
   const FloatEnvironment environment;
   return JudgeRuns(input, [&](const Case& run, bool diagnose) {
     VerifyOptions own = options;

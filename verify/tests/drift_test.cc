@@ -106,7 +106,7 @@ TEST_CASE("a fragment is one element in which all of a report's text is escaped"
   const std::string hostile = "<x y=\"'&\xFF\x1B";
   report.device = report.bound.name = hostile;
   report.verdict = Verdict::kWrong;
-  report.causes = {{hostile, hostile, true, hostile, hostile, hostile, {hostile}}};
+  report.causes = {{hostile, hostile, true, hostile, hostile, {}, {hostile}}};
   report.findings = {{hostile, hostile, 0.5, {{hostile, {1.5}}}}};
   report.warnings = {hostile};
   const std::string html = ToHtmlFragment(report, hostile);

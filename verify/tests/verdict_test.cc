@@ -204,7 +204,7 @@ TEST_CASE("a 16-bit output that was saved as f32") {
   const Report report =
       product.Judge(sums.unaryExpr([](float x) { return RoundTo(kBf16, x); }), kF32);
   CHECK(Name(report.verdict) == "lossy");
-  CHECK(report.causes.at(0).flags == "--out-dtype bf16");
+  CHECK(report.causes.at(0).settings.Get(key::kOutDtype) == kBf16);
 }
 
 TEST_CASE("scales that are lost on widening to f16 must be declared") {

@@ -12,13 +12,13 @@ namespace {
 #if FPEMU_HAS_SIMD
 
 template <void (AlignedTile::*TakeStep)(int, int, Floats*)>
-void RunTile(const Datapath& unit, const FloatPanel& a, int first_lane, const FloatPanel* b,
+void RunTile(const Datapath& datapath, const FloatPanel& a, int first_lane, const FloatPanel* b,
              int count, float* sums, int64_t stride) {
-  AlignedTile tile(unit, a, first_lane, b);
+  AlignedTile tile(datapath, a, first_lane, b);
   const auto at = [&](int v) { return sums + v / 2 * stride + v % 2 * kLanes; };
   Floats c[kVectors];
   for (int v = 0; v < kVectors; ++v) c[v] = Load(kFloat, at(v));
-  for (int k = 0; k < count; k += unit.step) (tile.*TakeStep)(k, unit.step, c);
+  for (int k = 0; k < count; k += datapath.step) (tile.*TakeStep)(k, datapath.step, c);
   for (int v = 0; v < kVectors; ++v) Store(tile.Proven(v, c[v]), kFloat, at(v));
 }
 
@@ -39,18 +39,18 @@ void Pack(const FloatPacker& packer, int64_t first_row, int count, FloatPanel& p
 
 class AlignedKernel : public Kernel {
  public:
-  AlignedKernel(const Datapath& unit, const Path& path)
-      : unit_(unit), path_(path), decoders_(unit) {}
+  AlignedKernel(const Datapath& datapath, const Path& path)
+      : datapath_(datapath), path_(path), decoders_(datapath) {}
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
     const int64_t rows = block.a.rows.count;
-    const auto run_tile = TileRunner(unit_.algorithm);
+    const auto run_tile = TileRunner(datapath_.algorithm);
     GiveUpTinySums(block);
     auto* a_panels = scratch.Get<FloatPanel>(1, RoundUp(rows, kLanes) / kLanes);
     auto* b_panels = scratch.Get<FloatPanel>(2, kTilePanels);
     FloatPacker a(block.a, decoders_.For(*block.a.operand));
     FloatPacker b(block.b, decoders_.For(*block.b.operand));
-    ForEachChunk(block, unit_, path_, kChunk, [&](std::span<const int64_t> elements) {
+    ForEachChunk(block, datapath_, path_, kChunk, [&](std::span<const int64_t> elements) {
       const auto count = static_cast<int>(elements.size());
       a.Select(elements);
       b.Select(elements);
@@ -58,7 +58,7 @@ class AlignedKernel : public Kernel {
       for (int64_t c = 0; c < block.b.rows.count; c += kTilePanels * kLanes) {
         for (int p = 0; p < kTilePanels; ++p) Pack(b, c + p * kLanes, count, b_panels[p]);
         for (int64_t r = 0; r < rows; r += kTileRows) {
-          run_tile(unit_, a_panels[r / kLanes], static_cast<int>(r % kLanes), b_panels, count,
+          run_tile(datapath_, a_panels[r / kLanes], static_cast<int>(r % kLanes), b_panels, count,
                    block.sums + r * block.stride + c, block.stride);
         }
       }
@@ -68,16 +68,16 @@ class AlignedKernel : public Kernel {
   int64_t most_rows() const override { return 512; }
 
  private:
-  Datapath unit_;
+  Datapath datapath_;
   Path path_;
   Decoders decoders_;
 };
 
-Kernel* NewAlignedKernel(const Datapath& unit, const Path& path) {
-  return new AlignedKernel(unit, path);
+Kernel* NewAlignedKernel(const Datapath& datapath, const Path& path) {
+  return new AlignedKernel(datapath, path);
 }
 #else
-Kernel* NewAlignedKernel(const Datapath& /*unit*/, const Path& /*path*/) { return nullptr; }
+Kernel* NewAlignedKernel(const Datapath& /*datapath*/, const Path& /*path*/) { return nullptr; }
 #endif
 
 }  // namespace

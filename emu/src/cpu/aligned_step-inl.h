@@ -34,9 +34,9 @@ struct FloatPanel {
 // Vector v of a tile is row v / 2 against panel v % 2.
 class AlignedTile {
  public:
-  HWY_INLINE AlignedTile(const Datapath& unit, const FloatPanel& a, int first_lane,
+  HWY_INLINE AlignedTile(const Datapath& datapath, const FloatPanel& a, int first_lane,
                          const FloatPanel* b)
-      : unit_(unit), a_(a), first_lane_(first_lane), b_(b) {
+      : datapath_(datapath), a_(a), first_lane_(first_lane), b_(b) {
     for (int v = 0; v < kVectors; ++v) {
       lowest_[v] = Set(kU32, ~0U);
       highest_[v] = Zero(kI32);
@@ -45,14 +45,14 @@ class AlignedTile {
 
   // Algorithm T with either accumulator, finished in doubles under the default rounding.
   HWY_INLINE void WideStep(int k, int count, Floats* c) {
-    const bool half_precision = unit_.accumulator == kF16;
-    const Ints idle = Set(kI32, std::max(unit_.min_exponent, kIdleLead));
+    const bool half_precision = datapath_.accumulator == kF16;
+    const Ints idle = Set(kI32, std::max(datapath_.min_exponent, kIdleLead));
     Ints lead[kVectors];
     Floats to_grid[kVectors];
     Leads(k, count, lead);
     Doubles total[kVectors][2];
     for (int v = 0; v < kVectors; ++v) {
-      const Ints c_lead = Max(ExponentOf(c[v]), Set(kI32, MinExponent(unit_.accumulator)));
+      const Ints c_lead = Max(ExponentOf(c[v]), Set(kI32, MinExponent(datapath_.accumulator)));
       const auto no_c = RebindMask(kI32, c[v] == Zero(kFloat));
       lead[v] = Track(v, Max(Max(lead[v], idle), IfThenElse(no_c, idle, c_lead)));
       to_grid[v] = ToGrid(lead[v]);
@@ -69,8 +69,8 @@ class AlignedTile {
     for (int v = 0; v < kVectors; ++v) {
       const auto finish = [&](int half) HWY_ATTR {
         const Doubles sum =
-            total[v][half] * PowersOfTwo(lead[v] - Set(kI32, unit_.grid_bits), half);
-        return half_precision ? RoundToF16(sum) : And(sum, FractionMask(unit_.result_bits));
+            total[v][half] * PowersOfTwo(lead[v] - Set(kI32, datapath_.grid_bits), half);
+        return half_precision ? RoundToF16(sum) : And(sum, FractionMask(datapath_.result_bits));
       };
       c[v] = Narrow(finish(0), finish(1));
     }
@@ -83,15 +83,15 @@ class AlignedTile {
     for (int i = 0; i < count; i += count / 2) WideStep(k + i, count / 2, sum);
     for (int v = 0; v < kVectors; ++v) {
       c[v] = c[v] + sum[v];
-      if (unit_.accumulator == kF16)
+      if (datapath_.accumulator == kF16)
         c[v] = Narrow(RoundToF16(Widen(c[v], 0)), RoundToF16(Widen(c[v], 1)));
     }
   }
 
   // Algorithms R and R8. For R8 the panels hold the even products first, then the odd ones.
   HWY_INLINE void RoundedStep(int k, int count, Floats* c) {
-    const int sets = unit_.algorithm == Algorithm::kR8 ? 2 : 1;
-    const int grid_bits = unit_.grid_bits;
+    const int sets = datapath_.algorithm == Algorithm::kR8 ? 2 : 1;
+    const int grid_bits = datapath_.grid_bits;
     Ints leads[2][kVectors];
     Ints sums[2][kVectors];
     for (int set = 0; set < sets; ++set) {
@@ -130,8 +130,8 @@ class AlignedTile {
   // Algorithms W, X4 and X8. Flooring makes -1 of any negative product, however small, so the
   // products are formed in doubles, where none underflows.
   HWY_INLINE void FlooredStep(int first, int count, Floats* c) {
-    const int size = FlooredSize(unit_);
-    const Ints grid_bits = Set(kI32, unit_.grid_bits);
+    const int size = FlooredSize(datapath_);
+    const Ints grid_bits = Set(kI32, datapath_.grid_bits);
     for (int k = first; k < first + count; k += size) {
       Ints leads[2][kVectors];
       for (int set = 0; set < 2; ++set) Leads(k + set * size / 2, size / 2, leads[set]);
@@ -182,7 +182,7 @@ class AlignedTile {
 
   // 2^(F - lead)
   HWY_INLINE Floats ToGrid(Ints lead) const {
-    return BitCast(kFloat, hn::ShiftLeft<23>(Set(kI32, 127 + unit_.grid_bits) - lead));
+    return BitCast(kFloat, hn::ShiftLeft<23>(Set(kI32, 127 + datapath_.grid_bits) - lead));
   }
 
   // The largest nominal exponent of a non-zero product; far below any if there is none.
@@ -229,7 +229,7 @@ class AlignedTile {
     return sum;
   }
 
-  const Datapath& unit_;
+  const Datapath& datapath_;
   const FloatPanel& a_;
   int first_lane_;
   const FloatPanel* b_;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "cpu/kernel.h"
+#include "fpemu/emu/step.h"
 
 namespace fpemu::cpu {
 
@@ -23,7 +24,7 @@ void GiveUpTinySums(const Block& block);
 // gets the element at each position, or -1 for a zero. Within a step of H, each half of the
 // products comes together, within one of R8 the even products come first, and within one of X4 or
 // X8 the products come in the order in which they are added.
-void ForEachChunk(const Block& block, const Datapath& unit, const Path& path, int length,
+void ForEachChunk(const Block& block, const Datapath& datapath, const Path& path, int length,
                   const std::function<void(std::span<const int64_t>)>& visit);
 
 }  // namespace fpemu::cpu

@@ -1,5 +1,6 @@
 // Cuts a window into blocks, runs a kernel on each, and applies the path and the epilogue.
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -14,13 +15,6 @@
 
 namespace fpemu::cpu {
 namespace {
-
-std::unique_ptr<Kernel> MakeKernel(const Plan& plan) {
-  for (const auto make : {MakeFp4Kernel, MakeCutKernel, MakeAlignedKernel, MakeProductKernel}) {
-    if (std::unique_ptr<Kernel> kernel = make(plan.datapath, plan.path)) return kernel;
-  }
-  return nullptr;
-}
 
 // A block of outputs in one batch. Vectors run along the rows of `across`: of B as a rule, but of A
 // where B has too few to fill them.
@@ -95,9 +89,12 @@ void ReadLine(const Matrix& matrix, const FloatFormat& format, const Task& task,
 class Job {
  public:
   Job(const Problem& problem, const Arithmetic& arithmetic)
-      : problem_(problem), plan_(MakePlan(problem, arithmetic)), kernel_(MakeKernel(plan_)) {}
+      : problem_(problem),
+        plan_(MakePlan(problem, arithmetic)),
+        kernel_(MakeKernel(plan_.datapath, plan_.path)) {}
 
   int64_t most_rows() const { return kernel_ ? kernel_->most_rows() : kRowMultiple; }
+  int64_t fallbacks() const { return fallbacks_; }
 
   void Run(const Task& task, const Window& window, uint32_t* codes, Scratch& own,
            Scratch& for_kernel) const {
@@ -155,7 +152,9 @@ class Job {
       int nans = 0;
       for (int64_t c = 0; c < task.across.count; ++c)
         nans += std::isnan(totals[r * stride + c]) ? 1 : 0;
-      if (nans > 0) rows.push_back(r);
+      if (nans == 0) continue;
+      rows.push_back(r);
+      fallbacks_ += nans;
     }
     if (rows.empty()) return;
     // Made only here, since their tables cost more than a small product does.
@@ -230,11 +229,13 @@ class Job {
   const Problem& problem_;
   Plan plan_;
   std::unique_ptr<Kernel> kernel_;
+  mutable std::atomic<int64_t> fallbacks_ = 0;
 };
 
 class CpuEngine : public Engine {
  public:
   std::string device() const override { return "cpu"; }
+  int64_t fallbacks() const override { return fallbacks_; }
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
            std::span<uint32_t> codes) override {
@@ -245,10 +246,12 @@ class CpuEngine : public Engine {
     ParallelFor(std::ssize(tasks), [&](int64_t i, int thread) {
       job.Run(tasks[i], window, codes.data(), scratch_[2 * thread], scratch_[2 * thread + 1]);
     });
+    fallbacks_ += job.fallbacks();
   }
 
  private:
   std::vector<Scratch> scratch_;
+  int64_t fallbacks_ = 0;
 };
 
 }  // namespace

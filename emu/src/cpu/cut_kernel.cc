@@ -15,23 +15,24 @@ namespace {
 
 // Not inlined, so that no arithmetic moves across the change of rounding mode around it.
 template <bool Ordinary>
-HWY_NOINLINE void RunTile(const Datapath& unit, const CutStrip& a, const CutPanel& b, int count,
+HWY_NOINLINE void RunTile(const Datapath& datapath, const CutStrip& a, const CutPanel& b, int count,
                           float* sums, int64_t stride) {
-  CutTile<Ordinary>(unit, a, b).Run(count, sums, stride);
+  CutTile<Ordinary>(datapath, a, b).Run(count, sums, stride);
 }
 
 class CutKernel : public Kernel {
  public:
-  CutKernel(const Datapath& unit, const Path& path) : unit_(unit), path_(path), decoders_(unit) {}
+  CutKernel(const Datapath& datapath, const Path& path)
+      : datapath_(datapath), path_(path), decoders_(datapath) {}
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
     const int64_t rows = block.a.rows.count;
     GiveUpTinySums(block);
     auto* strips = scratch.Get<CutStrip>(1, RoundUp(rows, kLanes) / kStripRows);
     CutPanel& panel = *scratch.Get<CutPanel>(2, 1);
-    CutPacker a(unit_, block.a, decoders_.For(*block.a.operand));
-    CutPacker b(unit_, block.b, decoders_.For(*block.b.operand));
-    ForEachChunk(block, unit_, path_, kCutChunk, [&](std::span<const int64_t> elements) {
+    CutPacker a(datapath_, block.a, decoders_.For(*block.a.operand));
+    CutPacker b(datapath_, block.b, decoders_.For(*block.b.operand));
+    ForEachChunk(block, datapath_, path_, kCutChunk, [&](std::span<const int64_t> elements) {
       a.Select(elements);
       b.Select(elements);
       for (int64_t r = 0; r < rows; r += kLanes) a.Pack(r, strips + r / kStripRows);
@@ -48,7 +49,7 @@ class CutKernel : public Kernel {
               hwy::Prefetch((&strip)[1].exponents[k]);
           }
           (strip.ordinary && panel.ordinary ? RunTile<true>
-                                            : RunTile<false>)(unit_, strip, panel,
+                                            : RunTile<false>)(datapath_, strip, panel,
                                                               static_cast<int>(elements.size()),
                                                               sums, block.stride);
         }
@@ -59,14 +60,16 @@ class CutKernel : public Kernel {
   int64_t most_rows() const override { return 512; }
 
  private:
-  Datapath unit_;
+  Datapath datapath_;
   Path path_;
   Decoders decoders_;
 };
 
-Kernel* NewCutKernel(const Datapath& unit, const Path& path) { return new CutKernel(unit, path); }
+Kernel* NewCutKernel(const Datapath& datapath, const Path& path) {
+  return new CutKernel(datapath, path);
+}
 #else
-Kernel* NewCutKernel(const Datapath& /*unit*/, const Path& /*path*/) { return nullptr; }
+Kernel* NewCutKernel(const Datapath& /*datapath*/, const Path& /*path*/) { return nullptr; }
 #endif
 
 }  // namespace

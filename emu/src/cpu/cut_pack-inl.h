@@ -26,7 +26,7 @@ inline constexpr int kLowestOrdinary = kLowestLead / 2;
 inline constexpr int kHighestOrdinary = kHighestLead / 2;
 
 // A word holds up to 16 sign bits of one step, four to a byte.
-inline int SignWords(const Datapath& unit) { return (unit.step + 15) / 16; }
+inline int SignWords(const Datapath& datapath) { return (datapath.step + 15) / 16; }
 
 // A few rows of A. The byte of an ordinary exponent, less B's with saturation, is the field of the
 // product's exponent in an f32, and 0 if either factor is zero.
@@ -50,8 +50,8 @@ struct CutPanel {
 
 class CutPacker {
  public:
-  CutPacker(const Datapath& unit, const Side& side, const Decoder& decoder)
-      : unit_(unit), halves_(side, decoder.reading()), packer_(side, decoder) {}
+  CutPacker(const Datapath& datapath, const Side& side, const Decoder& decoder)
+      : datapath_(datapath), halves_(side, decoder.reading()), packer_(side, decoder) {}
 
   void Select(std::span<const int64_t> elements) {
     halves_.Select(elements);
@@ -135,7 +135,7 @@ class CutPacker {
 
   // Returns the number of words.
   int PackSigns(int32_t (*words)[kLanes]) const {
-    const int length = std::min(unit_.step, 16);
+    const int length = std::min(datapath_.step, 16);
     for (int k = 0; k < count_; k += length) {
       auto word = Zero(kU32);
       for (int i = k; i < k + length; i += 4) {
@@ -151,12 +151,12 @@ class CutPacker {
 
   // Whether, in every step, twice the sum of the significands and C's own 2 are at most 2^(31 - F).
   bool LeavesRoom() const {
-    const int room = (1 << (30 - unit_.grid_bits)) - 1 - unit_.step;  // for the fractions
-    if (room >= unit_.step || room < 0) return room > 0;
+    const int room = (1 << (30 - datapath_.grid_bits)) - 1 - datapath_.step;  // for the fractions
+    if (room >= datapath_.step || room < 0) return room > 0;
     Ints largest = Zero(kI32);
-    for (int k = 0; k < count_; k += unit_.step) {
+    for (int k = 0; k < count_; k += datapath_.step) {
       Ints fractions = Zero(kI32);
-      for (int i = k; i < k + unit_.step; ++i)
+      for (int i = k; i < k + datapath_.step; ++i)
         fractions = fractions + And(BitCast(kI32, Value(i)), Set(kI32, 0x7FFFFF));
       largest = Max(largest, fractions);
     }
@@ -165,7 +165,7 @@ class CutPacker {
 
   HWY_ALIGN float values_[kCutChunk][kLanes];
   HWY_ALIGN int32_t tags_[kCutChunk][kLanes];
-  const Datapath& unit_;
+  const Datapath& datapath_;
   HalfPacker halves_;
   FloatPacker packer_;
   int count_ = 0;

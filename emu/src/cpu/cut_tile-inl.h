@@ -25,8 +25,8 @@ namespace fpemu::cpu::HWY_NAMESPACE {
 template <bool Ordinary>
 class CutTile {
  public:
-  HWY_INLINE CutTile(const Datapath& unit, const CutStrip& a, const CutPanel& b)
-      : unit_(unit), a_(a), b_(b) {}
+  HWY_INLINE CutTile(const Datapath& datapath, const CutStrip& a, const CutPanel& b)
+      : datapath_(datapath), a_(a), b_(b) {}
 
   // The thread must round toward zero. Outputs that leave the range of leads become NaN.
   HWY_INLINE void Run(int count, float* HWY_RESTRICT sums, int64_t stride) {
@@ -37,7 +37,8 @@ class CutTile {
       // One chunk cannot carry C from below this limit out of f32.
       unproven_[r] = VecFromMask(kI32, RebindMask(kI32, Not(Abs(c_[r]) < limit)));
     }
-    for (int k = 0, word = 0; k < count; k += unit_.step, word += SignWords(unit_)) Step(k, word);
+    for (int k = 0, word = 0; k < count; k += datapath_.step, word += SignWords(datapath_))
+      Step(k, word);
 #pragma GCC unroll 8
     for (int r = 0; r < kStripRows; ++r)
       Store(Or(c_[r], BitCast(kFloat, unproven_[r])), kFloat, sums + r * stride);
@@ -69,24 +70,24 @@ class CutTile {
         unproven_[r] = Or(unproven_[r], VecFromMask(kI32, Or(tiny, huge)));
       }
       const Ints to_grid =
-          Set(kI32, static_cast<int32_t>((254U + unit_.grid_bits) << 23)) - leads[r];
+          Set(kI32, static_cast<int32_t>((254U + datapath_.grid_bits) << 23)) - leads[r];
       starts[r] = AddNegatives(r, word, CutToInts(c_[r] * BitCast(kFloat, to_grid)));
     }
-    if (SignWords(unit_) > 1) {
+    if (SignWords(datapath_) > 1) {
 #pragma GCC unroll 8
       for (int r = 0; r < kStripRows; ++r) starts[r] = AddNegatives(r, word + 1, starts[r]);
     }
 #pragma GCC unroll 2
     for (int r = 0; r < kStripRows; r += kRowsAtOnce) AddProducts(k, r, leads + r, starts + r);
-    if (unit_.result_bits == 23) return;
-    const Floats mask = BitCast(kFloat, Set(kI32, -(1 << (23 - unit_.result_bits))));
+    if (datapath_.result_bits == 23) return;
+    const Floats mask = BitCast(kFloat, Set(kI32, -(1 << (23 - datapath_.result_bits))));
 #pragma GCC unroll 8
     for (Floats& c : c_) c = And(c, mask);
   }
 
   // `starts` are in units of the grid: C, and the number of negative products.
   HWY_INLINE void AddProducts(int k, int first, const Ints* leads, const Ints* starts) {
-    const int grid_bits = unit_.grid_bits;
+    const int grid_bits = datapath_.grid_bits;
     Doubles totals[kRowsAtOnce][2];
 #pragma GCC unroll 8
     for (int r = 0; r < kRowsAtOnce; ++r) {
@@ -121,7 +122,7 @@ class CutTile {
 
   template <typename Visit>
   HWY_INLINE void ForEachInStep(int k, const Visit& visit) const {
-    const int end = k + unit_.step;
+    const int end = k + datapath_.step;
     do {
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) visit(k + i);
@@ -187,7 +188,7 @@ class CutTile {
     }
   }
 
-  const Datapath& unit_;
+  const Datapath& datapath_;
   const CutStrip& a_;
   const CutPanel& b_;
   Floats c_[kStripRows];

@@ -54,8 +54,8 @@ class Decoder {
 // The decoders of a datapath's two operands.
 class Decoders {
  public:
-  explicit Decoders(const Datapath& unit)
-      : a_(unit.a, unit.algorithm), b_(unit.b, unit.algorithm) {}
+  explicit Decoders(const Datapath& datapath)
+      : a_(datapath.a, datapath.algorithm), b_(datapath.b, datapath.algorithm) {}
 
   const Decoder& For(const Operand& operand) const {
     return operand.format == a_.reading().format ? a_ : b_;

@@ -115,14 +115,14 @@ class TileState {
 template <int Duos>
 class Fp4Kernel : public Kernel {
  public:
-  explicit Fp4Kernel(const Datapath& unit) : unit_(unit) {}
+  explicit Fp4Kernel(const Datapath& datapath) : datapath_(datapath) {}
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
-    if (block.a.rows.count == 1 && block.from_zero && unit_.step == kUsualStep) {
-      if (Fp4Vector(block, unit_).Run(block.sums)) return;
+    if (block.a.rows.count == 1 && block.from_zero && datapath_.step == kUsualStep) {
+      if (Fp4Vector(block, datapath_).Run(block.sums)) return;
       std::fill_n(block.sums, block.stride, 0.0F);
     }
-    if (unit_.algorithm == Algorithm::kExact) return AddExactly(block, scratch);
+    if (datapath_.algorithm == Algorithm::kExact) return AddExactly(block, scratch);
     AddInSteps(block, scratch);
   }
 
@@ -142,19 +142,19 @@ class Fp4Kernel : public Kernel {
     const int64_t columns = RoundUp(block.b.rows.count, kTileColumns);
     const int64_t down = RoundUp(rows, kTileRows) / kTileRows;
     std::vector<TileState> states(down * columns / kTileColumns, TileState(block.from_zero));
-    Fp4Tiles<Duos> tiles(block, unit_.step, scratch);
-    const bool usual = unit_.step == kUsualStep;
+    Fp4Tiles<Duos> tiles(block, datapath_.step, scratch);
+    const bool usual = datapath_.step == kUsualStep;
     const FloatEnvironment environment(FE_TOWARDZERO);
     tiles.ForEach(
         [&](const Fp4Tile<Duos>& tile, const Fp4Panel& a, const Fp4Panel* b, int64_t r, int64_t c) {
           float* sums = block.sums + r * block.stride + c;
           TileState& state = states[c / kTileColumns * down + r / kTileRows];
-          if (state.AlignmentCutsNothing(unit_.grid_bits, a, b, sums, block.stride)) {
+          if (state.AlignmentCutsNothing(datapath_.grid_bits, a, b, sums, block.stride)) {
             usual ? tile.CutSteps(sums) : tile.CutLongSteps(sums);
           } else if (usual) {
-            tile.template AlignSteps<kGroups>(unit_, sums);
+            tile.template AlignSteps<kGroups>(datapath_, sums);
           } else {
-            tile.template AlignSteps<kLongStep / kGroupSize>(unit_, sums);
+            tile.template AlignSteps<kLongStep / kGroupSize>(datapath_, sums);
           }
         });
     // A NaN scale makes the norm NaN, and must do the same to every output that it takes part in.
@@ -169,15 +169,15 @@ class Fp4Kernel : public Kernel {
     }
   }
 
-  Datapath unit_;
+  Datapath datapath_;
 };
 
-Kernel* NewFp4Kernel(const Datapath& unit) {
-  if (unit.a.format == kMxfp4 && unit.b.format == kMxfp4) return new Fp4Kernel<1>(unit);
-  return new Fp4Kernel<kDuos>(unit);
+Kernel* NewFp4Kernel(const Datapath& datapath) {
+  if (datapath.a.format == kMxfp4 && datapath.b.format == kMxfp4) return new Fp4Kernel<1>(datapath);
+  return new Fp4Kernel<kDuos>(datapath);
 }
 #else
-Kernel* NewFp4Kernel(const Datapath& /*unit*/) { return nullptr; }
+Kernel* NewFp4Kernel(const Datapath& /*datapath*/) { return nullptr; }
 #endif
 
 }  // namespace

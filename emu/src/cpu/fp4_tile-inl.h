@@ -121,7 +121,7 @@ class Fp4Tile {
 
   // Algorithm G in full, in steps of `Groups` groups. Doubles hold every intermediate exactly.
   template <int Groups>
-  HWY_NOINLINE void AlignSteps(const Datapath& unit, float* HWY_RESTRICT sums) const {
+  HWY_NOINLINE void AlignSteps(const Datapath& datapath, float* HWY_RESTRICT sums) const {
     Doubles totals[kVectors][2];
     for (int i = 0; i < 2 * kVectors; ++i)
       totals[i / 2][i % 2] = Widen(Load(kFloat, sums + Offset(i / 2)), i % 2);
@@ -135,13 +135,13 @@ class Fp4Tile {
         for (int d = 0; d < kDuos; ++d) DuoSums<1>(summed, d, duos[summed % 2][d]);
       }
       for (int v = 0; v < kVectors; ++v) {
-        const Ints lead = Lead(unit, first, end, v);
+        const Ints lead = Lead(datapath, first, end, v);
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
           const Doubles c = totals[v][half];
           const Doubles c_lead =
               IfThenZeroElse(c == Zero(kDouble), Max(Binade(c), Set(kDouble, 0x1p-126)));
-          const Doubles to_grid = Inverse(Max(PowersOfTwo(lead, half), c_lead), unit.grid_bits);
+          const Doubles to_grid = Inverse(Max(PowersOfTwo(lead, half), c_lead), datapath.grid_bits);
           Doubles sum = Trunc(c * to_grid);
 #pragma GCC unroll 4
           for (int i = 0; i < end - first; ++i) {
@@ -285,13 +285,13 @@ class Fp4Tile {
 
   // The largest nominal exponent among the chunk's groups [first, end) that have a non-zero
   // product. Both are even.
-  HWY_INLINE Ints Lead(const Datapath& unit, int first, int end, int v) const {
+  HWY_INLINE Ints Lead(const Datapath& datapath, int first, int end, int v) const {
     const int lane = first_lane_ + v / 2;
-    Ints largest = Set(kI32, unit.min_exponent);
+    Ints largest = Set(kI32, datapath.min_exponent);
     for (int s = first / kGroups; s * kGroups < end; ++s) {
       const Fp4Details& a = a_.details[s];
       const Fp4Details& b = b_[v % 2].details[s];
-      Shorts lead = Set(kI16, static_cast<int16_t>(unit.min_exponent));
+      Shorts lead = Set(kI16, static_cast<int16_t>(datapath.min_exponent));
 #pragma GCC unroll 2
       for (int d = 0; d < kDuos; ++d) {
         const Ints products = And(Set(kI32, a.nonzero[d][lane]), Load(kI32, b.nonzero[d]));

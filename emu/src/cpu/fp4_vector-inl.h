@@ -32,9 +32,9 @@ struct ScaleRange {
 
 class Fp4Vector {
  public:
-  Fp4Vector(const Block& block, const Datapath& unit)
+  Fp4Vector(const Block& block, const Datapath& datapath)
       : block_(block),
-        unit_(unit),
+        datapath_(datapath),
         format_(block.b.operand->format),
         chunks_(Chunks(block, kChunk)),
         stager_(block.b) {
@@ -91,8 +91,8 @@ class Fp4Vector {
 
   template <bool E4m3, int BlockSize>
   HWY_NOINLINE bool RunPanel(int64_t first_row, float* sums) {
-    const bool exact = unit_.algorithm == Algorithm::kExact;
-    const Doubles mask = FractionMask(exact ? 52 : unit_.result_bits);
+    const bool exact = datapath_.algorithm == Algorithm::kExact;
+    const Doubles mask = FractionMask(exact ? 52 : datapath_.result_bits);
     const Ints nibbles = Set(kI32, 0x0F0F0F0F);
     Doubles totals[2] = {Zero(kDouble), Zero(kDouble)};
     Doubles largest = Zero(kDouble);
@@ -148,7 +148,7 @@ class Fp4Vector {
     rows.Add(Unpack(format_.scale, std::min(std::ranges::min(codes[1]) + 1, 254)));
     // The f32 terms are exact this far from the ends of the range. The rest is the condition of
     // AlignmentCutsNothing, over all of K; the exact sum only needs the total to fit in a double.
-    const int quantum = rows.lowest + range_.lowest - unit_.fraction_bits();
+    const int quantum = rows.lowest + range_.lowest - datapath_.fraction_bits();
     const int highest = rows.highest + range_.highest;
     constexpr int kGridBits = 35;
     return AllTrue(kI32, misread == Zero(kI32)) &&
@@ -160,7 +160,7 @@ class Fp4Vector {
   }
 
   const Block& block_;
-  const Datapath& unit_;
+  const Datapath& datapath_;
   BlockFormat format_;
   std::vector<Range> chunks_;
   Fp4Stager stager_;

@@ -87,6 +87,14 @@ std::unique_ptr<Kernel> MakeCutKernel(const Datapath& datapath, const Path& path
 std::unique_ptr<Kernel> MakeAlignedKernel(const Datapath& datapath, const Path& path);
 std::unique_ptr<Kernel> MakeProductKernel(const Datapath& datapath, const Path& path);
 
+// The first of those kernels that covers the datapath, or null.
+inline std::unique_ptr<Kernel> MakeKernel(const Datapath& datapath, const Path& path) {
+  for (const auto make : {MakeFp4Kernel, MakeCutKernel, MakeAlignedKernel, MakeProductKernel}) {
+    if (std::unique_ptr<Kernel> kernel = make(datapath, path)) return kernel;
+  }
+  return nullptr;
+}
+
 // EpilogueInputs for a line of outputs. Each array is padded and aligned like a block's rows.
 struct EpilogueLine {
   const float* sum;

@@ -102,7 +102,7 @@ class Panels {
 template <typename T>
 class ProductKernel : public Kernel {
  public:
-  explicit ProductKernel(const Datapath& unit) : decoders_(unit) {}
+  explicit ProductKernel(const Datapath& datapath) : decoders_(datapath) {}
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
     const int64_t rows = block.a.rows.count;
@@ -142,12 +142,12 @@ class ProductKernel : public Kernel {
   Decoders decoders_;
 };
 
-Kernel* NewProductKernel(const Datapath& unit) {
-  if (unit.algorithm == Algorithm::kFp32) return new ProductKernel<float>(unit);
-  return new ProductKernel<double>(unit);
+Kernel* NewProductKernel(const Datapath& datapath) {
+  if (datapath.algorithm == Algorithm::kFp32) return new ProductKernel<float>(datapath);
+  return new ProductKernel<double>(datapath);
 }
 #else
-Kernel* NewProductKernel(const Datapath& /*unit*/) { return nullptr; }
+Kernel* NewProductKernel(const Datapath& /*datapath*/) { return nullptr; }
 #endif
 
 }  // namespace

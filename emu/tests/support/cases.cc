@@ -81,9 +81,9 @@ Case RandomCase(const Settings& settings, std::string_view profile, std::mt19937
   const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
   GenerateOptions options = {up_to(4) == 1 ? 2 : 1, up_to(21), up_to(40),     32 * up_to(20),
                              std::string(profile),  random(),  up_to(8) == 1, settings};
-  const bool scaled = settings.Get("b_format")->find("fp") != std::string::npos;
+  const bool scaled = settings.Get(key::kBFormat).value().scaled();
   if (!scaled) options.k -= up_to(32) - 1;
-  if (settings.Get("a_format") == "nvfp4" && settings.Get("b_format") == "nvfp4")
+  if (settings.Get(key::kAFormat) == kNvfp4 && settings.Get(key::kBFormat) == kNvfp4)
     options.k += 16 * (up_to(2) - 1);
   if (scaled)
     options.settings.Set("sfb_layout",

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "checkpoint/architecture.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/inspection.h"
 #include "fpemu/formats/names.h"
@@ -102,7 +103,8 @@ std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defec
   for (size_t i = 0; i < std::min(unchecked.size(), kLongList); ++i)
     text += fmt::format("  {}\n", Printable(unchecked[i]));
   if (unchecked.size() > kLongList)
-    text += fmt::format("  and {} more; --json lists all\n", unchecked.size() - kLongList);
+    text +=
+        fmt::format("  and {} more; {} lists all\n", unchecked.size() - kLongList, advice::Json());
 
   text += !defects.empty()    ? Counted(defects.size(), "problem") + ":\n"
           : unchecked.empty() ? "no problems found\n"
@@ -114,7 +116,8 @@ std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defec
   }
   for (const auto& [id, count] : of_kind) {
     if (count <= kDefectsOfAKind) continue;
-    text += fmt::format("  [{}] and {} more; --json lists all\n", id, count - kDefectsOfAKind);
+    text += fmt::format("  [{}] and {} more; {} lists all\n", id, count - kDefectsOfAKind,
+                        advice::Json());
   }
   return text;
 }

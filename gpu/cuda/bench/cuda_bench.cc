@@ -158,7 +158,7 @@ void Measure(benchmark::State& state, const GenerateOptions& options, cudaDataTy
     LaunchEmulation(on_device, arithmetic, out.get(), nullptr);
     return arithmetic;
   };
-  const bool emulates = input.settings.Has("unit");
+  const bool emulates = input.settings.Has(key::kUnit);
   for ([[maybe_unused]] auto iteration : state) {
     const double peer = BlasMicroseconds(problem, on_device, peer_type);
     const double time = emulates ? timed(engine) : kernel(false);

@@ -1,6 +1,7 @@
 #include "../../src/backend.h"
 
 #include "engine.h"
+#include "fpemu/emu/mma.h"
 #include "fpemu/formats/error.h"
 #include "schedule.h"
 #include "selftest.h"
@@ -13,10 +14,11 @@ std::vector<DeviceInfo> List() {
   std::vector<DeviceInfo> devices;
   for (int index = 0, count = DeviceCount(); index < count; ++index) {
     const Card card = CardAt(index);
-    const std::string_view kernels = card.capability == 90 ? "runs kernels on wgmma and mma.sync"
-                                     : card.capability >= 80 && !MmaUnit(card.capability).empty()
-                                         ? "runs kernels on mma.sync"
-                                         : "has no kernels";
+    const std::string_view kernels =
+        card.capability == 90 ? "runs kernels on wgmma and mma.sync"
+        : card.capability >= 80 && UnitOf(card.capability, Opcode::kMmaSync) != nullptr
+            ? "runs kernels on mma.sync"
+            : "has no kernels";
     devices.push_back({index == 0 ? "cuda" : fmt::format("cuda:{}", index),
                        fmt::format("{}: emulates every arithmetic, {}", NameOf(card), kernels)});
   }

@@ -1,6 +1,7 @@
 // The engine's general path: the scalar definition itself, one output a thread.
 #include <algorithm>
 
+#include "fpemu/emu/dot.h"
 #include "tiles.cuh"
 
 namespace fpemu::cuda {

@@ -2,6 +2,9 @@
 #include <optional>
 
 #include "backend.h"
+#include "fpemu/emu/like.h"
+#include "fpemu/emu/mma.h"
+#include "fpemu/emu/outline.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 #include "operands.h"
@@ -39,15 +42,15 @@ KernelInfo Describe(const Problem& problem, Operands operands, const Schedule& s
   constexpr std::string_view kNames[] = {"nvfp4", "mxfp4", "bf16-to-mxfp4", "f16"};
   const bool wgmma = schedule.family == kWgmma;
   const int capability = CurrentCard().capability;
-  const std::string_view unit = wgmma ? "hopper" : MmaUnit(capability);
-  if (unit.empty()) {
+  const Unit* unit = UnitOf(capability, wgmma ? Opcode::kWgmma : Opcode::kMmaSync);
+  if (unit == nullptr) {
     Fail("no unit describes a GPU of compute capability {}.{}, so no kernel can declare its bits",
          capability / 10, capability % 10);
   }
-  Arithmetic arithmetic = {&FindUnit(unit)};
+  Arithmetic arithmetic = {unit};
   // These units would otherwise take FP4 as it is, on the cards that have such an instruction.
   if (operands != Operands::kF16) {
-    if (unit == "sm120") arithmetic.unit = &FindUnit("blackwell_mma");
+    if (unit->name == "sm120") arithmetic.unit = &FindUnit("blackwell_mma");
     arithmetic.widen_to = kBf16;
   }
   Path& path = arithmetic.path;
@@ -152,11 +155,9 @@ KernelInfo LaunchKernel(const Problem& problem, void* out, Stream stream,
 }
 
 KernelProblem ResolveForKernel(const Case& input) {
-  const std::optional<std::string> name = input.settings.Get("a_recipe");
-  if (!name) return {Resolve(input)};
-  const Recipe& recipe = FindRecipe(*name);
-  RequireQuantizable(recipe);
-  return {ResolveUnquantized(input), &recipe};
+  const Recipe* recipe = input.settings.Get(key::kARecipe);
+  if (recipe != nullptr) RequireQuantizable(*recipe);
+  return {ResolveUnquantized(OutlineOf(ApplyLike(input))), recipe};
 }
 
 }  // namespace fpemu::cuda

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "fpemu/emu/path.h"
+#include "fpemu/emu/dot.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/formats/tensor.h"
 

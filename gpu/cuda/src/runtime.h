@@ -8,6 +8,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "fpemu/formats/placement.h"
+
 namespace fpemu::cuda {
 
 // Throws an Error that says what failed while `doing` ("copying the output").
@@ -52,11 +54,6 @@ class Scratch {
   cudaStream_t stream_;
   std::vector<Block> taken_;
 };
-
-template <typename T>
-constexpr T CeilDiv(T count, std::type_identity_t<T> size) {
-  return (count + size - 1) / size;
-}
 
 // As the size of a grid. Fails if it is too large for one.
 unsigned Blocks(int64_t count);

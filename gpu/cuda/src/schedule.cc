@@ -116,16 +116,4 @@ std::string NameOf(const Schedule& schedule) {
   return fmt::format("{} {}x{} by {}", family == kWgmma ? "wgmma" : "mma", tile.m, tile.n, ways);
 }
 
-std::string_view MmaUnit(int capability) {
-  // The cards whose main unit is another instruction.
-  constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
-      {"hopper", "hopper_mma"}, {"blackwell", "blackwell_mma"}, {"b300", "blackwell_mma"}};
-  const Unit* unit = UnitOfCapability(capability);
-  if (unit == nullptr) return "";
-  for (const auto& [main, mma] : kOthers) {
-    if (unit->name == main) return mma;
-  }
-  return unit->name;
-}
-
 }  // namespace fpemu::cuda

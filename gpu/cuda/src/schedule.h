@@ -33,7 +33,4 @@ std::string NameOf(const Schedule& schedule);
 KernelInfo LaunchScheduled(const Problem& problem, void* out, Stream stream,
                            const Schedule& schedule, const Recipe* a_recipe);
 
-// The unit that describes a card's mma.sync; empty if the table has none.
-std::string_view MmaUnit(int capability);
-
 }  // namespace fpemu::cuda

@@ -1,40 +1,37 @@
-// The card runs single instructions, and the CPU computes what the table of units predicts.
+// The card runs single instructions, and Mma says what each should give.
 #include "selftest.h"
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstring>
 #include <mutex>
 
+#include "fpemu/emu/mma.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/parallel.h"
 #include "probe_inputs.h"
-#include "schedule.h"
+#include "runtime.h"
 
 namespace fpemu::cuda {
 namespace {
 
+// What each of the probe kernels computes.
 struct Form {
   ProbeForm form;
   int depth;
   FloatFormat a;
   FloatFormat b;
   FloatFormat accumulator;
-  int capability;  // from which mma.sync has it
 };
 
 constexpr Form kForms[] = {
-    {ProbeForm::kF16Depth8, 8, kF16, kF16, kF32, 75},
-    {ProbeForm::kF16, 16, kF16, kF16, kF32, 80},
-    {ProbeForm::kF16ToF16, 16, kF16, kF16, kF16, 80},
-    {ProbeForm::kBf16, 16, kBf16, kBf16, kF32, 80},
-    {ProbeForm::kTf32, 8, kTf32, kTf32, kF32, 80},
-    {ProbeForm::kE4M3, 32, kE4M3, kE4M3, kF32, 89},
-    {ProbeForm::kE4M3ToF16, 32, kE4M3, kE4M3, kF16, 89},
-    {ProbeForm::kE5M2, 32, kE5M2, kE5M2, kF32, 89},
-    {ProbeForm::kE5M2ToF16, 32, kE5M2, kE5M2, kF16, 89},
-    {ProbeForm::kMixed, 32, kE4M3, kE5M2, kF32, 89},
-    {ProbeForm::kMixedToF16, 32, kE4M3, kE5M2, kF16, 89},
+    {ProbeForm::kF16Depth8, 8, kF16, kF16, kF32},     {ProbeForm::kF16, 16, kF16, kF16, kF32},
+    {ProbeForm::kF16ToF16, 16, kF16, kF16, kF16},     {ProbeForm::kBf16, 16, kBf16, kBf16, kF32},
+    {ProbeForm::kTf32, 8, kTf32, kTf32, kF32},        {ProbeForm::kE4M3, 32, kE4M3, kE4M3, kF32},
+    {ProbeForm::kE4M3ToF16, 32, kE4M3, kE4M3, kF16},  {ProbeForm::kE5M2, 32, kE5M2, kE5M2, kF32},
+    {ProbeForm::kE5M2ToF16, 32, kE5M2, kE5M2, kF16},  {ProbeForm::kMixed, 32, kE4M3, kE5M2, kF32},
+    {ProbeForm::kMixedToF16, 32, kE4M3, kE5M2, kF16},
 };
 
 // A test that would also pass the neighbours of a parameter says nothing about it.
@@ -49,29 +46,24 @@ constexpr int kTileOutputs = ProbeTile::kSide * ProbeTile::kSide;
 
 class Checker {
  public:
-  Checker(const Form& form, bool wgmma, std::string_view unit)
-      : form_(form),
-        wgmma_(wgmma),
-        datapath_(Choose(FindUnit(unit), Unscaled(form.a), Unscaled(form.b), form.accumulator)
-                      .value()
-                      .datapath),
-        check_{fmt::format("{} k{} {} x {} -> {}", wgmma ? "wgmma" : "mma.sync", form.depth,
-                           form.a.name, form.b.name, form.accumulator.name),
-               std::string(unit)} {}
+  Checker(ProbeForm probe, const MmaForm& form)
+      : probe_(probe), mma_(form), check_{Describe(form), std::string(mma_.unit().name)} {}
 
   void Run(uint64_t first_seed, int count) {
     std::vector<ProbeTile> inputs(count);
     std::vector<ProbeTile> results(count);
     ParallelFor(count, [&](int64_t i, int /*thread*/) {
-      FillProbe(inputs[i], datapath_, form_.depth, first_seed + i);
+      FillProbe(inputs[i], mma_.datapath(), mma_.form().k, first_seed + i);
     });
     Scratch scratch(nullptr);
     auto* tiles = scratch.Take<ProbeTile>(count);
     const size_t bytes = count * sizeof(ProbeTile);
     Check(cudaMemcpy(tiles, inputs.data(), bytes, cudaMemcpyHostToDevice), "copying the inputs");
-    (wgmma_ ? ProbeWgmma : ProbeMma)(form_.form, tiles, count);
+    (mma_.form().opcode == Opcode::kWgmma ? ProbeWgmma : ProbeMma)(probe_, tiles, count);
     Check(cudaMemcpy(results.data(), tiles, bytes, cudaMemcpyDeviceToHost), "testing the card");
-    ParallelFor(count, [&](int64_t i, int /*thread*/) { Compare(inputs[i], results[i]); });
+    std::vector<Mma::Workspace> workspaces(ThreadCount());
+    ParallelFor(count,
+                [&](int64_t i, int thread) { Compare(inputs[i], results[i], workspaces[thread]); });
     check_.outputs += int64_t{count} * kTileOutputs;
   }
 
@@ -83,48 +75,53 @@ class Checker {
   }
 
  private:
-  void Compare(const ProbeTile& input, const ProbeTile& result) {
-    const ProbeFactors factors(input, datapath_, form_.depth);
-    // The outputs on which the card contradicts a model.
-    const auto differences = [&](const Datapath& model) {
-      std::vector<int> outputs;
-      for (int i = 0; i < kTileOutputs; ++i) {
-        const auto [m, n] = std::div(i, ProbeTile::kSide);
-        if (factors.Result(model, m, n, input.c[m][n]) != result.c[m][n]) outputs.push_back(i);
-      }
-      return outputs;
+  void Compare(const ProbeTile& input, const ProbeTile& result, Mma::Workspace& workspace) {
+    const auto tile = [](const auto& rows) {
+      return TileView{reinterpret_cast<const uint8_t*>(rows), sizeof rows[0]};
     };
-    if (const std::vector<int> wrong = differences(datapath_); !wrong.empty()) {
-      const auto [m, n] = std::div(wrong.front(), ProbeTile::kSide);
-      const std::lock_guard lock(mutex_);
-      check_.mismatches += std::ssize(wrong);
-      if (check_.examples.size() >= kExamples) return;
-      check_.examples.push_back(
-          fmt::format("a ={}; b ={}; c = {:x}: the card gives {:x}, the model {:x}",
-                      Hex(input.a[m], form_.a), Hex(input.b[n], form_.b), input.c[m][n],
-                      result.c[m][n], factors.Result(datapath_, m, n, input.c[m][n])));
-      return;
+    std::vector<uint32_t> model(kTileOutputs);
+    std::memcpy(model.data(), input.c, sizeof input.c);
+    mma_.Run(tile(input.a), tile(input.b), model, workspace);
+    std::vector<int> wrong;
+    for (int i = 0; i < kTileOutputs; ++i) {
+      if (model[i] != result.c[i / ProbeTile::kSide][i % ProbeTile::kSide]) wrong.push_back(i);
     }
+    if (wrong.empty()) return TryRivals(input, result);
+    const auto [m, n] = std::div(wrong.front(), ProbeTile::kSide);
+    const std::lock_guard lock(mutex_);
+    check_.mismatches += std::ssize(wrong);
+    if (check_.examples.size() >= kExamples) return;
+    check_.examples.push_back(
+        fmt::format("a ={}; b ={}; c = {:x}: the card gives {:x}, the model {:x}",
+                    Hex(input.a[m], mma_.form().a), Hex(input.b[n], mma_.form().b), input.c[m][n],
+                    result.c[m][n], model[wrong.front()]));
+  }
+
+  // A rival is the model with one parameter a step higher or lower.
+  void TryRivals(const ProbeTile& input, const ProbeTile& result) {
+    const ProbeFactors factors(input, mma_.datapath(), mma_.form().k);
     for (size_t i = 0; i < refuted_.size(); ++i) {
-      Datapath rival = datapath_;
+      Datapath rival = mma_.datapath();
       rival.*kParameters[i / 2].value += i % 2 == 0 ? -1 : 1;
-      if (!refuted_[i] && !differences(rival).empty()) refuted_[i] = true;
+      for (int output = 0; output < kTileOutputs && !refuted_[i]; ++output) {
+        const auto [m, n] = std::div(output, ProbeTile::kSide);
+        if (factors.Result(rival, m, n, input.c[m][n]) != result.c[m][n]) refuted_[i] = true;
+      }
     }
   }
 
-  std::string Hex(const uint32_t (&row)[8], const FloatFormat& format) const {
+  std::string Hex(const uint32_t (&row)[8], const BlockFormat& format) const {
     std::string text;
-    for (int k = 0; k < form_.depth; ++k) {
-      text += fmt::format(" {:x}", ProbeCode(row, Unscaled(format), k));
+    for (int k = 0; k < mma_.form().k; ++k) {
+      text += fmt::format(" {:x}", ProbeCode(row, format, k));
     }
     return text;
   }
 
   static constexpr size_t kExamples = 3;
 
-  const Form& form_;
-  bool wgmma_;
-  Datapath datapath_;
+  ProbeForm probe_;
+  Mma mma_;
   InstructionCheck check_;
   std::mutex mutex_;
   std::array<std::atomic<bool>, 2 * kParameters.size()> refuted_ = {};
@@ -137,24 +134,24 @@ SelfTestReport RunSelfTest(int index, const SelfTestOptions& options, const Prog
   UseDevice(index);
   const Card card = CurrentCard();
   SelfTestReport report = {NameOf(card)};
-  const std::string_view unit = MmaUnit(card.capability);
-  if (unit.empty()) Fail("no unit describes {}, so there is no model to test", report.card);
+  if (UnitOfCapability(card.capability) == nullptr)
+    Fail("no unit describes {}, so there is no model to test", report.card);
   if (card.capability >= 100) report.untested = "tcgen05 and the block-scaled instructions";
 
-  std::vector<std::pair<const Form*, bool>> instructions;
-  for (const bool wgmma : {false, true}) {
-    for (const Form& form : kForms) {
-      if (wgmma ? card.capability == 90 && form.form != ProbeForm::kF16Depth8
-                : card.capability >= form.capability) {
-        instructions.emplace_back(&form, wgmma);
-      }
+  std::vector<std::pair<ProbeForm, MmaForm>> instructions;
+  for (const Opcode opcode : {Opcode::kMmaSync, Opcode::kWgmma}) {
+    for (const Form& probe : kForms) {
+      const MmaForm form = {
+          card.capability,   opcode,           Unscaled(probe.a), Unscaled(probe.b),
+          probe.accumulator, ProbeTile::kSide, ProbeTile::kSide,  probe.depth};
+      if (IsModelled(form)) instructions.emplace_back(probe.form, form);
     }
   }
   const int64_t tiles = CeilDiv(options.outputs, kTileOutputs * std::ssize(instructions));
   const auto all_tiles = static_cast<double>(tiles * std::ssize(instructions));
   int64_t done = 0;
-  for (const auto& [form, wgmma] : instructions) {
-    Checker checker(*form, wgmma, wgmma ? "hopper" : unit);
+  for (const auto& [probe, form] : instructions) {
+    Checker checker(probe, form);
     for (int64_t left = tiles; left > 0; left -= kTilesAtOnce) {
       if (progress) progress("testing", static_cast<double>(done) / all_tiles);
       const int64_t count = std::min(left, kTilesAtOnce);

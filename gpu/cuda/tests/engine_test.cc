@@ -51,14 +51,6 @@ TEST_CASE("the engine has the CPU's bits for every unit and format") {
   }
 }
 
-TEST_CASE("no unit is claimed for a card that nothing backs") {
-  CHECK(MmaUnit(86) == "ampere");
-  CHECK(MmaUnit(90) == "hopper_mma");
-  CHECK(MmaUnit(100) == "blackwell_mma");
-  CHECK(MmaUnit(120) == "sm120");
-  for (const int capability : {87, 88, 101, 107, 110, 122, 130}) CHECK(MmaUnit(capability).empty());
-}
-
 TEST_CASE("the engine names its card's unit") {
   if (!HasGpu(75)) return;
   CHECK(MakeEngine("cuda")->card() == UnitOfCapability(CurrentCard().capability));

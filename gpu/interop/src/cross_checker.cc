@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kAlignment = 256;
 
-int64_t Aligned(int64_t bytes) { return vulkan::CeilDiv(bytes, kAlignment) * kAlignment; }
+int64_t Aligned(int64_t bytes) { return CeilDiv(bytes, kAlignment) * kAlignment; }
 
 vulkan::Kernel KernelIn(GpuApi api, const Case& input) {
   if (api == GpuApi::kVulkan) return vulkan::KernelFor(input);

@@ -33,6 +33,13 @@ VkBool32 Report(VkDebugUtilsMessageSeverityFlagBitsEXT /*severity*/,
   return VK_FALSE;
 }
 
+vk::Buffer HandleOf(const Buffer& buffer) { return static_cast<VkBuffer>(buffer.handle); }
+vk::Semaphore HandleOf(const Semaphore& semaphore) {
+  return static_cast<VkSemaphore>(semaphore.handle);
+}
+
+}  // namespace
+
 struct OwnedBuffer : Buffer {
   vk::raii::DeviceMemory memory = nullptr;
   vk::raii::Buffer buffer = nullptr;
@@ -41,13 +48,6 @@ struct OwnedBuffer : Buffer {
 struct OwnedSemaphore : Semaphore {
   vk::raii::Semaphore semaphore = nullptr;
 };
-
-vk::Buffer HandleOf(const Buffer& buffer) { return static_cast<VkBuffer>(buffer.handle); }
-vk::Semaphore HandleOf(const Semaphore& semaphore) {
-  return static_cast<VkSemaphore>(semaphore.handle);
-}
-
-}  // namespace
 
 std::vector<Adapter> Adapters() {
   return Guarded("looking for devices", [] {

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "backend.h"
+#include "fpemu/emu/like.h"
+#include "fpemu/emu/outline.h"
 #include "fpemu/formats/error.h"
 
 namespace fpemu::vulkan {
@@ -89,15 +91,14 @@ KernelRun VulkanEngine::RunKernel(const Case& input) {
 }
 
 Kernel KernelFor(const Case& input) {
-  const std::optional<std::string> recipe = input.settings.Get("a_recipe");
-  const Recipe* a_recipe = recipe ? &FindRecipe(*recipe) : nullptr;
+  const Recipe* a_recipe = input.settings.Get(key::kARecipe);
   if (a_recipe != nullptr && a_recipe->format != kMxfp4) {
     Fail(
         "the Vulkan kernel quantizes to mxfp4, but {} makes {}. Quantize A first with `fpemu "
         "quantize`.",
         a_recipe->name, a_recipe->format.name);
   }
-  const Problem problem = ResolveUnquantized(input);
+  const Problem problem = ResolveUnquantized(OutlineOf(ApplyLike(input)));
   const std::string_view shape = problem.dual() ? "dual GEMM" : problem.n == 1 ? "GEMV" : "GEMM";
   const bool f16 = problem.a.format == Unscaled(kF16);
   return {fmt::format("{} {}", KernelName(problem, a_recipe), shape),

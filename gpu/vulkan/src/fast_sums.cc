@@ -48,21 +48,21 @@ std::optional<Shader> FastShaderFor(const Product& product, const Adapter& adapt
   const auto both = [&](bool (*suits)(const Operand&)) {
     return suits(product.a.operand()) && suits(product.b.operand());
   };
-  const Datapath& unit = product.plan.datapath;
+  const Datapath& datapath = product.plan.datapath;
   const int64_t k = product.problem.k;
   const int64_t slice = product.plan.path.SliceLength(k);
-  const bool exact = unit.algorithm == Algorithm::kExact;
-  if (exact && unit.accumulator == kF32 && product.problem.n <= kMostVectors && k <= kLongestFp4 &&
-      k % kUsualStep == 0 && slice % kUsualStep == 0 && both(SuitsFp4Gemv)) {
+  const bool exact = datapath.algorithm == Algorithm::kExact;
+  if (exact && datapath.accumulator == kF32 && product.problem.n <= kMostVectors &&
+      k <= kLongestFp4 && k % kUsualStep == 0 && slice % kUsualStep == 0 && both(SuitsFp4Gemv)) {
     return Shader::kFp4Gemv;
   }
-  if ((exact || (unit.algorithm == Algorithm::kG && unit.step == kUsualStep)) &&
+  if ((exact || (datapath.algorithm == Algorithm::kG && datapath.step == kUsualStep)) &&
       slice % kGroupSize == 0 &&
       CeilDiv(k, slice) * CeilDiv(slice, kUsualStep) * kUsualStep <= kLongestFp4 &&
       both(SuitsFp4Gemm)) {
     return Shader::kFp4Gemm;
   }
-  if (unit.algorithm == Algorithm::kFp32 && adapter.rounds_to_nearest && slice == k &&
+  if (datapath.algorithm == Algorithm::kFp32 && adapter.rounds_to_nearest && slice == k &&
       k <= kLongestF16 && both(SuitsF16Gemm)) {
     return Shader::kF16Gemm;
   }
@@ -71,7 +71,7 @@ std::optional<Shader> FastShaderFor(const Product& product, const Adapter& adapt
 
 void AddFastSums(Arena& arena, Shader shader, const Product& product, uint64_t unsure,
                  const std::optional<Matrix>& result, Dispatches& dispatches) {
-  const Datapath& unit = product.plan.datapath;
+  const Datapath& datapath = product.plan.datapath;
   const int64_t k = product.problem.k;
   const bool gemv = shader == Shader::kFp4Gemv;
   uint steps = 0;
@@ -114,10 +114,10 @@ void AddFastSums(Arena& arena, Shader shader, const Product& product, uint64_t u
                             FormatOf(product.problem.out_format)});
     } else if (shader == Shader::kFp4Gemm) {
       const uint e8m0 =
-          (unit.a.format.scale == kE8M0 ? 1 : 0) | (unit.b.format.scale == kE8M0 ? 2 : 0);
-      add(unit.algorithm == Algorithm::kG,
-          Fp4Params{a, b, sums, extent, unsure, steps, FormatOf(unit.accumulator), e8m0,
-                    unit.grid_bits});
+          (datapath.a.format.scale == kE8M0 ? 1 : 0) | (datapath.b.format.scale == kE8M0 ? 2 : 0);
+      add(datapath.algorithm == Algorithm::kG,
+          Fp4Params{a, b, sums, extent, unsure, steps, FormatOf(datapath.accumulator), e8m0,
+                    datapath.grid_bits});
     } else {
       add(0, F16Params{ViewOf(product.a.operand().codes, {piece.batches, piece.rows, {0, k}}),
                        ViewOf(product.b.operand().codes, {piece.batches, piece.columns, {0, k}}),

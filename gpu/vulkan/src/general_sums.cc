@@ -60,12 +60,12 @@ std::vector<int64_t> Product::Elements(int64_t stride) const {
 
 void GeneralSums::Prepare(Arena& arena, const Product& product) {
   const Limits& limits = arena.context().limits();
-  const Datapath& unit = product.plan.datapath;
-  const int64_t state_bytes = unit.algorithm == Algorithm::kExact ? 8 * (kExactLimbs + 1) : 4;
+  const Datapath& datapath = product.plan.datapath;
+  const int64_t state_bytes = datapath.algorithm == Algorithm::kExact ? 8 * (kExactLimbs + 1) : 4;
   const int64_t most_factors =
       std::min<int64_t>(limits.linear_items(), limits.buffer_bytes / sizeof(Factor));
   // A run must not end within a step.
-  const int64_t shortest = std::lcm(kUsualStep, unit.step);
+  const int64_t shortest = std::lcm(kUsualStep, datapath.step);
   pieces_ = Split(product.window, [&](const Window& piece) {
     return piece.size() * kLongestRun * kGeneralWork <= limits.work &&
            piece.size() * state_bytes <= limits.buffer_bytes &&
@@ -83,13 +83,13 @@ void GeneralSums::Prepare(Arena& arena, const Product& product) {
   state_ = arena.Take(outputs * state_bytes);
   for (uint64_t& factors : factors_)
     factors = arena.Take(lines * run_ * static_cast<int64_t>(sizeof(Factor)));
-  tables_ = {UploadFactorTable(arena, unit.a), UploadFactorTable(arena, unit.b)};
+  tables_ = {UploadFactorTable(arena, datapath.a), UploadFactorTable(arena, datapath.b)};
 }
 
 void GeneralSums::Add(Arena& arena, const Product& product, bool only_unsure,
                       Dispatches& dispatches) {
   if (pieces_.empty()) Prepare(arena, product);
-  const Datapath& unit = product.plan.datapath;
+  const Datapath& datapath = product.plan.datapath;
   const std::vector<int64_t> elements = product.Elements(1);
   const std::array<const Lines*, 2> sides = {&product.a, &product.b};
   // For each run, the tables of both operands.
@@ -128,16 +128,16 @@ void GeneralSums::Add(Arena& arena, const Product& product, bool only_unsure,
           static_cast<uint>(positions.count),
           (run == 0 ? kFirstRun : 0) | (run + 1 == std::ssize(columns) ? kLastRun : 0) |
               (only_unsure ? kOnlyUnsure : 0),
-          FormatOf(unit.accumulator),
-          static_cast<uint>(unit.step),
-          unit.algorithm == Algorithm::kFp32 ? unit.a.fraction_bits() : unit.grid_bits,
-          unit.min_exponent,
-          unit.result_bits,
-          unit.fraction_bits()};
-      dispatches.emplace_back(unit.algorithm == Algorithm::kExact ? Shader::kExact : Shader::kSteps,
-                              static_cast<uint>(unit.algorithm), steps,
-                              LinearGroups(Invocations(piece)),
-                              piece.size() * positions.count * kGeneralWork);
+          FormatOf(datapath.accumulator),
+          static_cast<uint>(datapath.step),
+          datapath.algorithm == Algorithm::kFp32 ? datapath.a.fraction_bits() : datapath.grid_bits,
+          datapath.min_exponent,
+          datapath.result_bits,
+          datapath.fraction_bits()};
+      dispatches.emplace_back(
+          datapath.algorithm == Algorithm::kExact ? Shader::kExact : Shader::kSteps,
+          static_cast<uint>(datapath.algorithm), steps, LinearGroups(Invocations(piece)),
+          piece.size() * positions.count * kGeneralWork);
     }
   }
 }

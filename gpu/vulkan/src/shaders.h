@@ -7,6 +7,7 @@
 #include <span>
 
 #include "../shaders/params.h"
+#include "fpemu/formats/placement.h"
 
 namespace fpemu::vulkan {
 
@@ -43,8 +44,6 @@ struct Dispatch {
   int64_t work;  // in the time of one product of a fast shader
   std::array<uint8_t, kParamsBytes> params = {};
 };
-
-constexpr int64_t CeilDiv(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // For a shader with one invocation for each item.
 constexpr std::array<int64_t, 3> LinearGroups(int64_t items) {

@@ -37,9 +37,7 @@ def judge(out, case):
 
 
 def declared_by(report):
-    """The settings that the report's flags give."""
-    words = report.to_dict()["causes"][0]["flags"].split()
-    return {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    return report.causes[0].settings
 
 
 def allclose_catches(faulty, twin, right):

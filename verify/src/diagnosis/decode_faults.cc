@@ -147,11 +147,11 @@ void AddFormats(const Model& model, Faults& faults) {
 }
 
 void AddRecipes(const Case& input, const Model& model, Faults& faults) {
-  const std::optional<std::string> declared = input.settings.Get("a_recipe");
+  const Recipe* declared = input.settings.Get(key::kARecipe);
   for (const Recipe& recipe : Recipes()) {
-    if (!declared || recipe.name == *declared || recipe.format != model.problem.a.format) continue;
+    if (!declared || &recipe == declared || recipe.format != model.problem.a.format) continue;
     Case changed = input;
-    changed.settings.Set("a_recipe", recipe.name);
+    changed.settings.Set(key::kARecipe, &recipe);
     std::shared_ptr<const Model> other;
     try {
       other = std::make_shared<Model>(changed);
@@ -162,9 +162,9 @@ void AddRecipes(const Case& input, const Model& model, Faults& faults) {
         {{{.id = "recipe",
            .operand = "a",
            .text = fmt::format("The kernel quantizes A as {} does ({}), not as {}.", recipe.name,
-                               recipe.summary, *declared),
+                               recipe.summary, declared->name),
            .fix = fmt::format("Follow {}'s scale and tie rules; docs/recipes.md compares them.",
-                              *declared)}},
+                              declared->name)}},
          kCodesOfA | kScalesOfA,
          [other](Model& faulty) {
            faulty.operands[0] = other->operands[0];

@@ -62,7 +62,7 @@ Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found) 
   for (Cause& cause : diagnosis.causes) {
     cause.confirmed = confirmed;
     cause.alternatives = found.rivals;
-    if (outcome.unknown == 0) cause.flags = FlagsOf(changes.value_or(Settings()));
+    if (outcome.unknown == 0) cause.settings = changes.value_or(Settings());
     if (cause.id.empty()) diagnosis.findings.push_back({"epilogue", cause.text, 0.0});
   }
   std::erase_if(diagnosis.causes, [](const Cause& cause) { return cause.id.empty(); });

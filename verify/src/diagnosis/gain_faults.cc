@@ -181,7 +181,7 @@ Fault GainFault(const Model& model, double gain, double error) {
       rounded *= double{RoundTo(format, alpha)} / alpha;
     // A sum that truncates shifts the fitted factor a little.
     if (IsNear(gain, error + std::abs(rounded - 1) / 60, rounded))
-      return LossFault(model.problem, Settings().Set("alpha_dtype", format.name));
+      return LossFault(model.problem, Settings().Set(key::kAlphaDtype, format));
   }
   Cause cause = {.id = "global-scale",
                  .text = fmt::format("Every output is {:.5g} times what it should be.", gain),

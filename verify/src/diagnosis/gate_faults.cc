@@ -112,12 +112,12 @@ void AddActivations(const Model& model, Faults& faults) {
             [other](Model& changed) { changed.problem.activation = other; },
             changes.size() == 1 && (std::isinf(limit) || limit == own.limit)};
         // No setting takes a limit away again.
-        if (!std::isinf(limit) || (shift == 0 && !model.settings.Has("activation_limit"))) {
+        if (!std::isinf(limit) || (shift == 0 && !model.settings.Has(key::kActivationLimit))) {
           fault.redescription["activation"] = shift != 0          ? "swiglu_oai"
                                               : std::isinf(limit) ? "silu"
                                                                   : "silu_clamped";
           if (!std::isinf(limit)) fault.redescription["activation_limit"] = fmt::to_string(limit);
-          if (slope != (shift != 0 ? 1.702F : 1) || model.settings.Has("activation_slope"))
+          if (slope != (shift != 0 ? 1.702F : 1) || model.settings.Has(key::kActivationSlope))
             fault.redescription["activation_slope"] = fmt::to_string(slope);
         }
         faults.push_back(fault);

@@ -47,13 +47,12 @@ class Buffer {
 
 Stored StoredOf(const Case& input, const Problem& problem, const std::string& name,
                 const Matrix& matrix, int64_t rows, int64_t columns) {
-  const std::string setting = name.substr(0, name.find_first_of("12")) + "_layout";
-  const Layout* layout = &FindLayout(input.settings.Get(setting).value_or("linear"));
+  const Layout* layout = &input.settings.LayoutOf(LayoutKey(name));
   if (name.starts_with("sf") && PlaceSixDimensionalView(matrix.tensor))
     layout = &FindLayout("blocked_128x4");
   // Resolve has undone a layout that moves bits.
   if (layout->moves_bits) layout = &FindLayout("linear");
-  if (input.settings.Has("a_recipe") && name.ends_with('a')) layout = nullptr;
+  if (input.settings.Has(key::kARecipe) && name.ends_with('a')) layout = nullptr;
   // B may have more rows than count.
   int64_t held = 1;
   for (int i = 0; i < matrix.placement.row.rank; ++i) held *= matrix.placement.row.modes[i].shape;

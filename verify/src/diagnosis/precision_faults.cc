@@ -60,7 +60,7 @@ Problem GridProblem(const Fitting& fitting) {
 }  // namespace
 
 Fault LossFault(const Problem& problem, const Settings& steps) {
-  const uint32_t of_alpha = steps.Has("alpha_dtype") ? kAlphaPrecision : 0U;
+  const uint32_t of_alpha = steps.Has(key::kAlphaDtype) ? kAlphaPrecision : 0U;
   const bool only_alpha = of_alpha != 0 && steps.values().size() == 1;
   return {CausesOfLoss(problem, steps),
           only_alpha ? of_alpha : of_alpha | kPrecision,
@@ -81,7 +81,7 @@ void FitPrecision(const Fitting& fitting, Faults& faults) {
                           });
   for (const Loss& loss : ProposeLosses(specimen, model.settings, LossScope::kAfterTheProducts)) {
     // A factor that another fault brought is not the case's own alpha.
-    const bool needs_alpha = loss.steps.Has("alpha_dtype") || loss.steps.Has("alpha_in");
+    const bool needs_alpha = loss.steps.Has(key::kAlphaDtype) || loss.steps.Has(key::kAlphaIn);
     if (!loss.BeyondChance() || (needs_alpha && !HasAlpha(model.problem)) ||
         !TryPlan(model.problem, ArithmeticOf(loss.steps))) {
       continue;

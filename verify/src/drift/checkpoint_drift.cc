@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "drift/value_error.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
@@ -297,9 +298,8 @@ CheckpointDrift MeasureDrift(const std::string& path, const std::optional<std::s
     return MeasureRecipes(OpenCheckpoint(path), chosen, progress);
   }
   if (!recipes.empty()) {
-    Fail(
-        "two paths are compared as they are, so --recipe has no use. To measure recipes, give one "
-        "path.");
+    Fail("two paths are compared as they are, so {} has no use. To measure recipes, give one path.",
+         advice::Option("recipe"));
   }
   const Checkpoint original = OpenCheckpoint(path);
   return CompareCheckpoints(original, OpenCheckpoint(*other_path), progress);

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "drift/checkpoint_tables.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
 #include "text.h"
 
@@ -137,7 +138,8 @@ std::string ToText(const CheckpointDrift& drift) {
     text += fmt::format("\n{} left out\n", Count(drift.skipped.size(), "tensor"));
   for (size_t i = 0; i < std::min(drift.skipped.size(), kMostSkipped); ++i)
     text += fmt::format("  {}: {}\n", Printable(drift.skipped[i].name), drift.skipped[i].reason);
-  if (drift.skipped.size() > kMostSkipped) text += "  --json lists them all\n";
+  if (drift.skipped.size() > kMostSkipped)
+    text += fmt::format("  {} lists them all\n", advice::Json());
   for (const std::string& warning : drift.warnings)
     text += fmt::format("warning: {}\n", Printable(warning));
   return text;

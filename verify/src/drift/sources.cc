@@ -12,7 +12,7 @@ namespace fpemu {
 namespace {
 
 Tensor BatchFirstView(const Case& input, Tensor tensor) {
-  if (tensor.rank() == 3 && input.settings.Get("batch_axis") == "last")
+  if (tensor.rank() == 3 && input.settings.Get(key::kBatchAxis) == BatchAxis::kLast)
     return Permute(tensor, {2, 0, 1});
   while (tensor.rank() < 3) {
     tensor.shape.insert(tensor.shape.begin(), 1);
@@ -33,7 +33,7 @@ Tensor GivenSource(const Case& input, const Problem& problem, const std::string&
   }
   const bool is_a = operand == "a";
   const int64_t rows = is_a ? problem.m : problem.n;
-  const bool padded = !is_a && input.settings.Has("n");
+  const bool padded = !is_a && input.settings.Has(key::kN);
   Tensor view = BatchFirstView(input, given);
   const Shape& shape = view.shape;
   if (view.rank() == 3 && (shape[0] == 1 || shape[0] == problem.batch) &&
@@ -41,7 +41,7 @@ Tensor GivenSource(const Case& input, const Problem& problem, const std::string&
     return view;
   }
   const Shape needed = problem.batch == 1 ? Shape{rows, problem.k}
-                       : input.settings.Get("batch_axis") == "last"
+                       : input.settings.Get(key::kBatchAxis) == BatchAxis::kLast
                            ? Shape{rows, problem.k, problem.batch}
                            : Shape{problem.batch, rows, problem.k};
   Fail(
@@ -55,9 +55,10 @@ Tensor GivenSource(const Case& input, const Problem& problem, const std::string&
 // The floats that the kernel quantizes, whose shape the case has been checked for.
 Tensor RecipeInput(const Case& input) {
   Tensor a = input.tensors.at("a");
-  if (Info(a.dtype).is_integer) a.dtype = DTypeOf(input.settings.GetFormat("a_format").value());
+  if (Info(a.dtype).is_integer)
+    a.dtype = DTypeOf(input.settings.Get(key::kAFormat).value().element);
   a = BatchFirstView(input, a);
-  return input.settings.Get("a_layout") == "transposed" ? Permute(a, {0, 2, 1}) : a;
+  return input.settings.LayoutOf(key::kALayout).name == "transposed" ? Permute(a, {0, 2, 1}) : a;
 }
 
 // NVFP4 and plain FP8 come with per-tensor or per-row scales, which a case puts in alpha.
@@ -107,7 +108,7 @@ Sources::Sources(const Case& input, const Problem& problem) {
     if (input.tensors.contains(operand + "_source")) {
       tensor = GivenSource(input, problem, operand);
       given_ = true;
-    } else if (operand == "a" && input.settings.Has("a_recipe")) {
+    } else if (operand == "a" && input.settings.Has(key::kARecipe)) {
       tensor = RecipeInput(input);
     } else if (format.item_bytes() == 1) {
       missing_.push_back(fmt::format("\"{}_source\"", operand));

@@ -5,9 +5,10 @@
 #include <cmath>
 
 #include "drift/wording.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
-#include "fpemu/verify/groups.h"
+#include "fpemu/verify/check.h"
 #include "fpemu/verify/html.h"
 #include "html/charts.h"
 #include "text.h"
@@ -30,9 +31,9 @@ Markup Heading(const Report& report) {
 Markup CauseBox(const Cause& cause) {
   Markup text = Format("<p>{}</p>", cause.text);
   if (!cause.fix.empty()) text += Format("<p><b>Fix.</b> {}</p>", cause.fix);
-  if (!cause.flags.empty()) {
-    text +=
-        Format("<p>If the kernel is meant to work this way, add <code>{}</code></p>", cause.flags);
+  if (!cause.settings.values().empty()) {
+    text += Format("<p>If the kernel is meant to work this way, add <code>{}</code></p>",
+                   advice::Options(cause.settings.values()));
   }
   if (!cause.alternatives.empty())
     text += Format("<p>These inputs cannot tell it from {}.</p>", ListNames(cause.alternatives));
@@ -203,14 +204,25 @@ Markup Body(const Report& report, std::string_view command) {
   return body;
 }
 
-Markup Body(const GroupedReport& report, std::string_view command) {
+Markup Body(const QuantizerReport& report, std::string_view command) {
+  return Format("<h1>fpemu verify: {}</h1>\n<pre>{}</pre>\n{}", Name(report.verdict),
+                ToText(report), CommandSection(command));
+}
+
+Markup Body(const Result& result, std::string_view command) {
+  if (!result.worst().group) {
+    return std::visit([&](const auto& report) { return Body(report, command); },
+                      result.worst().report);
+  }
   std::vector<Row> rows;
   Markup pages;
-  for (const auto& [number, group] : report.groups) {
-    rows.push_back({Format("{}", number), Format("{} x {} x {}", group.m, group.n, group.k),
+  for (const Part& part : result.parts) {
+    const auto& group = std::get<Report>(part.report);
+    rows.push_back({Format("{}", part.group.value()),
+                    Format("{} x {} x {}", group.m, group.n, group.k),
                     Markup(Name(group.verdict))});
-    if (group.verdict != report.worst().verdict) continue;
-    pages += Section(fmt::format("Group {}", number), "", Body(group, ""));
+    if (group.verdict != result.verdict()) continue;
+    pages += Section(fmt::format("Group {}", part.group.value()), "", Body(group, ""));
   }
   Markup body = Section("Grouped GEMM", "The groups with the worst verdict follow in full.",
                         Table({{"Group", true}, {"M x N x K"}, {"Verdict"}}, rows));
@@ -222,15 +234,15 @@ Markup Body(const GroupedReport& report, std::string_view command) {
 }  // namespace
 }  // namespace html
 
-std::string ToHtml(const GroupedReport& report, std::string_view command) {
+std::string ToHtml(const Result& result, std::string_view command) {
   const FloatEnvironment environment;
-  return html::Page(fmt::format("fpemu verify: {}", Name(report.worst().verdict)),
-                    html::Body(report, command));
+  return html::Page(fmt::format("fpemu verify: {}", Name(result.verdict())),
+                    html::Body(result, command));
 }
 
-std::string ToHtmlFragment(const GroupedReport& report, std::string_view command) {
+std::string ToHtmlFragment(const Result& result, std::string_view command) {
   const FloatEnvironment environment;
-  return html::Fragment(html::Body(report, command)).str();
+  return html::Fragment(html::Body(result, command)).str();
 }
 
 std::string ToHtml(const Report& report, std::string_view command) {

@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 
+#include "fpemu/formats/advice.h"
 #include "text.h"
 
 namespace fpemu {
@@ -304,12 +305,13 @@ class Examination {
     Object(
         Test::kTooWide,
         few ? "The FP8 units of Ada and Hopper keep 13 bits, and these outputs are too few to tell "
-              "their errors from a fault's. Declare --unit and --k-slice, or check more outputs."
+              "their errors from a fault's. " +
+                  DeclareTheSplitOr("check more outputs")
             : fmt::format(
                   "The sums are {:.4g} times the exact ones. The FP8 units of Ada and Hopper keep "
                   "13 bits, and on these inputs lose up to {}, depending on how K is split. "
-                  "Declare --unit and --k-slice, or use inputs of both signs.",
-                  1 + gain_.best, Percent(lean)));
+                  "{}",
+                  1 + gain_.best, Percent(lean), DeclareTheSplitOr("use inputs of both signs")));
   }
 
   // Where all sums are alike, truncation and lost products both only make the sum smaller.
@@ -319,7 +321,8 @@ class Examination {
     if (MeanSize(observed_.Less(1, measured_.errors.front()).Excess()) <= floor_.mean) return;
     Object(Test::kTooWide,
            "The sums are all alike, and fall short by as much as some lost products or a long "
-           "run of truncations would take. Declare --unit and --k-slice, or use inputs that vary.");
+           "run of truncations would take. " +
+               DeclareTheSplitOr("use inputs that vary"));
   }
 
   const Specimen& specimen_;
@@ -334,6 +337,11 @@ class Examination {
 };
 
 }  // namespace
+
+std::string DeclareTheSplitOr(std::string_view remedy) {
+  return fmt::format("Declare {} and {}, or {}.", advice::Option(key::kUnit),
+                     advice::Option(key::kKSlice), remedy);
+}
 
 Measured::Measured(const Specimen& specimen, const Family& family) : lean(specimen.size()) {
   if (!family.run) return;
@@ -403,7 +411,7 @@ Floor::Floor(const Problem& problem, const Settings& settings) {
   // products' sizes, at K = 128, which is 2^-16.5 of a typical total.
   const BlockFormat& a = problem.a.format;
   const BlockFormat& b = problem.branches.front().b.format;
-  if (!settings.Has("unit") && a.item_bytes() == 1 && b.item_bytes() == 1 &&
+  if (!settings.Has(key::kUnit) && a.item_bytes() == 1 && b.item_bytes() == 1 &&
       (a.element != kE2M1 || b.element != kE2M1)) {
     mean += 0x1p-17;
     most += 0x1p-15;

@@ -10,6 +10,9 @@
 
 namespace fpemu {
 
+// "Declare --unit and --k-slice, or check more outputs."
+std::string DeclareTheSplitOr(std::string_view remedy);
+
 // What a family's orders give on a specimen.
 struct Measured {
   Measured(const Specimen& specimen, const Family& family);

@@ -36,30 +36,30 @@ std::vector<Path> OtherPaths(const Problem& problem, const Settings& settings,
     path.k_ways = k_ways;
     path.k_width = k_width;
   };
-  if (!settings.Has("k_slice")) {
+  if (!settings.Has(key::kKSlice)) {
     for (const int64_t length : SliceLengths(problem.k))
       add(length, declared.k_ways, declared.k_width);
     // Warps that take turns along K.
     for (const int ways : {2, 4, 8}) {
       for (const int length : {16, 32, 64, 128}) {
-        if (!settings.Has("k_ways") && ways * length < problem.k)
+        if (!settings.Has(key::kKWays) && ways * length < problem.k)
           add(length, ways, declared.k_width);
       }
     }
   }
-  if (!settings.Has("k_width") && !settings.Has("k_slice")) {
+  if (!settings.Has(key::kKWidth) && !settings.Has(key::kKSlice)) {
     for (const int width : {8, 16, 32, 64}) add(declared.k_slice, declared.k_ways, width);
   }
   // cuBLAS falls back on CUTLASS 2 for 16-bit matrices that are not aligned.
   if (problem.a.format.item_bytes() != 2 || problem.branches.front().b.format != problem.a.format)
     return paths;
   std::vector<int64_t> lengths = {declared.k_slice};
-  if (!settings.Has("k_slice"))
+  if (!settings.Has(key::kKSlice))
     std::ranges::copy(SplitLengths(problem.k), std::back_inserter(lengths));
   for (const int64_t length : lengths) {
     if (length % 16 != 0 && length != declared.k_slice)
       add(length, declared.k_ways, declared.k_width);
-    if (settings.Has("k_residue") || (length % 16 == 0 && problem.k % 16 == 0)) continue;
+    if (settings.Has(key::kKResidue) || (length % 16 == 0 && problem.k % 16 == 0)) continue;
     for (const int tile : {32, 64, 128}) {
       add(length, declared.k_ways, declared.k_width);
       paths.back().k_residue = tile;
@@ -106,14 +106,14 @@ std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& se
                                       const Arithmetic& declared, const Unit* card) {
   std::vector<Arithmetic> arithmetics;
   for (const Unit* unit : UnitsByLikelihood(problem, declared, card)) {
-    if (settings.Has("unit") && !declared.unit->Admits(*unit)) continue;
+    if (settings.Has(key::kUnit) && !declared.unit->Admits(*unit)) continue;
     arithmetics.push_back(declared);
     arithmetics.back().unit = unit;
-    if (settings.Has("widen_to")) continue;
+    if (settings.Has(key::kWidenTo)) continue;
     arithmetics.push_back(arithmetics.back());
     arithmetics.back().widen_to = kF16;
   }
-  for (size_t i = 0, count = arithmetics.size(); !settings.Has("epilogue") && i < count; ++i) {
+  for (size_t i = 0, count = arithmetics.size(); !settings.Has(key::kEpilogue) && i < count; ++i) {
     arithmetics.push_back(arithmetics[i]);
     arithmetics.back().fused_epilogue = false;
   }
@@ -147,7 +147,7 @@ std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& se
       // The two widenings differ only at the ends of f16's range: the usual one stands for both.
       Arithmetic usual = unit.arithmetic();
       usual.path = path;
-      if (!settings.Has("widen_to")) usual.widen_to.reset();
+      if (!settings.Has(key::kWidenTo)) usual.widen_to.reset();
       const std::optional<Plan> plan = TryPlan(problem, usual);
       if (!plan || plan->datapath != unit.plan.datapath) continue;
       Candidate& candidate = candidates.emplace_back(Candidate{*plan, unit.matches});

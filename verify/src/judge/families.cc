@@ -150,7 +150,7 @@ bool IsNarrow(const Path& path) { return path.partial != kF32 || path.total != k
 // The slices of K that stand for all that the case leaves open, those with small errors first.
 std::vector<Path> PathsToMeasure(const Problem& problem, const Settings& settings,
                                  const Path& declared, const std::optional<Arithmetic>& nearest) {
-  if (settings.Has("k_slice")) return {declared};
+  if (settings.Has(key::kKSlice)) return {declared};
   std::vector<Path> paths;
   if (nearest) paths.push_back(nearest->path);
   const auto part = [&](int64_t parts) { return (problem.k + 32 * parts - 1) / (32 * parts) * 32; };
@@ -171,7 +171,8 @@ std::vector<Candidate> UnitsToMeasure(const Problem& problem, Settings settings,
                                       const Arithmetic& declared) {
   const Arithmetic bare = {declared.unit, declared.widen_to, declared.accumulator};
   if (!TryPlan(problem, bare)) return {};
-  std::vector<Candidate> units = UnitCandidates(problem, settings.Set("epilogue", "fma"), bare);
+  std::vector<Candidate> units =
+      UnitCandidates(problem, settings.Set(key::kEpilogue, EpilogueForm::kFma), bare);
   // An undeclared widening to f16 may lose scales. Where it does not, it adds nothing to bf16.
   std::erase_if(units, [&](const Candidate& unit) {
     return !declared.widen_to && unit.plan.widened_to == kF16 &&
@@ -198,7 +199,7 @@ std::vector<Family> HonestFamilies(const Specimen& specimen, const Settings& set
     return families;
   }
   const std::vector<Candidate> units = UnitsToMeasure(problem, settings, declared);
-  if (!settings.Has("unit") || units.empty()) {
+  if (!settings.Has(key::kUnit) || units.empty()) {
     families.push_back(
         {kTruncating, "f32 additions that truncate, in any order", PlainSums(true, folds)});
   }

@@ -13,24 +13,27 @@ namespace fpemu {
 namespace {
 
 // The other values of the settings that are searched, but that change the problem itself.
-std::vector<Metadata> OpenPreparations(const Case& input, const Problem& problem) {
+std::vector<Settings> OpenPreparations(const Case& input, const Problem& problem) {
   const Settings& settings = input.settings;
-  std::vector<Metadata> open;
-  if (problem.acc && !settings.Has("acc_in")) open.push_back({{"acc_in", "epilogue"}});
-  if (settings.Has("operand_rounding")) return open;
+  std::vector<Settings> open;
+  if (problem.acc && !settings.Has(key::kAccIn))
+    open.push_back(Settings().Set(key::kAccIn, AccIn::kEpilogue));
+  if (settings.Has(key::kOperandRounding)) return open;
   // Rounding any other format but to nearest is a loss of its own.
-  const bool is_tf32 = settings.Get("operand_dtype") == "tf32";
-  if (!is_tf32 && settings.Get("a_format") != "tf32" && settings.Get("b_format") != "tf32")
+  const bool is_tf32 = settings.Get(key::kOperandDtype) == kTf32;
+  if (!is_tf32 && settings.Get(key::kAFormat) != Unscaled(kTf32) &&
+      settings.Get(key::kBFormat) != Unscaled(kTf32))
     return open;
-  for (const char* rounding : {is_tf32 ? "zero" : "nearest", "away"})
-    open.push_back({{"operand_rounding", rounding}});
+  for (const Rounding rounding :
+       {is_tf32 ? Rounding::kTowardZero : Rounding::kNearestEven, Rounding::kNearestAway})
+    open.push_back(Settings().Set(key::kOperandRounding, rounding));
   return open;
 }
 
 // f16 cannot hold every e8m0 scale. A kernel that widens to it unannounced answers for what is
 // lost.
 bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& arithmetic) {
-  return arithmetic.widen_to == kF16 && !input.settings.Has("widen_to") &&
+  return arithmetic.widen_to == kF16 && !input.settings.Has(key::kWidenTo) &&
          (problem.a.format.scale == kE8M0 || problem.branches.front().b.format.scale == kE8M0);
 }
 
@@ -66,15 +69,15 @@ std::unique_ptr<Hearing> Hearing::Of(const Case& input, Engine& engine, const Pr
   const Problem problem = Resolve(input);
   if (!problem.out) FailMissingTensor(input, "out");
   std::unique_ptr<Hearing> best(new Hearing(input, problem, false, engine, progress));
-  const auto consider = [&](const Metadata& more, bool any_share) {
+  const auto consider = [&](const Settings& more, bool any_share) {
     if (best->outcome_ == Outcome::kBitExact) return;
-    const Case other = {input.tensors, Settings(input.settings).Update(Settings(more))};
+    const Case other = {input.tensors, Settings(input.settings).Update(more)};
     std::unique_ptr<Hearing> hearing(new Hearing(other, problem, any_share, engine, progress));
     // A failure is shown against the wider of the two, so that its marks are the fault's alone.
     if (hearing->outcome_ < best->outcome_ || (any_share && hearing->outcome_ == best->outcome_))
       best = std::move(hearing);
   };
-  for (const Metadata& more : OpenPreparations(input, problem)) consider(more, false);
+  for (const Settings& more : OpenPreparations(input, problem)) consider(more, false);
   if (LeavesShareOpen(best->preparation_) && HasAlpha(problem) && !best->passes())
     consider({}, true);
   return best;

@@ -67,56 +67,55 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
   const Arithmetic arithmetic = ArithmeticOf(steps);
   const Intermediates& formats = arithmetic.intermediates;
   std::vector<Cause> causes;
-  if (steps.Has("operand_dtype")) causes.push_back(OperandRoundingCause(arithmetic.preparation));
-  if (steps.Has("acc_dtype")) {
+  if (steps.Has(key::kOperandDtype)) causes.push_back(OperandRoundingCause(arithmetic.preparation));
+  if (steps.Has(key::kAccDtype)) {
     causes.push_back({.id = "narrow-partials",
                       .text = "The matrix unit accumulates in f16.",
                       .fix = "Use the instruction's f32 accumulator."});
   }
-  if (steps.Has("partial_dtype") || steps.Has("total_dtype"))
+  if (steps.Has(key::kPartialDtype) || steps.Has(key::kTotalDtype))
     causes.push_back(NarrowPartialsCause(problem, arithmetic));
-  if (steps.Has("sum_dtype")) {
+  if (steps.Has(key::kSumDtype)) {
     causes.push_back(
         {.id = "narrow-partials",
          .text = fmt::format("The sum is narrowed to {} before the epilogue or the last cast.",
                              Precision(formats.sum)),
          .fix = "Keep the sum in f32 until the last cast."});
   }
-  if (steps.Has("alpha_dtype")) {
+  if (steps.Has(key::kAlphaDtype)) {
     causes.push_back({.id = "alpha-rounding",
                       .operand = problem.alpha ? "alpha" : "alpha1",
                       .text = fmt::format("Alpha is rounded to {} before it is applied.",
                                           Precision(arithmetic.alpha_format)),
                       .fix = "Keep per-tensor scales in f32."});
   }
-  const auto intermediate = [&](const char* setting, const FloatFormat& format,
-                                std::string_view text) {
+  const auto intermediate = [&](AnyKey setting, const FloatFormat& format, std::string_view text) {
     if (!steps.Has(setting)) return;
     causes.push_back({.id = "intermediate-rounding",
                       .text = fmt::format(fmt::runtime(text), format.name),
                       .fix = "Fuse the epilogue, and keep its values in f32 until the last cast."});
   };
-  intermediate("product_dtype", formats.product,
+  intermediate(key::kProductDtype, formats.product,
                problem.dual() ? "Both products are rounded to {} before the activation."
                : problem.bias || problem.acc
                    ? "The product is rounded to {} before the bias is added."
                    : "The product is rounded to {} before the last cast.");
-  intermediate("gate_dtype", formats.gate, "The gate is rounded to {} before the activation.");
-  intermediate("up_dtype", formats.up, "Up is rounded to {} before it meets the gate.");
-  intermediate("sigmoid_dtype", formats.sigmoid, "The gate's sigmoid is rounded to {}.");
-  intermediate("activation_dtype", formats.activation,
+  intermediate(key::kGateDtype, formats.gate, "The gate is rounded to {} before the activation.");
+  intermediate(key::kUpDtype, formats.up, "Up is rounded to {} before it meets the gate.");
+  intermediate(key::kSigmoidDtype, formats.sigmoid, "The gate's sigmoid is rounded to {}.");
+  intermediate(key::kActivationDtype, formats.activation,
                "The activated gate is rounded to {} before it meets up.");
-  if (steps.Has("out_rounding")) {
+  if (steps.Has(key::kOutRounding)) {
     causes.push_back({.id = "output-rounding",
                       .operand = "out",
                       .text = "The output is truncated toward zero, not rounded to nearest.",
                       .fix = "Cast with round-to-nearest-even (cvt.rn), not by dropping bits."});
   }
-  if (const auto format = steps.Get("out_dtype")) {
+  if (const auto format = steps.Get(key::kOutDtype)) {
     causes.push_back(
         {.id = "output-rounding",
          .operand = "out",
-         .text = fmt::format("The output is f32, but was rounded to {} on the way.", *format),
+         .text = fmt::format("The output is f32, but was rounded to {} on the way.", format->name),
          .fix = "Write the f32 sums without a 16-bit step."});
     if (causes.size() == 1 && !problem.alpha) causes.back().alternatives = {"narrow-partials"};
   }

@@ -3,7 +3,6 @@
 #include <bit>
 #include <cmath>
 #include <map>
-#include <ranges>
 
 #include "fpemu/emu/host_steps.h"
 #include "judge/losses.h"
@@ -46,7 +45,8 @@ class Patterns {
       std::map<int64_t, int64_t> by_line;
       for (size_t i = 0; i < excess.size(); ++i)
         by_line[specimen_.PositionOf(specimen_.cells()[i]).*axis] += excess[i] != 0 ? 1 : 0;
-      const int64_t most = std::ranges::max(by_line | std::views::values);
+      const int64_t most =
+          std::ranges::max(by_line, {}, [](const auto& line) { return line.second; }).second;
       if (std::ssize(by_line) >= kFewest && most >= kFewest && 4 * most > 3 * bad) return true;
     }
     return false;
@@ -256,7 +256,7 @@ class Patterns {
 };
 
 Settings AlphaInOperands(const FloatFormat& format) {
-  return Settings().Set("operand_dtype", format.name).Set("alpha_in", "operands");
+  return Settings().Set(key::kOperandDtype, format).Set(key::kAlphaIn, AlphaIn::kOperands);
 }
 
 }  // namespace
@@ -265,7 +265,7 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
   using enum Loss::Proof;
   const Problem& problem = specimen.problem();
   const bool may_fold =
-      CanFoldAlpha(problem) && !settings.Has("operand_dtype") && !settings.Has("alpha_in");
+      CanFoldAlpha(problem) && !settings.Has(key::kOperandDtype) && !settings.Has(key::kAlphaIn);
   if (specimen.has_few_sums()) {
     // All products then round alike, which looks like a small factor.
     if (!may_fold) return {};
@@ -280,7 +280,7 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
     if (declared.path.total == kF32 && (problem.out_format == format || problem.dual())) {
       // Atomics add into the output, so alpha has been applied by then.
       NarrowPath any_split = {{.partial = format, .total = format},
-                              HasAlpha(problem) && !settings.Has("alpha_in")};
+                              HasAlpha(problem) && !settings.Has(key::kAlphaIn)};
       if (const std::optional<NarrowPath> narrow = patterns.RoundedPartials(format, settings)) {
         losses.push_back({narrow->Steps(), kPattern});
       } else if (patterns.SmallOutputsLackBits()) {

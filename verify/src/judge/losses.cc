@@ -34,13 +34,13 @@ struct Sums {
 };
 
 struct EpilogueSteps {
-  Metadata steps;
+  Settings steps;
   Epilogue epilogue;
 };
 
 // One setting of the epilogue, and the values to try for it.
 struct Choice {
-  std::string setting;
+  Key<FloatFormat> setting;
   std::vector<FloatFormat> formats;
   std::function<void(Epilogue&, const FloatFormat&)> apply;
 };
@@ -68,28 +68,29 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   std::vector<Choice> choices;
   const bool something_follows = sums.has_bias || declared.dual;
   if (sums.has_alpha || !something_follows)
-    choices.push_back({"sum_dtype", precisions, SetsIntermediate(&Intermediates::sum)});
+    choices.push_back({key::kSumDtype, precisions, SetsIntermediate(&Intermediates::sum)});
   if (sums.has_alpha) {
     choices.push_back(
-        {"alpha_dtype", {kBf16, kF16, kTf32}, [](Epilogue& epilogue, const FloatFormat& format) {
+        {key::kAlphaDtype, {kBf16, kF16, kTf32}, [](Epilogue& epilogue, const FloatFormat& format) {
            epilogue.alpha = format;
          }});
   }
   if (sums.has_alpha || something_follows)
-    choices.push_back({"product_dtype", {narrow}, SetsIntermediate(&Intermediates::product)});
+    choices.push_back({key::kProductDtype, {narrow}, SetsIntermediate(&Intermediates::product)});
   if (declared.dual) {
-    choices.push_back({"gate_dtype", {narrow}, SetsIntermediate(&Intermediates::gate)});
-    choices.push_back({"up_dtype", {narrow}, SetsIntermediate(&Intermediates::up)});
-    choices.push_back({"activation_dtype", {narrow}, SetsIntermediate(&Intermediates::activation)});
-    choices.push_back({"sigmoid_dtype", {narrow}, SetsIntermediate(&Intermediates::sigmoid)});
+    choices.push_back({key::kGateDtype, {narrow}, SetsIntermediate(&Intermediates::gate)});
+    choices.push_back({key::kUpDtype, {narrow}, SetsIntermediate(&Intermediates::up)});
+    choices.push_back(
+        {key::kActivationDtype, {narrow}, SetsIntermediate(&Intermediates::activation)});
+    choices.push_back({key::kSigmoidDtype, {narrow}, SetsIntermediate(&Intermediates::sigmoid)});
   }
   std::vector<EpilogueSteps> all = {{{}, declared}};
   for (const Choice& choice : choices) {
-    if (settings.Get(choice.setting).value_or("f32") != "f32") continue;
+    if (settings.Get(choice.setting).value_or(kF32) != kF32) continue;
     for (size_t i = 0, count = all.size(); i < count; ++i) {
       for (const FloatFormat& format : choice.formats) {
         EpilogueSteps more = all[i];
-        more.steps[choice.setting] = format.name;
+        more.steps.Set(choice.setting, format);
         choice.apply(more.epilogue, format);
         if (!RoundsAProductTwice(more.epilogue)) all.push_back(more);
       }
@@ -98,7 +99,7 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   const bool may_truncate = declared.output != kF32 && declared.rounding == Rounding::kNearestEven;
   for (size_t i = 0, count = all.size(); may_truncate && i < count; ++i) {
     all.push_back(all[i]);
-    all.back().steps["out_rounding"] = "zero";
+    all.back().steps.Set(key::kOutRounding, Rounding::kTowardZero);
     all.back().epilogue.rounding = Rounding::kTowardZero;
   }
   return all;
@@ -202,9 +203,9 @@ class LossSearch {
     return least;
   }
 
-  Sums SumsAfter(const Metadata& steps, int losses, Arithmetic arithmetic) const {
-    const Problem prepared = Prepared(problem_, ArithmeticOf(Settings(steps)).preparation);
-    Sums sums = {Settings(steps), losses, HasAlpha(prepared), prepared.bias.has_value()};
+  Sums SumsAfter(const Settings& steps, int losses, Arithmetic arithmetic) const {
+    const Problem prepared = Prepared(problem_, ArithmeticOf(steps).preparation);
+    Sums sums = {steps, losses, HasAlpha(prepared), prepared.bias.has_value()};
     if (arithmetic.path == Path{})
       arithmetic.path = {declared_.path.k_slice, declared_.path.k_ways};
     arithmetic.path.partial = declared_.path.partial;
@@ -226,9 +227,11 @@ class LossSearch {
 
   std::vector<Sums> AllSums() const {
     std::vector<Sums> all = {SumsAfter({}, 0, {})};
-    if (problem_.acc) all.push_back(SumsAfter({{"acc_in", "epilogue"}}, 0, {}));
+    if (problem_.acc)
+      all.push_back(SumsAfter(Settings().Set(key::kAccIn, AccIn::kEpilogue), 0, {}));
     AddUnits(all);
-    if (!settings_.Has("operand_dtype") && !settings_.Has("alpha_in")) AddRoundedOperands(all);
+    if (!settings_.Has(key::kOperandDtype) && !settings_.Has(key::kAlphaIn))
+      AddRoundedOperands(all);
     return all;
   }
 
@@ -238,36 +241,37 @@ class LossSearch {
       const Arithmetic bare = {declared_.unit, declared_.widen_to, accumulator};
       const bool loses = accumulator != declared_.accumulator;
       if ((loses && accumulator == kF32) || !TryPlan(problem_, bare)) continue;
-      for (const Candidate& unit :
-           UnitCandidates(problem_, Settings(settings_).Set("epilogue", "fma"), bare)) {
+      for (const Candidate& unit : UnitCandidates(
+               problem_, Settings(settings_).Set(key::kEpilogue, EpilogueForm::kFma), bare)) {
         if (!HasShortSums(unit.plan.datapath) || unit.plan.datapath.algorithm == Algorithm::kExact)
           continue;
         Arithmetic arithmetic = unit.arithmetic();
-        all.push_back(SumsAfter(loses ? Metadata{{"acc_dtype", "f16"}} : Metadata{}, loses ? 1 : 0,
-                                arithmetic));
+        all.push_back(SumsAfter(loses ? Settings().Set(key::kAccDtype, kF16) : Settings(),
+                                loses ? 1 : 0, arithmetic));
         arithmetic.path.k_slice = kPromotion;
-        if (!loses && !settings_.Has("k_slice")) all.push_back(SumsAfter({}, 0, arithmetic));
+        if (!loses && !settings_.Has(key::kKSlice)) all.push_back(SumsAfter({}, 0, arithmetic));
       }
     }
   }
 
   void AddRoundedOperands(std::vector<Sums>& all) const {
     const int widest = WidestItem(problem_);
-    for (const char* rounding : {"nearest", "away", "zero"}) {
+    const auto rounded_to = [](const FloatFormat& format) {
+      return Settings().Set(key::kOperandDtype, format);
+    };
+    for (const Rounding rounding :
+         {Rounding::kNearestEven, Rounding::kNearestAway, Rounding::kTowardZero}) {
       if (widest == 4)
-        all.push_back(
-            SumsAfter({{"operand_dtype", "tf32"}, {"operand_rounding", rounding}}, 1, {}));
+        all.push_back(SumsAfter(rounded_to(kTf32).Set(key::kOperandRounding, rounding), 1, {}));
     }
     const float alpha = specimen_.cells().front().inputs.*AlphaOf(problem_, 0);
-    for (const char* format : {"bf16", "f16"}) {
-      if (widest > 1) all.push_back(SumsAfter({{"operand_dtype", format}}, 1, {}));
+    for (const FloatFormat& format : {kBf16, kF16}) {
+      if (widest > 1) all.push_back(SumsAfter(rounded_to(format), 1, {}));
       if (!CanFoldAlpha(problem_)) continue;
-      Metadata folded = {{"operand_dtype", format}, {"alpha_in", "operands"}};
+      Settings folded = rounded_to(format).Set(key::kAlphaIn, AlphaIn::kOperands);
       all.push_back(SumsAfter(folded, 1, {}));
-      all.push_back(
-          SumsAfter(Metadata{{"alpha_dtype", format}, *folded.begin(), *folded.rbegin()}, 2, {}));
-      folded["a_multiplier"] = fmt::format("{}", alpha);
-      if (alpha > 0) all.push_back(SumsAfter(folded, 1, {}));
+      all.push_back(SumsAfter(Settings(folded).Set(key::kAlphaDtype, format), 2, {}));
+      if (alpha > 0) all.push_back(SumsAfter(folded.Set(key::kAMultiplier, alpha), 1, {}));
     }
   }
 
@@ -323,17 +327,17 @@ class LossSearch {
   void TryEpilogues(const Sums& sums) {
     for (const FloatFormat& narrow : {kBf16, kF16}) {
       for (const EpilogueSteps& candidate : EpiloguesIn(narrow, epilogue_, sums, settings_)) {
-        const auto steps = static_cast<double>(sums.losses + candidate.steps.size());
+        const auto steps = static_cast<double>(sums.losses + candidate.steps.values().size());
         if (steps == 0) continue;
         Epilogue epilogue = candidate.epilogue;
         epilogue.fused = declared_.fused_epilogue;
         std::optional<Scored> scored =
             Score(epilogue, false, [&](size_t i) { return sums.inputs[i]; });
         if (!scored) continue;
-        scored->loss.steps = Settings(sums.steps).Update(Settings(candidate.steps));
+        scored->loss.steps = Settings(sums.steps).Update(candidate.steps);
         scored->price += kPriceOfAStep * steps;
         // Within its range f16 rounds as TF32 does, and TF32 is far more common.
-        if (scored->loss.steps.Get("operand_dtype") == "f16" && WidestItem(problem_) == 4)
+        if (scored->loss.steps.Get(key::kOperandDtype) == kF16 && WidestItem(problem_) == 4)
           scored->price += kPriceOfAStep + 0.05 * scored->cost;
         found_.push_back(*scored);
       }

@@ -58,7 +58,7 @@ std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine,
       return Decode(format, Encode(format, x.got)) == x.got;
     };
     if (!std::ranges::all_of(plain.comparison().drift().worst, has)) continue;
-    FoundLoss found = {{Settings().Set("out_dtype", format.name), Loss::Proof::kReproduced}};
+    FoundLoss found = {{Settings().Set(key::kOutDtype, format), Loss::Proof::kReproduced}};
     try {
       found.hearing = Hearing::Of(With(plain.input(), found.loss.steps), engine, progress);
     } catch (const Error&) {
@@ -85,12 +85,13 @@ std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine,
 }  // namespace
 
 bool FoundLoss::IsAllowedBy(const Settings& settings) const {
-  const std::vector<std::string> allowed = settings.GetList("allowed_steps");
+  const std::vector<std::string> allowed =
+      settings.Get(key::kAllowedSteps).value_or(std::vector<std::string>());
   const FloatFormat& output = hearing->problem().out_format;
   return std::ranges::all_of(loss.steps.values(), [&](const auto& step) {
     const std::string& name = step.first;
     if (name != "out_rounding" && !name.ends_with("_dtype")) return true;  // it loses nothing
-    if (settings.Get(name) == step.second) return true;
+    if (std::ranges::count(settings.values(), step) > 0) return true;
     // tf32 is how f32 is narrowed, and how f16 is where a kernel keeps its values in range.
     const bool own_format = step.second == output.name ||
                             (step.second == "tf32" && (output != kBf16 || name == "operand_dtype"));
@@ -123,7 +124,7 @@ std::vector<Cause> FoundLoss::Causes() const {
     cause.alternatives.insert(cause.alternatives.end(), loss.alternatives.begin(),
                               loss.alternatives.end());
     cause.confirmed = loss.is_proven() && loss.BeyondChance();
-    cause.flags = FlagsOf(loss.steps);
+    cause.settings = loss.steps;
   }
   return causes;
 }

@@ -45,11 +45,11 @@ std::vector<NarrowPath> Splits(const Problem& problem, const Settings& settings)
 
 Settings NarrowPath::Steps() const {
   Settings steps;
-  if (path.k_slice != 0) steps.Set("k_slice", std::to_string(path.k_slice));
-  if (path.k_ways != 0) steps.Set("k_ways", std::to_string(path.k_ways));
-  if (path.partial != kF32) steps.Set("partial_dtype", path.partial.name);
-  if (path.total != kF32) steps.Set("total_dtype", path.total.name);
-  if (scales_slices) steps.Set("alpha_in", "slices");
+  if (path.k_slice != 0) steps.Set(key::kKSlice, path.k_slice);
+  if (path.k_ways != 0) steps.Set(key::kKWays, path.k_ways);
+  if (path.partial != kF32) steps.Set(key::kPartialDtype, path.partial);
+  if (path.total != kF32) steps.Set(key::kTotalDtype, path.total);
+  if (scales_slices) steps.Set(key::kAlphaIn, AlphaIn::kSlices);
   return steps;
 }
 
@@ -63,7 +63,7 @@ std::vector<NarrowPath> NarrowPaths(const Problem& problem, const Settings& sett
     if (split.path.k_slice % RunningSums::kResolution != 0) continue;
     for (const bool scales_slices : {false, true}) {
       if (scales_slices != declared.scales_slices &&
-          (!has_alpha || settings.Has("alpha_in") || split.path.k_slice % block != 0)) {
+          (!has_alpha || settings.Has(key::kAlphaIn) || split.path.k_slice % block != 0)) {
         continue;
       }
       for (const FloatFormat& format : {kBf16, kF16}) {

@@ -1,5 +1,7 @@
 #include "judge/partial_sums.h"
 
+#include "fpemu/emu/step.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "judge/partial_sums.cc"
 #include <hwy/foreach_target.h>

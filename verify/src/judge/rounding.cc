@@ -38,7 +38,8 @@ class RoundingJudge {
         MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean;
     for (const Family& family : families) {
       // Plain truncation is the widest f32 family, and so is enough to mark the bad outputs by.
-      if (beyond_f32 && family.keeps_f32() && family.is_unit && !settings_.Has("unit")) continue;
+      if (beyond_f32 && family.keeps_f32() && family.is_unit && !settings_.Has(key::kUnit))
+        continue;
       if (Fits(family)) return result_;
     }
     MarkBadOutputs();
@@ -74,10 +75,8 @@ class RoundingJudge {
           family.keeps_f32()
               ? "The outputs are lost in the rounding of their sums or of their dtype. Use "
                 "inputs whose products do not cancel, and an alpha that keeps the outputs in range."
-              : fmt::format(
-                    "That much can be lost by {}. Declare --unit and --k-slice, or check more "
-                    "outputs.",
-                    family.name);
+              : fmt::format("That much can be lost by {}. {}", family.name,
+                            DeclareTheSplitOr("check more outputs"));
     }
     return true;
   }

@@ -1,5 +1,5 @@
-// What a unit does with one pair of formats, as plain data. This header, step.h, path.h and
-// epilogue.h are the specification that every engine shares; CUDA device code includes them.
+// What a unit does with one pair of formats, as plain data. This header, step.h, path.h, dot.h
+// and epilogue.h are the specification that every engine shares; CUDA device code includes them.
 #pragma once
 
 #include <cstdint>

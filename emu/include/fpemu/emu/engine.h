@@ -56,6 +56,9 @@ class Engine {
   virtual std::string device() const = 0;
   // The unit of the GPU that the engine runs on; null if there is none, or none is known.
   virtual const Unit* card() const { return nullptr; }
+  // How many sums the CPU engine's SIMD kernels have left to the scalar reference so far. The bits
+  // are the same either way, so only this count shows that a kernel has run.
+  virtual int64_t fallbacks() const { return 0; }
   // Writes the window's outputs, as codes of problem.out_format. Fails if the engine does not
   // cover the arithmetic.
   virtual void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,

@@ -10,7 +10,7 @@
 
 namespace fpemu {
 
-// Dot (path.h) on two rows of factors.
+// Dot (dot.h) on two rows of factors.
 float ReferenceSum(const Datapath& datapath, const Path& path, std::span<const Unpacked> a,
                    std::span<const Unpacked> b, float acc, float factor = 1);
 

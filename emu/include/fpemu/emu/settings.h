@@ -7,8 +7,9 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
+#include <type_traits>
 
+#include "fpemu/emu/keys.h"
 #include "fpemu/formats/tensor.h"
 
 namespace fpemu {
@@ -32,30 +33,36 @@ std::span<const Setting> SettingTable();
 // Holds only known settings with valid values, each in its one spelling.
 class Settings {
  public:
-  Settings() = default;
-  // Takes the keys that are settings, in any letter case and with `-` for `_`, and no others.
-  explicit Settings(const Metadata& metadata);
+  // What Get gives: a pointer is null, and any other value is none, where the setting is not set.
+  template <typename Value>
+  using Found = std::conditional_t<std::is_pointer_v<Value>, Value, std::optional<Value>>;
 
+  Settings() = default;
+  // From names and values as users type them. Fails on a name that is no setting.
+  explicit Settings(const Metadata& values);
+  // A file's metadata may hold anything, so keys that are no settings are passed over.
+  static Settings FromMetadata(const Metadata& metadata);
+
+  template <typename Value>
+  Found<Value> Get(Key<Value> key) const;
+  // `linear` where the layout is not set.
+  const Layout& LayoutOf(Key<const Layout*> key) const;
+  bool Has(AnyKey key) const { return values_.contains(std::string(key.name)); }
+
+  template <typename Value>
+  Settings& Set(Key<Value> key, const std::type_identity_t<Value>& value);
+  // As users type them: in any letter case, and with `-` for `_`.
   Settings& Set(std::string_view name, std::string_view value);
   // Takes all of `other`, in place of what is here.
   Settings& Update(const Settings& other);
-  void Erase(const std::string& name) { values_.erase(name); }
+  void Erase(AnyKey key) { values_.erase(std::string(key.name)); }
   Settings WithoutArithmetic() const;
 
-  bool Has(const std::string& name) const { return values_.contains(name); }
-  std::optional<std::string> Get(const std::string& name) const;
-  std::optional<int64_t> GetInteger(const std::string& name) const;
-  std::optional<float> GetFloat(const std::string& name) const;
-  std::optional<FloatFormat> GetFormat(const std::string& name) const;
-  // Of a setting whose value is a list with commas.
-  std::vector<std::string> GetList(const std::string& name) const;
+  // As text, the way files and reports hold them.
   const Metadata& values() const { return values_; }
 
  private:
   Metadata values_;
 };
-
-// "--sfa-layout" for "sfa_layout".
-std::string FlagOf(std::string_view setting);
 
 }  // namespace fpemu

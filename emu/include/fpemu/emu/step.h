@@ -57,12 +57,12 @@ class NonFinite {
 
 // The last act of T and G: sum * 2^exponent into the accumulator. Unlike IEEE 754, cutting toward
 // zero overflows to infinity, and no result is -0.
-constexpr uint32_t ConvertSum(const Datapath& unit, int64_t sum, int exponent) {
-  const FloatFormat& format = unit.accumulator;
+constexpr uint32_t ConvertSum(const Datapath& datapath, int64_t sum, int exponent) {
+  const FloatFormat& format = datapath.accumulator;
   const bool half = format.mantissa_bits == 10;
   uint32_t code = Round(format, sum < 0, sum < 0 ? -sum : sum, exponent,
                         half ? Rounding::kNearestEven : Rounding::kTowardZero);
-  code &= ~0U << (format.mantissa_bits - unit.result_bits);
+  code &= ~0U << (format.mantissa_bits - datapath.result_bits);
   return code == SignBit(format) ? 0 : code;
 }
 
@@ -70,12 +70,13 @@ constexpr uint32_t ConvertSum(const Datapath& unit, int64_t sum, int exponent) {
 // exact sum of one group. Each is cut onto a grid below the largest nominal exponent, and they are
 // added exactly.
 template <int Group, typename A, typename B>
-constexpr uint32_t AlignedStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+constexpr uint32_t AlignedStep(const Datapath& datapath, const A& a, const B& b, int64_t first,
                                int count, uint32_t c_code) {
-  const Unpacked c = Unpack(unit.accumulator, c_code);
+  const Unpacked c = Unpack(datapath.accumulator, c_code);
   NonFinite specials;
   specials.Add(c);
-  int lead = c.significand != 0 && c.exponent > unit.min_exponent ? c.exponent : unit.min_exponent;
+  int lead =
+      c.significand != 0 && c.exponent > datapath.min_exponent ? c.exponent : datapath.min_exponent;
   // Any non-zero product has a say, also one that its group cancels.
   for (int64_t k = first; k < first + count; ++k) {
     const Unpacked x = a[k];
@@ -84,17 +85,17 @@ constexpr uint32_t AlignedStep(const Datapath& unit, const A& a, const B& b, int
     const int nominal = x.significand * y.significand != 0 ? x.exponent + y.exponent : kNoExponent;
     lead = nominal > lead ? nominal : lead;
   }
-  if (specials.any()) return specials.Code(unit.accumulator);
+  if (specials.any()) return specials.Code(datapath.accumulator);
 
-  const int grid = lead - unit.grid_bits;
-  const int product_grid = grid + unit.fraction_bits();
-  int64_t sum = ShiftCut(c.significand, c.exponent - unit.accumulator.mantissa_bits - grid);
+  const int grid = lead - datapath.grid_bits;
+  const int product_grid = grid + datapath.fraction_bits();
+  int64_t sum = ShiftCut(c.significand, c.exponent - datapath.accumulator.mantissa_bits - grid);
   for (int64_t k = first; k < first + count; k += Group) {
     int32_t term = 0;
     for (int i = 0; i < Group; ++i) term += a[k + i].significand * b[k + i].significand;
     sum += ShiftCut(term, a[k].exponent + b[k].exponent - product_grid);
   }
-  return ConvertSum(unit, sum, grid);
+  return ConvertSum(datapath, sum, grid);
 }
 
 // An IEEE addition of two codes of f32 or f16. Going through f32 cannot round f16 twice.
@@ -119,24 +120,24 @@ struct EveryOtherPair {
 
 // Algorithm H: two T steps from zero on interleaved halves, then an ordinary addition of C.
 template <typename A, typename B>
-constexpr uint32_t HalvedStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+constexpr uint32_t HalvedStep(const Datapath& datapath, const A& a, const B& b, int64_t first,
                               int count, uint32_t c_code) {
   uint32_t sum = 0;
   for (int offset = 0; offset < 4; offset += 2) {
-    sum = AlignedStep<1>(unit, EveryOtherPair<A>{a, first, count, offset},
-                         EveryOtherPair<B>{b, first, count, offset}, 0, unit.step / 2, sum);
+    sum = AlignedStep<1>(datapath, EveryOtherPair<A>{a, first, count, offset},
+                         EveryOtherPair<B>{b, first, count, offset}, 0, datapath.step / 2, sum);
   }
-  return AddCodes(unit.accumulator, sum, c_code);
+  return AddCodes(datapath.accumulator, sum, c_code);
 }
 
 // Algorithms R (Sets = 1) and R8 (Sets = 2: even and odd k apart). The products are added without
 // C; from then on, bits are dropped toward minus infinity until the last rounding.
 template <int Sets, typename A, typename B>
-constexpr uint32_t RoundedStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+constexpr uint32_t RoundedStep(const Datapath& datapath, const A& a, const B& b, int64_t first,
                                int count, uint32_t c_code) {
   constexpr int kGuardBits = 8;
   constexpr int kKeptBits = 31;
-  const Unpacked c = Unpack(unit.accumulator, c_code);
+  const Unpacked c = Unpack(datapath.accumulator, c_code);
   NonFinite specials;
   specials.Add(c);
   int leads[2] = {kNoExponent, kNoExponent};
@@ -148,38 +149,38 @@ constexpr uint32_t RoundedStep(const Datapath& unit, const A& a, const B& b, int
     if (product == 0) continue;
     const int nominal = x.exponent + y.exponent;
     if (nominal > leads[i % Sets]) leads[i % Sets] = nominal;
-    if (BitWidth(product < 0 ? -product : product) + nominal - unit.fraction_bits() > 128) {
+    if (BitWidth(product < 0 ? -product : product) + nominal - datapath.fraction_bits() > 128) {
       specials.AddInfinity(product < 0);
     }
   }
-  if (specials.any()) return specials.Code(unit.accumulator);
+  if (specials.any()) return specials.Code(datapath.accumulator);
 
   int64_t sums[2] = {0, 0};
   for (int i = 0; i < count; ++i) {
     const Unpacked x = a[first + i];
     const Unpacked y = b[first + i];
-    const int shift = x.exponent + y.exponent - leads[i % Sets] + unit.grid_bits;
-    sums[i % Sets] += ShiftCut(x.significand * y.significand, shift - unit.fraction_bits());
+    const int shift = x.exponent + y.exponent - leads[i % Sets] + datapath.grid_bits;
+    sums[i % Sets] += ShiftCut(x.significand * y.significand, shift - datapath.fraction_bits());
   }
   const int product_lead = leads[0] > leads[1] ? leads[0] : leads[1];
   const int64_t products =
       ShiftFloor(sums[0], leads[0] - product_lead) + ShiftFloor(sums[1], leads[1] - product_lead);
 
   const int lead = product_lead > c.exponent ? product_lead : c.exponent;
-  const bool c_vanishes = Sets == 2 && c.exponent < lead - unit.grid_bits - 1;
-  const int c_shift = c.exponent - unit.accumulator.mantissa_bits + unit.grid_bits - lead;
+  const bool c_vanishes = Sets == 2 && c.exponent < lead - datapath.grid_bits - 1;
+  const int c_shift = c.exponent - datapath.accumulator.mantissa_bits + datapath.grid_bits - lead;
   int64_t sum = ShiftFloor(products, product_lead - lead + kGuardBits) +
                 (c_vanishes ? 0 : ShiftFloor(c.significand, c_shift) << kGuardBits);
-  int exponent = lead - unit.grid_bits - kGuardBits;
+  int exponent = lead - datapath.grid_bits - kGuardBits;
 
   const int top = BitWidth(sum < 0 ? -sum : sum) - 1 + exponent;
-  const int lowest = MinExponent(unit.accumulator);
+  const int lowest = MinExponent(datapath.accumulator);
   const int excess = (top > lowest ? top : lowest) - kKeptBits - exponent;
   if (excess > 0) {
     sum = ShiftFloor(sum, -excess);
     exponent += excess;
   }
-  return Round(unit.accumulator, sum < 0, sum < 0 ? -sum : sum, exponent);
+  return Round(datapath.accumulator, sum < 0, sum < 0 ? -sum : sum, exponent);
 }
 
 // RDNA4 spreads a row's 16 elements over two or four lanes, and kernels give each lane consecutive
@@ -191,27 +192,29 @@ constexpr int64_t FlooredSource(Algorithm algorithm, int64_t position) {
 }
 
 // The products that are added before a rounding.
-constexpr int FlooredSize(const Datapath& unit) {
-  return unit.algorithm == Algorithm::kX4 ? 4 : unit.algorithm == Algorithm::kX8 ? 8 : unit.step;
+constexpr int FlooredSize(const Datapath& datapath) {
+  return datapath.algorithm == Algorithm::kX4   ? 4
+         : datapath.algorithm == Algorithm::kX8 ? 8
+                                                : datapath.step;
 }
 
 // Algorithm W, on the products from `position` on within the step [first, first + count). Each half
 // of them is floored onto a grid of its own and added. The two sums and C are floored onto a common
 // grid, added, and rounded to nearest even.
 template <typename A, typename B>
-constexpr uint32_t FlooredSum(const Datapath& unit, const A& a, const B& b, int64_t first,
+constexpr uint32_t FlooredSum(const Datapath& datapath, const A& a, const B& b, int64_t first,
                               int count, int position, uint32_t c_code) {
-  const int size = FlooredSize(unit);
+  const int size = FlooredSize(datapath);
   constexpr int kExtraBitsOfC = 2;
-  const FloatFormat& format = unit.accumulator;
+  const FloatFormat& format = datapath.accumulator;
   const Unpacked c = Unpack(format, c_code);
   NonFinite specials;
   specials.Add(c);
-  int grid = c.exponent - unit.grid_bits - kExtraBitsOfC;
+  int grid = c.exponent - datapath.grid_bits - kExtraBitsOfC;
   int grids[2] = {};
   int64_t sums[2] = {};
   for (int half = 0; half < 2; ++half) {
-    const int64_t begin = first + FlooredSource(unit.algorithm, position + half * size / 2);
+    const int64_t begin = first + FlooredSource(datapath.algorithm, position + half * size / 2);
     const int64_t end = begin + size / 2 < first + count ? begin + size / 2 : first + count;
     int lead = kNoExponent;
     for (int64_t k = begin; k < end; ++k) {
@@ -219,11 +222,12 @@ constexpr uint32_t FlooredSum(const Datapath& unit, const A& a, const B& b, int6
       const int nominal = a[k].exponent + b[k].exponent;
       if (a[k].significand * b[k].significand != 0 && nominal > lead) lead = nominal;
     }
-    grids[half] = lead - unit.grid_bits;
+    grids[half] = lead - datapath.grid_bits;
     if (grids[half] > grid) grid = grids[half];
     for (int64_t k = begin; k < end; ++k) {
-      sums[half] += ShiftFloor(a[k].significand * b[k].significand,
-                               a[k].exponent + b[k].exponent - unit.fraction_bits() - grids[half]);
+      sums[half] +=
+          ShiftFloor(a[k].significand * b[k].significand,
+                     a[k].exponent + b[k].exponent - datapath.fraction_bits() - grids[half]);
     }
   }
   if (specials.any()) return specials.Code(format);
@@ -240,46 +244,46 @@ constexpr uint32_t FlooredSum(const Datapath& unit, const A& a, const B& b, int6
 
 // Algorithms W, X4 and X8.
 template <typename A, typename B>
-constexpr uint32_t FlooredStep(const Datapath& unit, const A& a, const B& b, int64_t first,
+constexpr uint32_t FlooredStep(const Datapath& datapath, const A& a, const B& b, int64_t first,
                                int count, uint32_t c) {
-  for (int position = 0; position < unit.step; position += FlooredSize(unit))
-    c = FlooredSum(unit, a, b, first, count, position, c);
+  for (int position = 0; position < datapath.step; position += FlooredSize(datapath))
+    c = FlooredSum(datapath, a, b, first, count, position, c);
   return c;
 }
 
 // The unit `fp32`: one fused multiply-add for each product.
 template <typename A, typename B>
-FPEMU_HOST_DEVICE uint32_t FusedSteps(const Datapath& unit, const A& a, const B& b, int64_t first,
-                                      int count, uint32_t c_code) {
+FPEMU_HOST_DEVICE uint32_t FusedSteps(const Datapath& datapath, const A& a, const B& b,
+                                      int64_t first, int count, uint32_t c_code) {
   auto sum = std::bit_cast<float>(c_code);
   for (int64_t k = first; k < first + count; ++k) {
-    sum = fmaf(static_cast<float>(ValueOf(a[k], unit.a.fraction_bits())),
-               static_cast<float>(ValueOf(b[k], unit.b.fraction_bits())), sum);
+    sum = fmaf(static_cast<float>(ValueOf(a[k], datapath.a.fraction_bits())),
+               static_cast<float>(ValueOf(b[k], datapath.b.fraction_bits())), sum);
   }
-  return Encode(unit.accumulator, sum);
+  return Encode(datapath.accumulator, sum);
 }
 
 // One step of any algorithm but kExact, on at most unit.step products.
 template <typename A, typename B>
-FPEMU_HOST_DEVICE uint32_t Step(const Datapath& unit, const A& a, const B& b, int64_t first,
+FPEMU_HOST_DEVICE uint32_t Step(const Datapath& datapath, const A& a, const B& b, int64_t first,
                                 int count, uint32_t c) {
-  switch (unit.algorithm) {
+  switch (datapath.algorithm) {
     case Algorithm::kT:
-      return AlignedStep<1>(unit, a, b, first, count, c);
+      return AlignedStep<1>(datapath, a, b, first, count, c);
     case Algorithm::kG:
-      return AlignedStep<kGroupSize>(unit, a, b, first, count, c);
+      return AlignedStep<kGroupSize>(datapath, a, b, first, count, c);
     case Algorithm::kH:
-      return HalvedStep(unit, a, b, first, count, c);
+      return HalvedStep(datapath, a, b, first, count, c);
     case Algorithm::kR:
-      return RoundedStep<1>(unit, a, b, first, count, c);
+      return RoundedStep<1>(datapath, a, b, first, count, c);
     case Algorithm::kR8:
-      return RoundedStep<2>(unit, a, b, first, count, c);
+      return RoundedStep<2>(datapath, a, b, first, count, c);
     case Algorithm::kW:
     case Algorithm::kX4:
     case Algorithm::kX8:
-      return FlooredStep(unit, a, b, first, count, c);
+      return FlooredStep(datapath, a, b, first, count, c);
     default:
-      return FusedSteps(unit, a, b, first, count, c);
+      return FusedSteps(datapath, a, b, first, count, c);
   }
 }
 

@@ -6,6 +6,12 @@
 
 namespace fpemu {
 
+// How many pieces of `size` it takes to cover `count`.
+template <typename Count, typename Size>
+constexpr auto CeilDiv(Count count, Size size) {
+  return (count + size - 1) / size;
+}
+
 // One digit of an index.
 struct Mode {
   int64_t shape = 1;

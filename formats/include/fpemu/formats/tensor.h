@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -60,6 +61,13 @@ Shape RowMajorStrides(const Shape& shape);
 // "[4096, 128]"
 std::string ToString(const Shape& shape);
 
+// Thrown by whatever would read a tensor that is `on_device`. The caller can copy its tensors to
+// the host and try again.
+class NeedsHost : public std::logic_error {
+ public:
+  NeedsHost() : std::logic_error("the host cannot read a tensor in a GPU's memory") {}
+};
+
 // Little-endian. `data` need not be aligned.
 struct Tensor {
   DType dtype = DType::kU8;
@@ -67,6 +75,7 @@ struct Tensor {
   Shape strides;  // in items, never negative
   const uint8_t* data = nullptr;
   std::shared_ptr<const void> owner;
+  bool on_device = false;  // `data` is an address in a GPU's memory
 
   int rank() const { return static_cast<int>(shape.size()); }
   int item_bytes() const { return Info(dtype).item_bytes; }
@@ -75,6 +84,9 @@ struct Tensor {
   bool is_contiguous() const;
   // Only for a contiguous tensor.
   std::span<const uint8_t> bytes() const { return {data, static_cast<size_t>(byte_count())}; }
+  void RequireOnHost() const {
+    if (on_device) throw NeedsHost();
+  }
 };
 
 using TensorMap = std::map<std::string, Tensor>;

@@ -6,6 +6,7 @@
 #include "checkpoint/conventions.h"
 #include "checkpoint/write/converter.h"
 #include "checkpoint/write/refusals.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/float_environment.h"
 
 namespace fpemu {
@@ -49,7 +50,8 @@ void SettleRecipe(ConversionOptions& options) {
         "choose a two-level recipe such as nv_modelopt.",
         recipe->name);
   }
-  if (options.scale.amax && options.scale.global) Fail("give --amax or --global-scale, not both");
+  if (options.scale.amax && options.scale.global)
+    Fail("give {} or {}, not both", advice::Option("amax"), advice::Option("global_scale"));
   if (to == nullptr) return;
   if (options.scale_layout != nullptr || options.data_layout != nullptr) {
     Fail("{} keeps codes and scales in one fixed order, so no layout can be chosen", to->name);
@@ -115,8 +117,9 @@ void ConversionOptions::ChooseRecipe(std::string_view name) {
 const Layout* FindLayoutFor(std::string_view name, LayoutUse use) {
   const Layout& layout = FindLayout(name);
   if (layout.use != use && layout.use != LayoutUse::kAny) {
-    Fail("{} is a layout for {}, so it does not fit --{}-layout", layout.name,
-         use == LayoutUse::kData ? "scales" : "data", use == LayoutUse::kData ? "data" : "scale");
+    Fail("{} is a layout for {}, so it does not fit {}", layout.name,
+         use == LayoutUse::kData ? "scales" : "data",
+         advice::Option(use == LayoutUse::kData ? "data_layout" : "scale_layout"));
   }
   return layout.name == "linear" ? nullptr : &layout;
 }
@@ -156,8 +159,8 @@ Outcome ConvertCheckpoint(const Checkpoint& source, const fs::path& output,
   }
   if (options.recipe != nullptr) return QuantizeCheckpoint(source, output, options, progress);
   Drop(source, options.drop, kind);
-  Fail("{} has no FP4 weight to convert. To quantize it, give a recipe: --recipe {}.",
-       source.path.string(), options.convention->mxfp4_recipe.empty() ? "nvfp4" : "mxfp4");
+  Fail("{} has no FP4 weight to convert. To quantize it, give a recipe: {}.", source.path.string(),
+       advice::Option("recipe", options.convention->mxfp4_recipe.empty() ? "nvfp4" : "mxfp4"));
 }
 
 }  // namespace fpemu

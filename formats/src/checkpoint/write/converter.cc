@@ -12,6 +12,7 @@
 #include "checkpoint/write/rescale.h"
 #include "checkpoint/write/selection.h"
 #include "checkpoint/write/weight_coder.h"
+#include "fpemu/formats/advice.h"
 
 namespace fpemu {
 namespace {
@@ -165,8 +166,10 @@ class Converter {
     if (!may_requantize) {
       Fail("it is {}, which fpemu cannot write for {} with the same values. {}", weight.type,
            to_->name,
-           selection_ ? "To quantize it again, name it with --include."
-                      : "Add --requantize to quantize it again, with a second rounding error.");
+           selection_
+               ? fmt::format("To quantize it again, name it with {}.", advice::Option("include"))
+               : fmt::format("Add {} to quantize it again, with a second rounding error.",
+                             advice::Switch("requantize")));
     }
     const Recipe& recipe =
         options_.recipe != nullptr ? *options_.recipe : FindRecipe(RecipeNameFor(*to_, format));
@@ -247,8 +250,9 @@ class Converter {
     if (activations && (!held || (activations->dynamic && !kind_.folder))) {
       Fail(
           "its activations are {}, which {} cannot record for {} weights. To quantize the weights "
-          "alone, add --drop activations.",
-          Describe(*activations), held ? "a lone file" : to_->name, Describe(weights));
+          "alone, add {}.",
+          Describe(*activations), held ? "a lone file" : to_->name, Describe(weights),
+          advice::List("drop", {"activations"}));
     }
     if (activations != weight.activations)
       (activations ? tally_.activations_changed : tally_.activations_dropped)
@@ -272,9 +276,10 @@ class Converter {
     if (!held || (source_.cache_scales.empty() && !Is(to_, "modelopt"))) {
       Fail(
           "the KV cache is {}{}, which fpemu cannot record in {}. To leave the cache in floats, "
-          "add --drop kv-cache.",
+          "add {}.",
           Describe(*source_.kv_cache), held ? " with no scales" : "",
-          kind_.folder && to_ != nullptr ? to_->name : "a lone file");
+          kind_.folder && to_ != nullptr ? to_->name : "a lone file",
+          advice::List("drop", {"kv-cache"}));
     }
     plan_.kv_cache = source_.kv_cache;
     AddCacheScales(writer_, *to_, source_);
@@ -327,8 +332,8 @@ class Converter {
       if (other.global && other.global->AllStored() == weight.global->AllStored()) continue;
       Fail(
           "{} and {} have different global scales, but servers of {} join those layers under one. "
-          "For a loader that keeps them apart, such as transformers, add --other-loader.",
-          other.name, weight.name, to_->name);
+          "For a loader that keeps them apart, such as transformers, add {}.",
+          other.name, weight.name, to_->name, advice::Switch("other_loader"));
     }
   }
 
@@ -347,7 +352,8 @@ class Converter {
          largest == tally_.left.end()
              ? ""
              : fmt::format(" ({}: {})", largest->weight->name, largest->reason),
-         selection_->by_role() ? ", and --include adds layers" : "");
+         selection_->by_role() ? fmt::format(", and {} adds layers", advice::Option("include"))
+                               : "");
   }
 
   const Checkpoint& source_;

@@ -4,6 +4,7 @@
 
 #include "checkpoint/architecture.h"
 #include "checkpoint/conventions.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 
 namespace fpemu {
@@ -117,7 +118,8 @@ void CheckLoaderLimits(const Checkpoint& source, const ModelPlan& plan,
 }
 
 void FailForLoader(const std::string& reason) {
-  Fail("{}. If the model is for another loader, such as vLLM, add --other-loader.", reason);
+  Fail("{}. If the model is for another loader, such as vLLM, add {}.", reason,
+       advice::Switch("other_loader"));
 }
 
 }  // namespace fpemu

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "fpemu/formats/advice.h"
+
 namespace fpemu {
 
 void RefuseProblems(const Checkpoint& source) {
@@ -32,12 +34,12 @@ Dropped Drop(const Checkpoint& source, const std::vector<std::string>& names, Ou
 
   Dropped dropped{drops(kActivations), drops(kKvCache)};
   std::vector<std::string> obstacles;
-  std::string flags;
+  std::vector<std::string> to_drop;
   const auto settle = [&](const std::string& name, const std::string& text) {
     if (drops(name)) return dropped.losses.push_back("dropped " + text);
     if (obstacles.size() == 4) return;
     obstacles.push_back(text);
-    flags += " --drop " + name;
+    to_drop.push_back(name);
   };
   for (const Unknown& unknown : source.unknowns) {
     settle(unknown.name, unknown.text);
@@ -51,8 +53,8 @@ Dropped Drop(const Checkpoint& source, const std::vector<std::string>& names, Ou
   if (!obstacles.empty()) {
     Fail(
         "{}: fpemu does not understand {}, and the output could be another model without that. To "
-        "accept the loss, add{}.",
-        source.path.string(), ListNames(obstacles, "or"), flags);
+        "accept the loss, add {}.",
+        source.path.string(), ListNames(obstacles, "or"), advice::List("drop", to_drop));
   }
   if (dropped.kv_cache) {
     for (const CacheScale& scale : source.cache_scales) dropped.tensors.insert(scale.tensor);
@@ -65,7 +67,8 @@ void RefuseMismatches(const Checkpoint& source, bool drops_activations) {
     const bool of_scale = defect.id == "missing-scale";
     if (defect.repairable || (of_scale && drops_activations)) continue;
     Fail("{}: {} {}", source.path.string(), defect.text,
-         of_scale ? "To quantize the weights alone, add --drop activations."
+         of_scale ? fmt::format("To quantize the weights alone, add {}.",
+                                advice::List("drop", {"activations"}))
                   : "Correct the configuration first: `fpemu inspect` lists every problem.");
   }
 }

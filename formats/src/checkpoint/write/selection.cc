@@ -7,6 +7,7 @@
 #include "checkpoint/architecture.h"
 #include "checkpoint/conventions.h"
 #include "checkpoint/write/loader_limits.h"
+#include "fpemu/formats/advice.h"
 
 namespace fpemu {
 namespace {
@@ -48,7 +49,7 @@ void CheckPatterns(const Checkpoint& source, std::string_view option,
   for (const std::string& pattern : patterns) {
     if (matches_something(pattern)) continue;
     const std::string wider = "*" + pattern + "*";
-    Fail("--{} {} matches no tensor of {}. {}", option, Quoted(pattern), source.path.string(),
+    Fail("{} matches no tensor of {}. {}", advice::Option(option, pattern), source.path.string(),
          matches_something(wider) ? "A pattern must match a whole name: try " + Quoted(wider) + "."
                                   : "`fpemu inspect` lists the names.");
   }
@@ -78,7 +79,7 @@ Selection::Selection(const Checkpoint& source, const ConversionOptions& options)
       return weight.shape.size() >= 2 && MatchesAny(weight, {pattern});
     };
     if (by_role_ && std::ranges::none_of(source.weights, is_matrix_of_it))
-      Fail("--include {} matches no matrix of {}", Quoted(pattern), source.path.string());
+      Fail("{} matches no matrix of {}", advice::Option("include", pattern), source.path.string());
   }
 }
 

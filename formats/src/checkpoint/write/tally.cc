@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "checkpoint/architecture.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/block_quantizer.h"
 
 namespace fpemu {
@@ -123,8 +124,8 @@ void Tally::Report(const Checkpoint& source, const ConversionOptions& options,
   }
   AddLine(outcome.notes,
           fmt::format("transformers skips the global scales of experts, so these have the scale 1, "
-                      "and up to {:.2f} times the error that --other-loader would give",
-                      single_level_growth),
+                      "and up to {:.2f} times the error that {} would give",
+                      single_level_growth, advice::Switch("other_loader")),
           single_level);
 }
 

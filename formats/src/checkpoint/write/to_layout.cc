@@ -4,6 +4,7 @@
 
 #include "checkpoint/recorded.h"
 #include "checkpoint/write/checkpoint_writer.h"
+#include "fpemu/formats/advice.h"
 
 namespace fpemu {
 namespace {
@@ -15,8 +16,8 @@ Shape ShapeBefore(const Tensor& tensor, const Layout& layout, const std::optiona
     if (shape.size() >= 2 && layout.stored_shape == "C R") std::swap(shape.end()[-2], shape.back());
     const bool keeps_sizes = layout.stored_shape == "R C" || layout.stored_shape == "C R";
     if (keeps_sizes && !layout.rows.pads && !layout.columns.pads) return shape;
-    Fail("the layout {} does not keep the size of the matrix. Give it with --shape RxC.",
-         layout.name);
+    Fail("the layout {} does not keep the size of the matrix. Give it with {}.", layout.name,
+         advice::Option("shape"));
   }
   Shape shape = *given;
   const int64_t each = ItemCount(StoredShape(layout, shape));

@@ -18,6 +18,10 @@ struct Tolerance {
   std::optional<double> cosine;
 };
 
+// From a test's own arguments. Fails unless they are rtol and atol, or else a cosine, and in range.
+Tolerance ToleranceOf(std::optional<double> rtol, std::optional<double> atol,
+                      std::optional<double> cosine);
+
 struct UnnoticedFault {
   std::string id;  // a cause id
   std::optional<std::string> operand;

@@ -52,6 +52,5 @@ QuantizerReport CheckQuantizer(const Case& input, const Progress& progress = {})
 
 std::string ToText(const QuantizerReport& report);
 std::string ToJson(const QuantizerReport& report);
-std::string ToHtml(const QuantizerReport& report, std::string_view command = {});
 
 }  // namespace fpemu

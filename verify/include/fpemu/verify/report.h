@@ -85,8 +85,8 @@ struct Cause {
   bool confirmed = false;              // emulating it reproduces outputs not used to find it
   std::string text;
   std::string fix;
-  // If the kernel is right and the case is described wrongly: the flags that make it pass.
-  std::string flags;
+  // If the kernel is right and the case is described wrongly: the settings that make it pass.
+  Settings settings;
   // The ids of other causes that these inputs cannot tell from this one.
   std::vector<std::string> alternatives;
 };

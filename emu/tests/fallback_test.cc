@@ -1,0 +1,63 @@
+// The CPU engine has the reference's bits even if every SIMD kernel gives up, so the tests of bits
+// cannot tell whether a kernel ran. The count of fall-backs can.
+#include <hwy/targets.h>
+
+#include "fpemu/emu/engine.h"
+#include "fpemu/emu/generate.h"
+#include "testing.h"
+
+namespace fpemu {
+namespace {
+
+int64_t FallbacksOf(const Case& input) {
+  const std::unique_ptr<Engine> engine = MakeCpuEngine();
+  Emulate(Resolve(input), ArithmeticOf(input), *engine);
+  return engine->fallbacks();
+}
+
+TEST_CASE("the SIMD kernels compute ordinary data themselves, on every target with vectors") {
+  const std::vector<Metadata> uses = {
+      // fp4_kernel
+      {{"unit", "blackwell"}, {"a_format", "nvfp4"}},
+      {{"unit", "blackwell"}, {"a_format", "mxfp4"}},
+      {{"unit", "b300"}, {"a_format", "nvfp4"}},
+      {{"unit", "exact"}, {"a_format", "nvfp4"}},
+      // cut_kernel
+      {{"unit", "hopper"}, {"a_format", "f16"}},
+      {{"unit", "hopper"}, {"a_format", "e4m3"}, {"k_slice", "128"}},
+      {{"unit", "ampere"}, {"a_format", "bf16"}},
+      {{"unit", "hopper"}, {"a_format", "mxfp4"}},
+      // aligned_kernel
+      {{"unit", "hopper"}, {"a_format", "f16"}, {"acc_dtype", "f16"}},
+      {{"unit", "hopper_mma"}, {"a_format", "e4m3"}},
+      {{"unit", "cdna3"}, {"a_format", "bf16"}},
+      {{"unit", "rdna4"}, {"a_format", "f16"}},
+      // product_kernel
+      {{"unit", "fp32"}, {"a_format", "f32"}},
+      {{"unit", "exact"}, {"a_format", "bf16"}}};
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    if (target == HWY_SCALAR || target == HWY_EMU128) continue;
+    hwy::SetSupportedTargetsForTest(target);
+    for (const Metadata& use : uses) {
+      for (const char* profile : {"gaussian", "outliers"}) {
+        for (const int64_t m : {1, 40}) {
+          INFO(std::string(hwy::TargetName(target)), " ", use.at("unit"), " ", use.at("a_format"),
+               " ", std::string(profile), " M = ", m);
+          const Case input =
+              Generate({.m = m, .n = 200, .k = 384, .profile = profile, .settings = Settings(use)});
+          // An exact sum that lies on a tie of f32 is left to the reference.
+          CHECK(FallbacksOf(input) <= (use.at("unit") == "exact" ? m * 200 / 50 : 0));
+        }
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST_CASE("sums that no SIMD kernel covers are counted") {
+  const Settings settings({{"unit", "exact"}, {"a_format", "f16"}, {"acc_dtype", "f16"}});
+  CHECK(FallbacksOf(Generate({.m = 5, .n = 7, .k = 64, .settings = settings})) == 35);
+}
+
+}  // namespace
+}  // namespace fpemu
