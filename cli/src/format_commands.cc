@@ -1,10 +1,10 @@
 #include <cmath>
 
 #include "command.h"
-#include "fpemu/formats/conversion.h"
+#include "fpemu/formats/checkpoint/conversion.h"
+#include "fpemu/formats/checkpoint/inspection.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
-#include "fpemu/formats/inspection.h"
 #include "fpemu/formats/layout_manual.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/numbers.h"

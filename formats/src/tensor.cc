@@ -7,7 +7,7 @@
 #include <new>
 
 #include "fpemu/formats/error.h"
-#include "rearrange.h"
+#include "layout/rearrange.h"
 
 namespace fpemu {
 namespace {

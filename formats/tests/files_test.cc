@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include "crafted.h"
+#include "files/output_file.h"
 #include "fpemu/formats/safetensors.h"
 #include "helpers.h"
-#include "output_file.h"
 
 namespace fpemu {
 namespace {

@@ -1,4 +1,4 @@
-#include "fpemu/formats/inspection.h"
+#include "fpemu/formats/checkpoint/inspection.h"
 
 #include "toy_model.h"
 

@@ -1,6 +1,6 @@
 // Shards, their index and config.json, as downloads and editors leave them.
 #include "crafted.h"
-#include "fpemu/formats/conversion.h"
+#include "fpemu/formats/checkpoint/conversion.h"
 #include "fpemu/formats/files.h"
 #include "helpers.h"
 

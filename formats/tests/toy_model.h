@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "fpemu/formats/conversion.h"
+#include "fpemu/formats/checkpoint/conversion.h"
+#include "fpemu/formats/checkpoint/inspection.h"
 #include "fpemu/formats/files.h"
-#include "fpemu/formats/inspection.h"
 #include "helpers.h"
 
 namespace fpemu {

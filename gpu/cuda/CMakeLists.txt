@@ -19,9 +19,9 @@ set(CMAKE_CUDA_STANDARD 20)
 find_package(CUDAToolkit 12.8 REQUIRED)
 
 # A library of its own, so that only this folder has to know the language.
-file(GLOB kernels CONFIGURE_DEPENDS src/*.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS src/*.cu)
 add_library(fpemu_cuda_kernels OBJECT ${kernels})
-target_include_directories(fpemu_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/formats/include
+target_include_directories(fpemu_cuda_kernels PRIVATE src ${PROJECT_SOURCE_DIR}/formats/include
                            ${PROJECT_SOURCE_DIR}/emu/include)
 # The first lets device code call the shared definitions; the second keeps their roundings.
 target_compile_options(fpemu_cuda_kernels PRIVATE --expt-relaxed-constexpr --fmad=false)
@@ -31,20 +31,21 @@ function(fpemu_cuda_targets file)
   list(TRANSFORM ARGN PREPEND "--generate-code=")
   set_source_files_properties(src/${file}.cu PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
-foreach(file repack engine_scalar)
+foreach(file repack engine/engine_scalar)
   fpemu_cuda_targets(${file} "arch=compute_75,code=[sm_80,sm_90,sm_100,sm_120,compute_75]")
 endforeach()
-foreach(file gemv mma_gemm engine_fp4)
+foreach(file kernels/gemv kernels/mma_gemm engine/engine_fp4)
   fpemu_cuda_targets(${file} "arch=compute_80,code=[sm_80,sm_90,sm_100,sm_120,compute_80]")
 endforeach()
-foreach(file wgmma_gemm probe_wgmma)
+foreach(file kernels/wgmma_gemm selftest/probe_wgmma)
   fpemu_cuda_targets(${file} "arch=compute_90a,code=sm_90a")
 endforeach()
-fpemu_cuda_targets(probe_mma "arch=compute_75,code=sm_75" "arch=compute_80,code=sm_80"
+fpemu_cuda_targets(selftest/probe_mma "arch=compute_75,code=sm_75" "arch=compute_80,code=sm_80"
                    "arch=compute_89,code=[sm_89,sm_90,sm_100,sm_120,compute_89]")
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 target_sources(fpemu_gpu PRIVATE ${sources} $<TARGET_OBJECTS:fpemu_cuda_kernels>)
+target_include_directories(fpemu_gpu PRIVATE src)
 target_compile_definitions(fpemu_gpu PUBLIC FPEMU_HAS_CUDA)
 # By path, since imported targets are not visible outside this folder. Being static, the runtime
 # lets the program start without a driver.

@@ -1,8 +1,8 @@
 // The jobs on checkpoints. Each takes paths, and gives back what the command line would print.
 #include "checkpoints.h"
 
-#include "fpemu/formats/conversion.h"
-#include "fpemu/formats/inspection.h"
+#include "fpemu/formats/checkpoint/conversion.h"
+#include "fpemu/formats/checkpoint/inspection.h"
 #include "fpemu/verify/checkpoint_drift.h"
 
 namespace fpemu::python {

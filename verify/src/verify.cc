@@ -11,7 +11,7 @@
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "judge/bad_input.h"
-#include "judge/lossy.h"
+#include "judge/loss/lossy.h"
 #include "judge/runs.h"
 #include "text.h"
 

@@ -10,9 +10,9 @@
 
 #include "fpemu/emu/generate.h"
 #include "fpemu/emu/scalars.h"
-#include "fpemu/formats/conversion.h"
+#include "fpemu/formats/checkpoint/conversion.h"
+#include "fpemu/formats/checkpoint/inspection.h"
 #include "fpemu/formats/files.h"
-#include "fpemu/formats/inspection.h"
 #include "fpemu/verify/audit.h"
 #include "fpemu/verify/checkpoint_drift.h"
 #include "fpemu/verify/html.h"

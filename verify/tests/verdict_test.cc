@@ -8,7 +8,7 @@
 #include "fpemu/emu/generate.h"
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/verify/verify.h"
-#include "judge/partial_sums.h"
+#include "judge/rounding/partial_sums.h"
 #include "testing.h"
 
 namespace fpemu {

@@ -2,11 +2,11 @@
 #include <set>
 
 #include "checkpoint/architecture.h"
+#include "files/json.h"
 #include "fpemu/formats/advice.h"
+#include "fpemu/formats/checkpoint/inspection.h"
 #include "fpemu/formats/float_environment.h"
-#include "fpemu/formats/inspection.h"
 #include "fpemu/formats/names.h"
-#include "json.h"
 #include "wording.h"
 
 namespace fpemu {

@@ -1,8 +1,8 @@
 // ComfyUI and torchao have no configuration for their layers. They mark each one inside the file.
 #pragma once
 
-#include "containers.h"
-#include "json.h"
+#include "files/containers.h"
+#include "files/json.h"
 
 namespace fpemu {
 

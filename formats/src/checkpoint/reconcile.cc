@@ -6,7 +6,7 @@
 #include "checkpoint/architecture.h"
 #include "checkpoint/config/model_config.h"
 #include "checkpoint/mismatches.h"
-#include "containers.h"
+#include "files/containers.h"
 
 namespace fpemu {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "files/mapped_file.h"
 #include "fpemu/formats/files.h"
-#include "mapped_file.h"
 
 namespace fpemu {
 

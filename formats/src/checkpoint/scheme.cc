@@ -1,4 +1,4 @@
-#include "fpemu/formats/scheme.h"
+#include "fpemu/formats/checkpoint/scheme.h"
 
 #include <fmt/core.h>
 

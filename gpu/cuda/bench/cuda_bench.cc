@@ -12,7 +12,7 @@
 #include "fpemu/emu/row_reader.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/parallel.h"
-#include "schedule.h"
+#include "kernels/schedule.h"
 
 namespace fpemu::cuda {
 namespace {

@@ -1,10 +1,10 @@
-#include "../../src/backend.h"
+#include "backend.h"
 
-#include "engine.h"
+#include "engine/engine.h"
 #include "fpemu/emu/mma.h"
 #include "fpemu/formats/error.h"
-#include "schedule.h"
-#include "selftest.h"
+#include "kernels/schedule.h"
+#include "selftest/selftest.h"
 
 namespace fpemu {
 namespace cuda {

@@ -1,8 +1,8 @@
-#include "engine.h"
+#include "engine/engine.h"
 
 #include "fpemu/formats/error.h"
+#include "kernels/schedule.h"
 #include "operands.h"
-#include "schedule.h"
 #include "support.h"
 
 namespace fpemu::cuda {

@@ -2,7 +2,7 @@
 #include "fpemu/emu/path.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/formats/layout.h"
-#include "schedule.h"
+#include "kernels/schedule.h"
 #include "support.h"
 
 namespace fpemu::cuda {

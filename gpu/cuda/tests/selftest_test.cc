@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "probe_inputs.h"
+#include "selftest/probe_inputs.h"
 #include "support.h"
 
 namespace fpemu::cuda {

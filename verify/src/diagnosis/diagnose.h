@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "judge/bound.h"
 #include "judge/comparison.h"
+#include "judge/rounding/bound.h"
 
 namespace fpemu {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "diagnosis/model.h"
-#include "judge/bound.h"
+#include "judge/rounding/bound.h"
 
 namespace fpemu {
 

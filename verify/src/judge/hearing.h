@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "judge/rounding.h"
+#include "judge/rounding/rounding.h"
 #include "judge/search.h"
 
 namespace fpemu {

@@ -6,8 +6,8 @@
 
 #include "fpemu/emu/reference.h"
 #include "fpemu/formats/parallel.h"
-#include "judge/bound.h"
 #include "judge/candidates.h"
+#include "judge/rounding/bound.h"
 #include "judge/sample.h"
 
 namespace fpemu {

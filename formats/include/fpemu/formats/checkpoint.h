@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "fpemu/formats/checkpoint/scheme.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/progress.h"
 #include "fpemu/formats/recipe.h"
-#include "fpemu/formats/scheme.h"
 
 namespace fpemu {
 

@@ -4,7 +4,7 @@
 
 #include "checkpoint/architecture.h"
 #include "checkpoint/config/dialects.h"
-#include "mapped_file.h"
+#include "files/mapped_file.h"
 
 namespace fpemu {
 namespace {

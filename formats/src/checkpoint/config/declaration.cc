@@ -7,8 +7,8 @@
 #include <regex>
 
 #include "checkpoint/architecture.h"
+#include "files/mapped_file.h"
 #include "fpemu/formats/limits.h"
-#include "mapped_file.h"
 #include "wording.h"
 
 namespace fpemu {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "files/json.h"
 #include "fpemu/formats/checkpoint.h"
-#include "json.h"
 
 namespace fpemu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/conventions.h"
-#include "mapped_file.h"
+#include "files/mapped_file.h"
 
 namespace fpemu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "checkpoint/config/dialects.h"
+#include "files/mapped_file.h"
 #include "fpemu/formats/names.h"
-#include "mapped_file.h"
 
 namespace fpemu {
 namespace {

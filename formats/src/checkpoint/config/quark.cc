@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "checkpoint/config/dialects.h"
-#include "mapped_file.h"
+#include "files/mapped_file.h"
 
 namespace fpemu {
 namespace {

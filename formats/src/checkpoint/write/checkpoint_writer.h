@@ -3,8 +3,8 @@
 
 #include "checkpoint/config/model_config.h"
 #include "checkpoint/write/folder_contents.h"
-#include "fpemu/formats/conversion.h"
-#include "tensor_writer.h"
+#include "files/tensor_writer.h"
+#include "fpemu/formats/checkpoint/conversion.h"
 #include "wording.h"
 
 namespace fpemu {

@@ -1,5 +1,5 @@
 // The entries of quantize and convert: settles the options, and chooses the way.
-#include "fpemu/formats/conversion.h"
+#include "fpemu/formats/checkpoint/conversion.h"
 
 #include <algorithm>
 

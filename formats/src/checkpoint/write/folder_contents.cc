@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/config/model_config.h"
-#include "containers.h"
+#include "files/containers.h"
 
 namespace fpemu {
 namespace {

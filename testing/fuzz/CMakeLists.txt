@@ -1,0 +1,22 @@
+# One libFuzzer program for each *_fuzz.cc, and fuzz_seeds, which writes what they start from.
+
+# The emulator without its SIMD engine, which parses nothing and takes long to build.
+file(GLOB case_sources CONFIGURE_DEPENDS ../../emu/src/*.cc ../../emu/src/case/*.cc)
+add_library(fpemu_harness STATIC harness.cc ${case_sources})
+target_include_directories(fpemu_harness PUBLIC ../../emu/include ../../formats/src ../../formats/tests)
+target_include_directories(fpemu_harness PRIVATE ../../emu/src)
+target_link_libraries(fpemu_harness PUBLIC fpemu::formats OpenMP::OpenMP_CXX ZLIB::ZLIB)
+fpemu_options(fpemu_harness)
+
+add_executable(fuzz_seeds seeds.cc)
+target_link_libraries(fuzz_seeds PRIVATE fpemu_harness)
+add_custom_target(fuzzers DEPENDS fuzz_seeds)
+
+file(GLOB harnesses CONFIGURE_DEPENDS *_fuzz.cc)
+foreach(source ${harnesses})
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE fpemu_harness -fsanitize=fuzzer)
+  fpemu_options(${name})
+  add_dependencies(fuzzers ${name})
+endforeach()

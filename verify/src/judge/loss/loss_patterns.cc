@@ -1,0 +1,309 @@
+// SuspectLosses: losses whose bits no dump determines, recognised by the pattern of their errors.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+
+#include "fpemu/emu/host_steps.h"
+#include "judge/loss/losses.h"
+#include "judge/loss/narrow_paths.h"
+#include "judge/rounding/observed.h"
+
+namespace fpemu {
+namespace {
+
+// In standard deviations. The best of 10^4 candidates reaches it by chance in one case of 10^5.
+constexpr double kPatternBeyondChance = 6;
+
+class Patterns {
+ public:
+  explicit Patterns(const Specimen& specimen)
+      : specimen_(specimen), problem_(specimen.problem()), per_gain_(PerGain(specimen)) {
+    // Against the right output after its cast, since the cast's own error follows the partials'
+    // too.
+    for (const Cell& cell : specimen.cells()) {
+      const uint32_t right = Finish(specimen.bound().epilogue(), cell.inputs);
+      const double error = (specimen.Got(cell) - Decode(problem_.out_format, right)) / cell.scale;
+      errors_.push_back(std::isfinite(error) ? error : 0);
+    }
+    const ByCell rest = WithoutGain(errors_);
+    for (size_t i = 0; i < rest.size(); ++i) errors_[i] = errors_[i] == 0 ? 0 : rest[i];
+  }
+
+  // Whether the errors are about as large as a few roundings to this format make them.
+  bool HasSizeOf(const FloatFormat& format) const {
+    const double size = MeanSize(errors_) / HalfUlp(format);
+    return size > 0.01 && size < 4;
+  }
+
+  // A step strikes all outputs alike, and a fault often one row or one column.
+  bool LieInOneLine() const {
+    constexpr int64_t kFewest = 6;
+    const ByCell excess = Observed(specimen_).Excess();
+    const auto bad = std::ranges::count_if(excess, [](double x) { return x != 0; });
+    for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
+      std::map<int64_t, int64_t> by_line;
+      for (size_t i = 0; i < excess.size(); ++i)
+        by_line[specimen_.PositionOf(specimen_.cells()[i]).*axis] += excess[i] != 0 ? 1 : 0;
+      const int64_t most =
+          std::ranges::max(by_line, {}, [](const auto& line) { return line.second; }).second;
+      if (std::ssize(by_line) >= kFewest && most >= kFewest && 4 * most > 3 * bad) return true;
+    }
+    return false;
+  }
+
+  // 16-bit partial sums scatter the outputs. Where a small factor accounts for most of the outputs
+  // that are off, the kernel has more likely lost some products of one sign.
+  bool AreMostlyAFactor() const {
+    constexpr int64_t kFewest = 16;
+    const auto off = [](const Observed& errors) {
+      return std::ranges::count_if(errors.Excess(), [](double x) { return x != 0; });
+    };
+    const Observed observed(specimen_);
+    const int64_t all = off(observed);
+    return all >= kFewest &&
+           all > 2 * off(observed.Less(observed.BestFactor(per_gain_), per_gain_));
+  }
+
+  // A pattern needs many cells, and it drowns where all products have one sign.
+  bool CouldHide() const { return specimen_.size() < 900 || MeanSize(per_gain_) > 1; }
+
+  // Rounding each partial leaves an error that does not depend on the order of the additions.
+  std::optional<NarrowPath> RoundedPartials(const FloatFormat& format,
+                                            const Settings& settings) const {
+    constexpr int64_t kMostPartials = 64;
+    RunningSums sums(specimen_);
+    Epilogue unrounded = specimen_.bound().epilogue();
+    unrounded.intermediates.reset();
+    double best = kPatternBeyondChance;
+    std::optional<NarrowPath> found;
+    ByCell predicted(errors_.size());
+    for (NarrowPath narrow : NarrowPaths(problem_, settings)) {
+      if (narrow.path.partial != format || narrow.path.total != format ||
+          narrow.path.Accumulators(problem_.k) > kMostPartials) {
+        continue;
+      }
+      narrow.path.total = kF32;
+      for (size_t i = 0; i < predicted.size(); ++i) {
+        const Cell& cell = specimen_.cells()[i];
+        const double error = (Combine(unrounded, sums.Follow(narrow, i)) - cell.value) / cell.scale;
+        predicted[i] = std::isfinite(error) ? error : 0;
+      }
+      const double agreement = Agreement(WithoutGain(predicted));
+      if (agreement <= best) continue;
+      best = agreement;
+      narrow.path.total = format;
+      found = narrow;
+    }
+    return found;
+  }
+
+  // The same for parts of any lengths. From each end of K in turn, the next part is the stretch
+  // whose rounding agrees best with the errors, for as long as one agrees beyond chance.
+  bool HasRoundedParts(const FloatFormat& format, bool scaled) const {
+    // Twice the logarithm of the odds against chance, for one part and for all.
+    constexpr double kOddsOfAPart = 4;
+    constexpr double kOddsOfAPattern = 30;
+    constexpr int64_t kMostStretches = 128;
+    const int64_t end = problem_.k / RunningSums::kResolution;
+    const int64_t tile = problem_.k > 32 * kMostStretches ? 8 : 4;
+    const int64_t tiles = (end + tile - 1) / tile;
+    RunningSums sums(specimen_);
+    const auto odds = [&](int64_t from, int64_t to) {
+      const double agreement =
+          Agreement(ErrorsOfPart(sums, format, scaled, std::min(from, to) * tile,
+                                 std::min(std::max(from, to) * tile, end)));
+      return std::copysign(agreement * agreement, agreement) - 2 * std::log(tiles);
+    };
+    double total = 0;
+    for (const int64_t direction : {1, -1}) {
+      for (int64_t from = direction > 0 ? 0 : tiles; total < kOddsOfAPattern;) {
+        std::pair<double, int64_t> best = {0, from};
+        for (int64_t to = from + direction; to >= 0 && to <= tiles; to += direction) {
+          // The whole of K is no split.
+          if (std::abs(to - from) < tiles) best = std::max(best, {odds(from, to), to});
+        }
+        if (best.first < kOddsOfAPart) break;
+        total += best.first;
+        from = best.second;
+      }
+    }
+    return total >= kOddsOfAPattern;
+  }
+
+  // Where two 16-bit numbers nearly cancel, their sum has fewer bits than its format. So small
+  // outputs end in a zero bit far more often than half the time, however K was split.
+  bool SmallOutputsLackBits() const {
+    double small = 0;
+    double surplus = 0;
+    for (const Cell& cell : specimen_.cells()) {
+      if (std::abs(specimen_.Got(cell)) > cell.scale / 20 || specimen_.Got(cell) == 0) continue;
+      ++small;
+      surplus += static_cast<double>(Finish(specimen_.bound().epilogue(), cell.inputs) & 1) -
+                 (cell.code & 1);
+    }
+    return surplus > 5 * std::sqrt(small / 2);
+  }
+
+  // FP4 and FP8 values have few different significands, and a factor rounds all values with the
+  // same significand by the same share. Some factor must then predict the errors.
+  bool FollowsRoundedValues(const FloatFormat& format, bool of_a) const {
+    const std::vector<ValueClass> classes = ValueClasses(of_a);
+    const int trials = 8 << format.mantissa_bits;
+    for (int trial = 0; trial < trials && !classes.empty(); ++trial) {
+      const double factor = 1 + (trial + 0.37) / trials;
+      double agreement = 0;
+      double variance = 0;
+      for (const ValueClass& own : classes) {
+        const auto value = static_cast<float>(factor * own.significand);
+        const double share = RoundTo(format, value) / value - 1;
+        agreement += share * own.agreement;
+        variance += share * share * own.variance;
+      }
+      if (agreement > kPatternBeyondChance * std::sqrt(variance)) return true;
+    }
+    return false;
+  }
+
+ private:
+  // The products whose factor from one operand, times its row's alpha, has this significand.
+  struct ValueClass {
+    double significand = 1;
+    double agreement = 0;  // of their sums with the errors
+    double variance = 0;   // of that agreement, by chance
+  };
+
+  // What rounding one part's sum does to each output. `first` and `end` index RunningSums::Of.
+  ByCell ErrorsOfPart(RunningSums& sums, const FloatFormat& format, bool scaled, int64_t first,
+                      int64_t end) const {
+    const size_t branch = problem_.branches.size() - 1;
+    ByCell errors(errors_.size());
+    for (size_t i = 0; i < errors.size(); ++i) {
+      const Cell& cell = specimen_.cells()[i];
+      const std::vector<double>& running = sums.Of(branch, i);
+      const float alpha = scaled ? cell.inputs.*AlphaOf(problem_, branch) : 1;
+      const float part = alpha * static_cast<float>(running[end] - running[first]);
+      const double error = (RoundTo(format, part) - part) / alpha * cell.slopes[branch];
+      errors[i] = std::isfinite(error) ? error : 0;
+    }
+    return errors;
+  }
+
+  ByCell WithoutGain(const ByCell& errors) const {
+    return Plus(errors, -Projection(errors, per_gain_), per_gain_);
+  }
+
+  // In standard deviations of chance. The root tames outliers.
+  double Agreement(const ByCell& predicted) const {
+    double sum = 0;
+    double squares = 0;
+    for (size_t i = 0; i < errors_.size(); ++i) {
+      const double product = predicted[i] * errors_[i];
+      sum += std::copysign(std::sqrt(std::abs(product)), product);
+      squares += std::abs(product);
+    }
+    return squares > 0 ? sum / std::sqrt(squares) : 0;
+  }
+
+  // Of the last branch, whose errors reach the output unbent by the activation.
+  std::vector<ValueClass> ValueClasses(bool of_a) const {
+    // A block scale's three bits of mantissa times an element's three fit in seven.
+    constexpr int kClasses = 128;
+    const size_t branch = problem_.branches.size() - 1;
+    if ((of_a ? problem_.a : problem_.branches[branch].b).format.item_bytes() > 1) return {};
+    const auto alpha = [&](const Position& at) {
+      return EpilogueInputsAt(problem_, at.batch, at.row, at.column).*AlphaOf(problem_, branch);
+    };
+    // By the row's share of alpha and the class, each cell's sum of such products, in scales.
+    std::map<std::pair<float, int>, ByCell> sums;
+    for (size_t i = 0; i < errors_.size(); ++i) {
+      const Cell& cell = specimen_.cells()[i];
+      const ScaledRow& a = specimen_.RowOfA(cell);
+      const ScaledRow& b = specimen_.RowOfB(cell, branch);
+      std::array<double, kClasses> by_class = {};
+      for (int64_t k = 0; k < problem_.k; ++k) {
+        const auto bits = std::bit_cast<uint32_t>((of_a ? a : b).values()[k]);
+        by_class[bits >> 16 & (kClasses - 1)] += a.values()[k] * b.values()[k];
+      }
+      Position at = specimen_.PositionOf(cell);
+      (of_a ? at.column : at.row) = 0;
+      const float share = std::abs(alpha(at) / alpha({}));
+      for (int c = 0; c < kClasses && std::isnormal(share); ++c) {
+        if (by_class[c] == 0) continue;
+        ByCell& own = sums.try_emplace({share, c}, errors_.size()).first->second;
+        own[i] = by_class[c] * a.unit * b.unit * cell.slopes[branch];
+      }
+    }
+    std::vector<ValueClass> classes;
+    for (const auto& [key, sum] : sums) {
+      int exponent = 0;
+      ValueClass& own = classes.emplace_back();
+      own.significand =
+          std::frexp(key.first, &exponent) * (1 + static_cast<double>(key.second) / kClasses);
+      const ByCell rest = WithoutGain(sum);
+      for (size_t i = 0; i < rest.size(); ++i) {
+        own.agreement += rest[i] * errors_[i];
+        own.variance += std::pow(rest[i] * errors_[i], 2);
+      }
+    }
+    return classes;
+  }
+
+  const Specimen& specimen_;
+  const Problem& problem_;
+  ByCell per_gain_;
+  ByCell errors_;
+};
+
+Settings AlphaInOperands(const FloatFormat& format) {
+  return Settings().Set(key::kOperandDtype, format).Set(key::kAlphaIn, AlphaIn::kOperands);
+}
+
+}  // namespace
+
+std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settings) {
+  using enum Loss::Proof;
+  const Problem& problem = specimen.problem();
+  const bool may_fold =
+      CanFoldAlpha(problem) && !settings.Has(key::kOperandDtype) && !settings.Has(key::kAlphaIn);
+  if (specimen.has_few_sums()) {
+    // All products then round alike, which looks like a small factor.
+    if (!may_fold) return {};
+    return {{AlphaInOperands(kF16), kPlausible}, {AlphaInOperands(kBf16), kPlausible}};
+  }
+  const Patterns patterns(specimen);
+  if (patterns.LieInOneLine()) return {};
+  const Arithmetic declared = ArithmeticOf(settings);
+  std::vector<Loss> losses;
+  for (const FloatFormat& format : {kBf16, kF16}) {
+    if (!patterns.HasSizeOf(format)) continue;
+    if (declared.path.total == kF32 && (problem.out_format == format || problem.dual())) {
+      // Atomics add into the output, so alpha has been applied by then.
+      NarrowPath any_split = {{.partial = format, .total = format},
+                              HasAlpha(problem) && !settings.Has(key::kAlphaIn)};
+      if (const std::optional<NarrowPath> narrow = patterns.RoundedPartials(format, settings)) {
+        losses.push_back({narrow->Steps(), kPattern});
+      } else if (patterns.SmallOutputsLackBits()) {
+        losses.push_back({any_split.Steps(), kPattern});
+      } else if (patterns.HasRoundedParts(format, any_split.scales_slices)) {
+        losses.push_back(
+            {NarrowPath{{.partial = format}, any_split.scales_slices}.Steps(), kPattern});
+        losses.push_back({any_split.Steps(), kPattern});
+      } else if (patterns.CouldHide() && !patterns.AreMostlyAFactor()) {
+        losses.push_back({any_split.Steps(), kPlausible});
+      }
+    }
+    if (!may_fold) continue;
+    const Settings folded = AlphaInOperands(format);
+    if (patterns.FollowsRoundedValues(format, false) ||
+        patterns.FollowsRoundedValues(format, true)) {
+      losses.push_back({folded, kPattern});
+    } else if (patterns.CouldHide()) {
+      losses.push_back({folded, kPlausible});
+    }
+  }
+  std::ranges::stable_sort(losses, std::greater(), &Loss::proof);
+  return losses;
+}
+
+}  // namespace fpemu

@@ -1,0 +1,84 @@
+// The values that one output may have, given how far an honest sum can be from the exact one.
+// docs/verify.md says how that distance is measured.
+#pragma once
+
+#include <array>
+
+#include "judge/comparison.h"
+#include "judge/rounding/partial_sums.h"
+
+namespace fpemu {
+
+struct Interval {
+  double low = 0;
+  double high = 0;
+
+  bool Contains(double value) const { return low <= value && value <= high; }
+  bool Overlaps(const Interval& other) const { return low <= other.high && other.low <= high; }
+};
+
+struct Estimate {
+  double value = 0;
+  double error = 0;
+};
+
+// One for each branch. A single product uses only the first.
+using PerBranch = std::array<double, 2>;
+
+// The most that rounding to nearest changes a value, as a share of the value.
+constexpr double HalfUlp(const FloatFormat& format) {
+  return PowerOfTwo(-format.mantissa_bits - 1);
+}
+
+// The size of the running total on the way to `sum`, which includes `acc`. Rounding errors grow
+// with it, so every rate is a share of it.
+double TypicalTotal(double sum, double acc, const PartialSums& partials);
+
+// No f32 arithmetic has a higher rate: every one of k additions truncates, and the same way.
+double WorstF32Rate(int64_t k);
+
+class Bound {
+ public:
+  Bound(const Epilogue& epilogue, int64_t k) : epilogue_(epilogue), k_(static_cast<double>(k)) {}
+
+  // A sum may lie `rate` typical totals from the exact sum times 1 + `gain`.
+  Bound WithRate(double rate, double gain = 0) const;
+  // The same bound before another epilogue, and wider for an emulation whose own parameters are
+  // known only to the relative error `slack`.
+  Bound With(const Epilogue& epilogue, double slack) const;
+
+  const Epilogue& epilogue() const { return epilogue_; }
+  double rate() const { return rate_; }
+
+  double SumError(double typical_total) const;
+  // The values that the output may have, given the exact sums and the error of each.
+  Interval Outputs(const EpilogueInputs& exact, const PerBranch& errors) const;
+  // The output before its cast, for these sums. The epilogue's intermediates are not rounded: what
+  // their rounding could change is part of the error.
+  Estimate Smooth(const EpilogueInputs& inputs, const PerBranch& sums,
+                  const PerBranch& errors = {}) const;
+
+ private:
+  Estimate Propagate(const EpilogueInputs& inputs, const PerBranch& sums, const PerBranch& errors,
+                     bool rounds) const;
+
+  Epilogue epilogue_;
+  double k_;
+  double rate_ = 0;
+  double gain_ = 0;
+  double slack_ = 0;
+};
+
+struct BoundResult {
+  int64_t out_of_bound = 0;
+  std::vector<WorstOutput> worst;  // of those
+};
+
+// Marks the outputs that break the bound, and counts those of them that are not marked kIgnored.
+// A finite output with any of the marks `excused` passes.
+BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused);
+
+// The largest change to one output that would pass, over a sample.
+double HiddenFault(const Comparison& comparison, const Bound& bound);
+
+}  // namespace fpemu

@@ -1,0 +1,124 @@
+#include "judge/rounding/partial_sums.h"
+
+#include "fpemu/emu/step.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "judge/rounding/partial_sums.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cmath>
+
+#ifndef FPEMU_LANE_TOTALS
+#define FPEMU_LANE_TOTALS
+namespace fpemu {
+
+constexpr int kWalkLanes = 16;
+constexpr int kWalkStride = 4 * kWalkLanes;  // products between two looks at the running totals
+
+struct LaneTotals {
+  float sum[kWalkLanes];
+  float squares[kWalkLanes];
+  float running[kWalkLanes];  // the sum of the running totals
+  float running_squares[kWalkLanes];
+};
+
+}  // namespace fpemu
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace fpemu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+void WalkLanes(const float* a, const float* b, int64_t count, LaneTotals& totals) {
+  const hn::CappedTag<float, kWalkLanes> d;
+  for (size_t lane = 0; lane < kWalkLanes; lane += Lanes(d)) {
+    auto sum = Zero(d);
+    auto squares = Zero(d);
+    auto running = Zero(d);
+    auto running_squares = Zero(d);
+    for (int64_t k = 0; k < count; k += kWalkStride) {
+      const auto product = [&](int i) HWY_ATTR {
+        return LoadU(d, a + k + i * kWalkLanes + lane) * LoadU(d, b + k + i * kWalkLanes + lane);
+      };
+      const auto v0 = product(0);
+      const auto v1 = product(1);
+      const auto v2 = product(2);
+      const auto v3 = product(3);
+      squares = squares + MulAdd(v0, v0, MulAdd(v1, v1, MulAdd(v2, v2, v3 * v3)));
+      sum = sum + ((v0 + v1) + (v2 + v3));
+      running = running + sum;
+      running_squares = MulAdd(sum, sum, running_squares);
+    }
+    StoreU(sum, d, totals.sum + lane);
+    StoreU(squares, d, totals.squares + lane);
+    StoreU(running, d, totals.running + lane);
+    StoreU(running_squares, d, totals.running_squares + lane);
+  }
+}
+
+}  // namespace
+}  // namespace fpemu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace fpemu {
+
+HWY_EXPORT(WalkLanes);
+
+ScaledRow::ScaledRow(const RowReader& reader, int64_t batch, int64_t row) {
+  constexpr int kRange = 30;
+  const std::vector<Unpacked> factors = reader.Read(batch, row);
+  int top = kNoExponent;
+  for (const Unpacked& x : factors) {
+    top = std::max<int>(top, x.significand != 0 ? x.exponent : kNoExponent);
+    finite &= x.kind == Kind::kFinite;
+  }
+  lines.resize((factors.size() + kWalkStride - 1) / kWalkStride * (kWalkStride / kWalkLanes));
+  if (top == kNoExponent) return;
+  unit = PowerOfTwo(top);
+  // Raising what is far smaller than the rest can only make a bound a little wider.
+  auto* scaled = reinterpret_cast<float*>(lines.data());
+  const int fraction_bits = reader.reading().fraction_bits();
+  for (size_t i = 0; i < factors.size(); ++i) {
+    const int exponent = std::clamp(factors[i].exponent - top, -kRange, 0) - fraction_bits;
+    scaled[i] =
+        static_cast<float>(factors[i].significand) * std::bit_cast<float>((exponent + 127) << 23);
+  }
+  const PartialSums squares = MeasurePartialSums(*this, *this);
+  roots = {std::sqrt(squares.sum), std::sqrt(squares.spread), std::sqrt(squares.walk)};
+}
+
+PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b) {
+  const int64_t count = a.size();
+  LaneTotals totals;
+  HWY_DYNAMIC_DISPATCH(WalkLanes)(a.values(), b.values(), count, totals);
+  const float per_look = static_cast<float>(kWalkStride) / static_cast<float>(count);
+  float sum = 0;
+  float squares = 0;
+  float walk = 0;
+  for (int lane = 0; lane < kWalkLanes; ++lane) {
+    const float total = totals.sum[lane];
+    // The mean of (total - running)^2 exceeds that of running^2 by this much.
+    const float backwards = total * (total - 2 * per_look * totals.running[lane]);
+    walk += std::sqrt(per_look * totals.running_squares[lane] + std::max(backwards, 0.0F));
+    sum += total;
+    squares += totals.squares[lane];
+  }
+  const double unit = a.unit * b.unit;
+  return {sum * unit, std::sqrt(squares) * unit, walk * unit};
+}
+
+// By the Cauchy-Schwarz inequality, with room for the rounding of the measured figures. For `walk`
+// it is used three times: on each running total, on their mean square, and across the lanes.
+PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b) {
+  constexpr double kRoom = 1.01;
+  return {kRoom * a.roots.sum * b.roots.sum, kRoom * a.roots.spread * b.roots.spread,
+          kRoom * a.roots.walk * b.roots.walk};
+}
+
+}  // namespace fpemu
+#endif
