@@ -108,11 +108,11 @@ Tensor Contiguous(const Tensor& tensor) {
   if (tensor.is_contiguous()) return tensor;
   const NewTensor copy(tensor.dtype, tensor.shape);
   const int bytes = tensor.item_bytes();
-  std::vector<Loop> loops = {{bytes, 1, 1}};
+  std::vector<layout::Loop> loops = {{bytes, 1, 1}};
   for (int i = 0; i < tensor.rank(); ++i) {
     loops.push_back({tensor.shape[i], tensor.strides[i] * bytes, copy.tensor.strides[i] * bytes});
   }
-  Rearrange(std::move(loops), tensor.data, copy.data);
+  layout::Rearrange(std::move(loops), tensor.data, copy.data);
   return copy.tensor;
 }
 

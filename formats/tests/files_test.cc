@@ -189,7 +189,7 @@ TEST_CASE("a failed write leaves the old file and nothing else") {
   CHECK(std::distance(fs::directory_iterator(folder.path()), {}) == 1);
   CHECK_CONTAINS(ErrorOf([&] { WriteTextFile(folder / "no/x", "x"); }), "folder does not exist");
   if (fs::exists("/proc/self"))
-    CHECK_CONTAINS(ErrorOf([] { OutputFolder("/proc"); }), "mount point");
+    CHECK_CONTAINS(ErrorOf([] { files::OutputFolder("/proc"); }), "mount point");
 }
 
 TEST_CASE("the dtypes of safetensors and ml_dtypes") {

@@ -2,6 +2,7 @@
 #include <fstream>
 
 #include "checkpoint/config/model_config.h"
+#include "checkpoint/recognizer.h"
 #include "fpemu/formats/files.h"
 #include "harness.h"
 
@@ -17,19 +18,20 @@ void Try(std::string_view input) {
     WriteTensors(folder / "b", {{{"b", NewTensor(DType::kU8, {1}).tensor}}});
   }
   std::ofstream(folder / "config.json", std::ios::binary) << input;
-  const ModelConfig config = ReadModelConfig(folder);
-  Accepts([&] { ReadContainer(folder / "index.json"); });
+  const ModelConfig config = checkpoint::ReadModelConfig(folder);
+  Accepts([&] { files::ReadContainer(folder / "index.json"); });
   // The configuration meets one layer, so that its patterns and schemes are used.
-  Container layer;
+  files::Container layer;
   layer.tensors = {{"a.q_proj.weight", NewTensor(DType::kU8, {1, 16}).tensor},
                    {"a.q_proj.weight_scale", NewTensor(DType::kU8, {1, 1}).tensor}};
-  RecognizeWeights(std::move(layer), folder, config);
+  checkpoint::RecognizeWeights(std::move(layer), folder, config);
   const Convention& convention = Conventions()[input.size() % Conventions().size()];
   const BlockFormat& format = convention.mxfp4_recipe.empty() ? kNvfp4 : kMxfp4;
   std::ofstream(folder / "written")
-      << WriteModelConfig(config, {&convention, {{"a", SchemeOf(format)}}}).at("config.json");
+      << checkpoint::WriteModelConfig(config, {&convention, {{"a", SchemeOf(format)}}})
+             .at("config.json");
   std::filesystem::rename(folder / "written", folder / "config.json");
-  if (!Accepts([&] { ReadModelConfig(folder); })) {
+  if (!Accepts([&] { checkpoint::ReadModelConfig(folder); })) {
     throw std::logic_error("fpemu cannot read the configuration that it wrote");
   }
 }

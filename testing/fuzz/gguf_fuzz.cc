@@ -5,8 +5,8 @@ namespace fpemu::fuzz {
 namespace {
 
 void Try(std::string_view input) {
-  Container container = ParseContainer(OnHeap(input), "input");
-  if (input.size() % 3 == 0) SplitGgmlStreams(container);
+  files::Container container = files::ParseContainer(OnHeap(input), "input");
+  if (input.size() % 3 == 0) files::SplitGgmlStreams(container);
   Exercise(std::move(container), input.size());
 }
 

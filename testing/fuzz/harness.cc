@@ -6,6 +6,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "checkpoint/recognizer.h"
 #include "fpemu/formats/checkpoint/conversion.h"
 #include "fpemu/formats/checkpoint/inspection.h"
 #include "fpemu/formats/files.h"
@@ -50,7 +51,7 @@ void RunJob(const Checkpoint& source, size_t choice) {
     }
   });
   try {
-    if (written) ReadContainer(output);
+    if (written) files::ReadContainer(output);
   } catch (const Error& error) {
     throw std::logic_error(std::string("fpemu cannot read what it wrote: ") + error.what());
   }
@@ -74,19 +75,19 @@ bool Accepts(const std::function<void()>& action) {
   }
 }
 
-Bytes OnHeap(std::string_view contents) {
+files::Bytes OnHeap(std::string_view contents) {
   const auto copy = std::make_shared<std::vector<uint8_t>>(contents.begin(), contents.end());
   return {*copy, copy};
 }
 
-void Exercise(Container container, size_t choice) {
+void Exercise(files::Container container, size_t choice) {
   int64_t bytes = 0;
   for (const auto& [name, tensor] : container.tensors) {
     Touch(tensor);
     bytes += std::min(tensor.byte_count(), kSmall) + 64;
   }
   if (bytes > kSmall) return;
-  const Checkpoint checkpoint = RecognizeWeights(std::move(container), "input", {});
+  const Checkpoint checkpoint = checkpoint::RecognizeWeights(std::move(container), "input", {});
   const std::vector<Defect> defects = Inspect(checkpoint);
   InspectionText(checkpoint, defects);
   if (choice % 7 == 0) InspectionJson(checkpoint, defects);

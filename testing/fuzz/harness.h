@@ -17,11 +17,11 @@ int Run(const uint8_t* data, size_t size, const std::function<void(std::string_v
 bool Accepts(const std::function<void()>& action);
 
 // A copy on the heap, where AddressSanitizer sees a read past the end. In a mapped file it cannot.
-Bytes OnHeap(std::string_view contents);
+files::Bytes OnHeap(std::string_view contents);
 
 // Reads every byte of every small tensor and the two ends of the others. A small file is also
 // inspected, and put through one of the jobs, whose output must be readable.
-void Exercise(Container container, size_t choice);
+void Exercise(files::Container container, size_t choice);
 
 // A folder that lasts as long as the process.
 const std::filesystem::path& Scratch();

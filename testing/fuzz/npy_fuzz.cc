@@ -9,7 +9,7 @@ void Try(std::string_view input) {
   std::string file(input);
   if (!input.starts_with("PK") && input.size() % 7 == 0)
     file = crafted::Zip({{"a.npy", file, true}});
-  Exercise(ParseContainer(OnHeap(file), "input"), input.size());
+  Exercise(files::ParseContainer(OnHeap(file), "input"), input.size());
 }
 
 }  // namespace

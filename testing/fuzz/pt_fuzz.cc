@@ -5,9 +5,9 @@ namespace fpemu::fuzz {
 namespace {
 
 void Try(std::string_view input) {
-  const Bytes file = OnHeap(input);
-  if (input.starts_with("PK")) return Exercise(ParseContainer(file, "input"), input.size());
-  static const Bytes storage = [] {
+  const files::Bytes file = OnHeap(input);
+  if (input.starts_with("PK")) return Exercise(files::ParseContainer(file, "input"), input.size());
+  static const files::Bytes storage = [] {
     std::string bytes;
     for (int i = 0; i < 4096; ++i) bytes += static_cast<char>(i * 37 + i / 256);
     return OnHeap(bytes);
@@ -15,7 +15,7 @@ void Try(std::string_view input) {
   const auto read = [&](const std::string& name, uint64_t) {
     return name == "byteorder" ? std::nullopt : std::optional(name == "data.pkl" ? file : storage);
   };
-  Exercise({ParseTorch(read, "input"), "PyTorch"}, input.size());
+  Exercise({files::ParseTorch(read, "input"), "PyTorch"}, input.size());
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ void Try(std::string_view input) {
     const size_t end = std::min(input.find('\0'), input.size());
     file = crafted::Sized(file.substr(0, end)) + file.substr(std::min(end + 1, file.size()));
   }
-  Exercise(ParseContainer(OnHeap(file), "input"), input.size());
+  Exercise(files::ParseContainer(OnHeap(file), "input"), input.size());
 }
 
 }  // namespace

@@ -32,15 +32,15 @@ class Seeds {
   void Add(const TensorFile& tensors) {
     const auto written = [&](const char* name) {
       WriteTensors(Scratch() / name, tensors);
-      return MapFile(Scratch() / name);
+      return files::MapFile(Scratch() / name);
     };
     const std::string file(written("x.safetensors").text());
-    const auto length = Cursor(file).Read<uint64_t>();
+    const auto length = files::Cursor(file).Read<uint64_t>();
     Add("safetensors", file);
     Add("safetensors", file.substr(8, length) + '\0' + file.substr(8 + length));
     Add("npy", written("x.npz").text());
     Add("pt", written("x.pt").text());
-    Add("pt", ZipArchive(written("x.pt")).Read("archive/data.pkl").value().text());
+    Add("pt", files::ZipArchive(written("x.pt")).Read("archive/data.pkl").value().text());
     Accepts([&] { Add("gguf", written("x.gguf").text()); });
   }
 
@@ -77,13 +77,13 @@ void AddCheckpoints(Seeds& seeds) {
     const fs::path output = Scratch() / (gguf ? "quantized.gguf" : "quantized.safetensors");
     Accepts([&] {
       QuantizeCheckpoint(OpenCheckpoint(Scratch() / "floats"), output, options);
-      gguf ? seeds.Add("gguf", MapFile(output).text()) : seeds.Add(ReadTensors(output));
+      gguf ? seeds.Add("gguf", files::MapFile(output).text()) : seeds.Add(ReadTensors(output));
     });
     if (options.convention == nullptr || gguf) return;
     const fs::path folder = Scratch() / "model";
     Accepts([&] {
       QuantizeCheckpoint(OpenCheckpoint(Scratch() / "floats"), folder, options);
-      seeds.Add("config", MapFile(folder / "config.json").text());
+      seeds.Add("config", files::MapFile(folder / "config.json").text());
     });
     fs::remove_all(folder);
   };

@@ -15,8 +15,8 @@ constexpr int64_t kSmall = 1 << 14;
 
 Tensor Filled(DType dtype, const Shape& shape) {
   if (ItemCount(shape) > kSmall) Fail("too large to try");
-  const Bytes bytes = OnHeap(std::string(ItemCount(shape) * Info(dtype).item_bytes, 0x38));
-  return ViewOf(bytes, 0, dtype, shape);
+  const files::Bytes bytes = OnHeap(std::string(ItemCount(shape) * Info(dtype).item_bytes, 0x38));
+  return files::ViewOf(bytes, 0, dtype, shape);
 }
 
 Case Parse(std::string_view input) {

@@ -56,17 +56,17 @@ class Verifier {
         problem_(Resolve(input)),
         sources_(input, problem_),
         report_(Heading(input, problem_, engine)),
-        hearing_(Hearing::Of(input, engine, options.progress)) {}
+        hearing_(judge::Hearing::Of(input, engine, options.progress)) {}
 
   Report Run() {
-    std::optional<FoundLoss> loss = FindLoss(*hearing_, engine_, options_.progress);
+    std::optional<judge::FoundLoss> loss = judge::FindLoss(*hearing_, engine_, options_.progress);
     if (loss && loss->IsAllowedBy(input_.settings)) {
       hearing_ = std::move(loss->hearing);
       loss.reset();
     }
     const bool unproven = loss && !loss->loss.is_proven();
-    if (unproven && hearing_->outcome() == Hearing::Outcome::kUndecided) loss.reset();
-    if (hearing_->outcome() == Hearing::Outcome::kFailed &&
+    if (unproven && hearing_->outcome() == judge::Hearing::Outcome::kUndecided) loss.reset();
+    if (hearing_->outcome() == judge::Hearing::Outcome::kFailed &&
         (unproven || (!loss && options_.diagnose)))
       LookForFault(loss);
     if (loss) {
@@ -82,13 +82,14 @@ class Verifier {
  private:
   // A fault that reproduces the output wins over a loss that is only plausible. Two losses together
   // are found as a pair of faults.
-  void LookForFault(std::optional<FoundLoss>& loss) {
-    const Diagnosis diagnosis =
-        Diagnose(input_, hearing_->comparison(), hearing_->judgement().value().widest_rate, engine_,
-                 options_.progress);
+  void LookForFault(std::optional<judge::FoundLoss>& loss) {
+    const diagnosis::Diagnosis diagnosis =
+        diagnosis::Diagnose(input_, hearing_->comparison(),
+                            hearing_->judgement().value().widest_rate, engine_, options_.progress);
     if (diagnosis.loss) {
-      const Loss both = {*diagnosis.loss, Loss::Proof::kReproduced, HUGE_VAL};
-      if (std::optional<FoundLoss> found = TryLoss(*hearing_, both, engine_, options_.progress)) {
+      const judge::Loss both = {*diagnosis.loss, judge::Loss::Proof::kReproduced, HUGE_VAL};
+      if (std::optional<judge::FoundLoss> found =
+              judge::TryLoss(*hearing_, both, engine_, options_.progress)) {
         loss = std::move(found);
         return;
       }
@@ -99,9 +100,10 @@ class Verifier {
     report_.findings = diagnosis.findings;
   }
 
-  void ConcludeLossy(const FoundLoss& loss) {
+  void ConcludeLossy(const judge::FoundLoss& loss) {
     const Drift& drift = hearing_->comparison().drift();
-    if (!loss.loss.BeyondChance() && std::abs(drift.bias) > kProvenGain / 2 * drift.rms_exact) {
+    if (!loss.loss.BeyondChance() &&
+        std::abs(drift.bias) > judge::kProvenGain / 2 * drift.rms_exact) {
       FailWithNoVerdict(
           fmt::format("the outputs are off by {}, which {} would explain, but too few of them "
                       "differ to tell that "
@@ -114,8 +116,8 @@ class Verifier {
   }
 
   void Conclude() {
-    using enum Hearing::Outcome;
-    const Hearing::Outcome outcome = hearing_->outcome();
+    using enum judge::Hearing::Outcome;
+    const judge::Hearing::Outcome outcome = hearing_->outcome();
     if (outcome == kUndecided) FailWithNoVerdict(hearing_->reason());
     report_.verdict = outcome == kBitExact   ? Verdict::kBitExact
                       : outcome == kRounding ? Verdict::kRounding
@@ -127,23 +129,24 @@ class Verifier {
           Describe(hearing_->found().best.arithmetic)));
     }
     if (outcome != kFailed || std::ranges::any_of(report_.causes, &Cause::confirmed)) return;
-    if (const auto warning = SuspectUnpackedData(problem_)) report_.warnings.push_back(*warning);
+    if (const auto warning = judge::SuspectUnpackedData(problem_))
+      report_.warnings.push_back(*warning);
   }
 
   void ShowOutput() {
-    const Comparison& comparison = hearing_->comparison();
+    const judge::Comparison& comparison = hearing_->comparison();
     report_.telling = comparison.telling();
     report_.drift = comparison.drift();
     report_.map = comparison.Map();
-    if (const std::optional<Judgement>& judgement = hearing_->judgement();
+    if (const std::optional<judge::Judgement>& judgement = hearing_->judgement();
         judgement && report_.verdict != Verdict::kBitExact) {
       report_.out_of_bound = judgement->broken.out_of_bound;
       if (report_.out_of_bound > 0) report_.drift.worst = judgement->broken.worst;
-      report_.bound = {judgement->bound_name, HiddenFault(comparison, judgement->bound)};
+      report_.bound = {judgement->bound_name, judge::HiddenFault(comparison, judgement->bound)};
       if (report_.verdict == Verdict::kWrong) report_.bound.objection = judgement->reason;
     }
     if (comparison.matching_nans() == 0) return;
-    const std::optional<Cause> bad = FindBadInput(problem_);
+    const std::optional<Cause> bad = judge::FindBadInput(problem_);
     report_.warnings.insert(
         report_.warnings.begin(),
         fmt::format("{} outputs are NaN, as they must be, and check nothing. {}",
@@ -151,12 +154,12 @@ class Verifier {
     if (bad) report_.causes.push_back(*bad);
   }
 
-  void ShowArithmetic(const Hearing& hearing) {
+  void ShowArithmetic(const judge::Hearing& hearing) {
     report_.arithmetic = hearing.found().best;
     report_.also_match = hearing.found().also_match;
     report_.bit_equal = report_.outputs - hearing.found().misses;
     // The search and the study see the problem after its preparation.
-    StudyDrift(hearing.problem(), sources_, options_.study_drift, report_);
+    drift::StudyDrift(hearing.problem(), sources_, options_.study_drift, report_);
     report_.arithmetic.arithmetic.preparation = hearing.preparation();
     for (Match& match : report_.also_match) match.arithmetic.preparation = hearing.preparation();
   }
@@ -165,9 +168,9 @@ class Verifier {
   Engine& engine_;
   const VerifyOptions& options_;
   Problem problem_;
-  Sources sources_;
+  drift::Sources sources_;
   Report report_;
-  std::unique_ptr<Hearing> hearing_;
+  std::unique_ptr<judge::Hearing> hearing_;
 };
 
 }  // namespace
@@ -175,7 +178,7 @@ class Verifier {
 Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
   if (input.settings.Has(key::kLike)) return Verify(ApplyLike(input), engine, options);
   const FloatEnvironment environment;
-  return JudgeRuns(input, [&](const Case& run, bool diagnose) {
+  return judge::JudgeRuns(input, [&](const Case& run, bool diagnose) {
     VerifyOptions own = options;
     own.diagnose &= diagnose;
     return Verifier(run, engine, own).Run();

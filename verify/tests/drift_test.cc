@@ -88,7 +88,7 @@ TEST_CASE("a sample holds no output twice, reaches all over, and keeps to its bu
     constexpr int64_t kProducts = 1 << 26;
     std::set<Position> seen;
     int64_t count = 0;
-    for (const Patch& patch : SamplePatches(problem, kProducts)) {
+    for (const drift::Patch& patch : drift::SamplePatches(problem, kProducts)) {
       for (int64_t i = 0; i < patch.size(); ++i, ++count) seen.insert(patch.At(i));
     }
     CHECK(std::ssize(seen) == count);

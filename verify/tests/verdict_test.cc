@@ -187,10 +187,10 @@ TEST_CASE("the quick limit on partial sums is never below their measured size") 
       const Problem problem = Resolve(product.input);
       const RowReader reader(problem.a, {problem.a.format}, problem.k);
       for (int i = 0; i < kM * 4; ++i) {
-        const ScaledRow x(reader, 0, i % kM);
-        const ScaledRow y(reader, 0, i / kM);
-        const PartialSums measured = MeasurePartialSums(x, y);
-        const PartialSums limit = LargestPartialSums(x, y);
+        const judge::ScaledRow x(reader, 0, i % kM);
+        const judge::ScaledRow y(reader, 0, i / kM);
+        const judge::PartialSums measured = judge::MeasurePartialSums(x, y);
+        const judge::PartialSums limit = judge::LargestPartialSums(x, y);
         CHECK((std::abs(measured.sum) <= limit.sum && measured.spread <= limit.spread &&
                measured.walk <= limit.walk));
       }

@@ -5,7 +5,7 @@
 
 #include "fpemu/formats/layout.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 namespace {
 
 enum class Side : uint8_t { kA, kB, kOutput };
@@ -273,8 +273,8 @@ Sizes Fit(const Case& input, const Formats& formats) {
   return sizes;
 }
 
-Matrix Locate(const Case& input, const Formats& formats, const Sizes& sizes,
-              const std::string& name) {
+Matrix LocateTensor(const Case& input, const Formats& formats, const Sizes& sizes,
+                    const std::string& name) {
   const std::vector<Slot> slots = SlotsOf(input, formats);
   const Slot& slot = *std::ranges::find(slots, name, &Slot::name);
   if (slot.side == Side::kOutput) return Strided(AsOutput(slot, sizes).value());
@@ -307,4 +307,4 @@ Matrix Locate(const Case& input, const Formats& formats, const Sizes& sizes,
   return {tensor, placement};
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

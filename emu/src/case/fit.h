@@ -8,7 +8,7 @@
 #include "fpemu/emu/outline.h"
 #include "fpemu/formats/error.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 
 // A tensor that does not fit the ones before it.
 class Misfit : public Error {
@@ -30,7 +30,7 @@ Tensor BatchFirst(const Case& input, const Tensor& tensor);
 Sizes Fit(const Case& input, const Formats& formats);
 
 // The data, scales, `out` or `acc` of a case that fits.
-Matrix Locate(const Case& input, const Formats& formats, const Sizes& sizes,
-              const std::string& name);
+Matrix LocateTensor(const Case& input, const Formats& formats, const Sizes& sizes,
+                    const std::string& name);
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

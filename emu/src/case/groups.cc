@@ -32,9 +32,9 @@ Tensor ItemOf(Tensor vector, int64_t index) {
 
 Tensor EmptyOutput(const Case& group, DType dtype) {
   if (group.tensors.contains("out")) return NewTensor(dtype, group.tensors.at("out").shape).tensor;
-  const std::string name = BranchNames(group).front();
+  const std::string name = cases::BranchNames(group).front();
   if (!group.tensors.contains(name)) FailMissingTensor(group, name);
-  const Shape b = BatchFirst(group, group.tensors.at(name)).shape;
+  const Shape b = cases::BatchFirst(group, group.tensors.at(name)).shape;
   if (b.size() < 2) Fail("it has no rows, and N does not follow from \"{}\". Add \"out\".", name);
   const int64_t n = group.settings.Get(key::kN).value_or(
       b.end()[group.settings.LayoutOf(key::kBLayout).name == "transposed" ? -1 : -2]);

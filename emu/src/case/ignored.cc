@@ -6,7 +6,7 @@
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/recipe.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 namespace {
 
 void RefusePartsOfADualGemm(const Case& input) {
@@ -89,4 +89,4 @@ void RefuseAQuantizersCodes(const Case& input) {
       "a time. Name the tensors of each in a call of its own.");
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

@@ -2,7 +2,7 @@
 
 #include "fpemu/emu/problem.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 
 // Fails on a setting or tensor that fpemu defines, but that the case's operation has no place for.
 // Leaving it out would check the kernel against another operation than the user described.
@@ -10,4 +10,4 @@ void RefuseWhatWouldBeIgnored(const Case& input);
 // The one such refusal that has to compare data.
 void RefuseAQuantizersCodes(const Case& input);
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

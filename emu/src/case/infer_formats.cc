@@ -9,7 +9,7 @@
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 namespace {
 
 // An integer tensor holds raw codes, perhaps several to an item.
@@ -190,4 +190,4 @@ std::pair<Formats, Sizes> InferFormats(const Case& input) {
        ListNames(names), advice::Option(FormatKey(data)));
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

@@ -166,12 +166,12 @@ void UnflipScales(const Tensor& b, Tensor& scales) {
 }
 
 bool FitsAsItIs(const Case& input) {
-  std::vector<std::string> needed = BranchNames(input);
+  std::vector<std::string> needed = cases::BranchNames(input);
   needed.emplace_back("a");
   if (!std::ranges::all_of(needed, [&](auto& name) { return input.tensors.contains(name); }))
     return false;
   try {
-    InferFormats(input);
+    cases::InferFormats(input);
     return true;
   } catch (const Error&) {
     return false;

@@ -16,7 +16,7 @@ namespace fpemu {
 namespace {
 
 void RequireOperands(const Case& input) {
-  const std::vector<std::string> branches = BranchNames(input);
+  const std::vector<std::string> branches = cases::BranchNames(input);
   if (branches.size() == 2 && input.tensors.contains("b")) {
     Fail(
         "the case has both \"b\" and \"b1\" or \"b2\". Keep \"b\" for a plain product, or \"b1\" "
@@ -93,10 +93,10 @@ Case ShapesOf(const Outline& outline) {
     shapes.tensors[name] = Blank(DTypeOf(format), shapes.tensors[name].shape);
   if (const Recipe* recipe = shapes.settings.Get(key::kARecipe)) {
     const BlockFormat& format = recipe->format;
-    const Shape shape = RowsToQuantize(shapes).shape;
+    const Shape shape = cases::RowsToQuantize(shapes).shape;
     const DType codes = CodeBits(format.element) < 8 ? DType::kU8 : DTypeOf(format.element);
-    ReplaceA(shapes, Blank(codes, CodesShape(format, shape)),
-             Blank(DTypeOf(format.scale), ScalesShape(format, shape)));
+    cases::ReplaceA(shapes, Blank(codes, CodesShape(format, shape)),
+                    Blank(DTypeOf(format.scale), ScalesShape(format, shape)));
   }
   return shapes;
 }
@@ -126,7 +126,7 @@ void FailMissingTensor(const Case& input, const std::string& name) {
 
 std::vector<std::string> UnusedTensors(const Case& input) {
   std::vector<std::string> known = {"a", "sfa", "acc", "alpha", "bias", "out", "a_source"};
-  for (const std::string& b : BranchNames(input)) {
+  for (const std::string& b : cases::BranchNames(input)) {
     known.insert(known.end(), {b, "sf" + b, b + "_source", "alpha" + b.substr(1)});
   }
   std::vector<std::string> unused;
@@ -143,10 +143,10 @@ Outline OutlineOf(const Case& input) {
          advice::Tensor("a", "0.a"));
   }
   RequireOperands(input);
-  RefuseWhatWouldBeIgnored(input);
+  cases::RefuseWhatWouldBeIgnored(input);
   Outline outline = {.input = input, .out_format = OutputFormat(input)};
   ExpectDeclaredFormats(outline);
-  std::tie(outline.formats, outline.sizes) = InferFormats(ShapesOf(outline));
+  std::tie(outline.formats, outline.sizes) = cases::InferFormats(ShapesOf(outline));
   return outline;
 }
 

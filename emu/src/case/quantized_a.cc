@@ -5,7 +5,7 @@
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/recipe.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 
 Tensor RowsToQuantize(const Case& input) {
   const Recipe& recipe = *input.settings.Get(key::kARecipe);
@@ -66,4 +66,4 @@ void QuantizeA(Case& input) {
     input.tensors.emplace("alpha" + name.substr(1), multiplier);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

@@ -3,7 +3,7 @@
 
 #include "fpemu/emu/problem.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 
 // A view of A with the batch first and K last. Fails unless the recipe can quantize that view.
 Tensor RowsToQuantize(const Case& input);
@@ -14,4 +14,4 @@ void ReplaceA(Case& input, const Tensor& codes, const Tensor& scales);
 // Both steps, with the quantizer between them.
 void QuantizeA(Case& input);
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

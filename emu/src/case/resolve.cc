@@ -93,7 +93,7 @@ void ShapeOutput(const Case& input, const Sizes& sizes, Problem& problem) {
 }
 
 Case WithConversions(const Outline& outline) {
-  RefuseAQuantizersCodes(outline.input);
+  cases::RefuseAQuantizersCodes(outline.input);
   Case input = outline.input;
   for (const auto& [name, format] : outline.conversions)
     input.tensors[name] = Converted(name, input.tensors[name], format, false);
@@ -112,13 +112,13 @@ Problem Located(const Case& input, const Formats& formats, const Outline& outlin
   ShapeOutput(input, sizes, problem);
   const auto locate = [&](const std::string& name) -> std::optional<Matrix> {
     if (!input.tensors.contains(name)) return std::nullopt;
-    return Locate(input, formats, sizes, name);
+    return cases::LocateTensor(input, formats, sizes, name);
   };
   const auto operand = [&](const std::string& name, const BlockFormat& format) {
     return Operand{format, locate(name).value(), locate("sf" + name).value_or(Matrix{})};
   };
   problem.a = operand("a", formats.a);
-  for (const std::string& name : BranchNames(input)) {
+  for (const std::string& name : cases::BranchNames(input)) {
     problem.branches.push_back(
         {operand(name, formats.b),
          name == "b" ? std::nullopt : Broadcast(input, "alpha" + name.substr(1), problem)});
@@ -135,7 +135,7 @@ Problem Located(const Case& input, const Formats& formats, const Outline& outlin
 Problem Resolve(const Outline& outline) {
   const FloatEnvironment environment;
   Case input = WithConversions(outline);
-  if (input.settings.Has(key::kARecipe)) QuantizeA(input);
+  if (input.settings.Has(key::kARecipe)) cases::QuantizeA(input);
   return Located(input, outline.formats, outline);
 }
 

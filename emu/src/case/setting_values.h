@@ -14,7 +14,7 @@
 #include "fpemu/formats/numbers.h"
 #include "fpemu/formats/recipe.h"
 
-namespace fpemu {
+namespace fpemu::cases {
 
 template <typename Enum>
 using Spellings = std::vector<std::pair<std::string_view, Enum>>;
@@ -87,4 +87,4 @@ std::string Spelling(const Value& value) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::cases

@@ -68,8 +68,9 @@ std::string StepList(std::string_view value) {
                             "operand_dtype", "partial_dtype", "product_dtype", "sigmoid_dtype",
                             "sum_dtype", "total_dtype", "up_dtype"});
   std::set<std::string> steps;
-  for (const std::string& item : Parsed<std::vector<std::string>>(value)) steps.insert(step(item));
-  return steps.empty() ? "none" : Spelling(std::vector(steps.begin(), steps.end()));
+  for (const std::string& item : cases::Parsed<std::vector<std::string>>(value))
+    steps.insert(step(item));
+  return steps.empty() ? "none" : cases::Spelling(std::vector(steps.begin(), steps.end()));
 }
 
 std::vector<Setting> OperationSettings() {
@@ -232,12 +233,12 @@ const Layout& Settings::LayoutOf(Key<const Layout*> key) const {
 template <typename Value>
 Settings::Found<Value> Settings::Get(Key<Value> key) const {
   const auto found = values_.find(std::string(key.name));
-  return found == values_.end() ? Found<Value>() : Parsed<Value>(found->second);
+  return found == values_.end() ? Found<Value>() : cases::Parsed<Value>(found->second);
 }
 
 template <typename Value>
 Settings& Settings::Set(Key<Value> key, const std::type_identity_t<Value>& value) {
-  return Set(key.name, Spelling(value));
+  return Set(key.name, cases::Spelling(value));
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type

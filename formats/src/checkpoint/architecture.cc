@@ -6,7 +6,7 @@
 
 #include "checkpoint/weight_views.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 // Whether `word` is one of the words, which blanks separate.
@@ -255,9 +255,13 @@ std::vector<std::string> TiedHeads(const Checkpoint& model) {
   return {heads.begin(), heads.end()};
 }
 
+}  // namespace fpemu::checkpoint
+
+namespace fpemu {
+
 bool IsTransposedInFloats(const Checkpoint& source, const Weight& weight) {
-  return IsOfType(source.config, kTransposedStacks) && IsStack(weight) &&
-         weight.name.ends_with("_proj");
+  return checkpoint::IsOfType(source.config, checkpoint::kTransposedStacks) &&
+         checkpoint::IsStack(weight) && weight.name.ends_with("_proj");
 }
 
 Weight WithKLast(const Checkpoint& source, Weight weight) {
@@ -269,19 +273,23 @@ Weight WithKLast(const Checkpoint& source, Weight weight) {
 }
 
 std::vector<Weight> SplitExperts(const Checkpoint& source, const Weight& stack) {
-  const bool splits = StacksOnlyFloats(source.config) || IsOfType(source.config, kJoinedStacks);
+  const bool splits = checkpoint::StacksOnlyFloats(source.config) ||
+                      checkpoint::IsOfType(source.config, checkpoint::kJoinedStacks);
   const bool in_tiles = stack.scheme && !stack.format;
-  if (!splits || in_tiles || !IsStack(stack) || !stack.name.ends_with("_proj")) return {};
-  const Weight whole = WithoutLayouts(stack.stored_transposed ? stack : WithKLast(source, stack));
+  if (!splits || in_tiles || !checkpoint::IsStack(stack) || !stack.name.ends_with("_proj"))
+    return {};
+  const Weight whole =
+      checkpoint::WithoutLayouts(stack.stored_transposed ? stack : WithKLast(source, stack));
   const bool gated = stack.name.ends_with("gate_up_proj");
   if (ItemCount(whole.shape) == 0 || (gated && whole.shape[1] % 2 != 0)) return {};
   const int64_t rows = whole.shape[1] / (gated ? 2 : 1);
   std::vector<Weight> layers;
   for (int64_t expert = 0; expert < whole.shape[0]; ++expert) {
     const auto add = [&](std::string_view own, int64_t first_row) {
-      Weight& layer = layers.emplace_back(RowsOf(MatrixOf(whole, expert), first_row, rows));
-      layer.name = std::string(ParentOf(stack.name)) + "." + std::to_string(expert) + "." +
-                   std::string(own) + ".weight";
+      Weight& layer = layers.emplace_back(
+          checkpoint::RowsOf(checkpoint::MatrixOf(whole, expert), first_row, rows));
+      layer.name = std::string(checkpoint::ParentOf(stack.name)) + "." + std::to_string(expert) +
+                   "." + std::string(own) + ".weight";
       layer.stored_transposed = false;
     };
     add(gated ? "gate_proj" : "down_proj", 0);
@@ -297,8 +305,9 @@ std::string LayerName(const std::string& weight_name) {
 std::string FusedName(const std::string& weight_name) {
   std::string layer = LayerName(weight_name);
   const size_t start = layer.rfind('.') + 1;
-  for (const auto& [members, leader] : kFused) {
-    if (Among(members, LastPart(layer))) return layer.substr(0, start).append(leader);
+  for (const auto& [members, leader] : checkpoint::kFused) {
+    if (checkpoint::Among(members, checkpoint::LastPart(layer)))
+      return layer.substr(0, start).append(leader);
   }
   return layer;
 }

@@ -7,7 +7,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 enum class Role : uint8_t {
   kLinear,
@@ -53,4 +53,4 @@ std::vector<std::string> LoadedNames(const std::string& layer);
 // Output layers that the model has but its files lack, because they share the embedding's weight.
 std::vector<std::string> TiedHeads(const Checkpoint& model);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

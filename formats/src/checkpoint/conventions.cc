@@ -38,7 +38,7 @@ std::span<const Convention> Conventions() { return kConventions; }
 
 std::span<const Convention> ReadOnlyConventions() { return kReadOnlyConventions; }
 
-const Convention* ConventionNamed(std::string_view name) {
+const Convention* checkpoint::ConventionNamed(std::string_view name) {
   for (const auto& table : {Conventions(), ReadOnlyConventions()}) {
     for (const Convention& convention : table) {
       if (convention.name == name) return &convention;
@@ -51,7 +51,7 @@ const Convention& FindConvention(std::string_view name) {
   for (const Convention& convention : kConventions) {
     if (CanonicalName(convention.name) == CanonicalName(name)) return convention;
   }
-  if (ConventionNamed(CanonicalName(name)) != nullptr) {
+  if (checkpoint::ConventionNamed(CanonicalName(name)) != nullptr) {
     Fail("fpemu reads the convention {}, but writes only {}", name,
          ListNames(NamesOf(kConventions), "and"));
   }

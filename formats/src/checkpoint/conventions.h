@@ -3,7 +3,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Also finds a convention that is only read.
 const Convention* ConventionNamed(std::string_view name);
@@ -12,4 +12,4 @@ inline bool Is(const Convention* convention, std::string_view name) {
   return convention != nullptr && convention->name == name;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 bool FitsFormat(Weight& weight, StoredTensor& scales, const BlockFormat& format, bool known,
@@ -90,4 +90,4 @@ bool FitTiles(Weight& weight, const std::optional<Scheme>& declared) {
   return true;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

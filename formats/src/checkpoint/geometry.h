@@ -3,7 +3,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Each takes a weight with its `data` and `scales`, fills in the rest, and says whether they fit.
 
@@ -15,4 +15,4 @@ bool FitBlocks(Weight& weight, const std::optional<BlockFormat>& known, bool swi
 // of a tile in doubt, so the `declared` one is tried first.
 bool FitTiles(Weight& weight, const std::optional<Scheme>& declared);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

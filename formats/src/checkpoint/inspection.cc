@@ -159,14 +159,15 @@ class Inspector {
           top, blocks);
     }
     // As a multiplier, the right scale is amax / 2688, and the wrong one its reciprocal.
-    const bool is_ours = checkpoint_.metadata.contains(kRecipeKey + weight.data.name);
+    const bool is_ours = checkpoint_.metadata.contains(checkpoint::kRecipeKey + weight.data.name);
     CheckGlobal(weight, "global scale", weight.global, 6 * largest,
                 is_ours ? INFINITY : kNvfp4Range);
     constexpr double kLargestActivation = 1e5;
     CheckGlobal(weight, "activations' global scale", weight.input_global, kNvfp4Range,
                 kLargestActivation);
     // The loaders of the other conventions keep each layer apart.
-    if (Is(weight.convention, "modelopt") || Is(weight.convention, "compressed-tensors"))
+    if (checkpoint::Is(weight.convention, "modelopt") ||
+        checkpoint::Is(weight.convention, "compressed-tensors"))
       CheckFused(weight);
   }
 

@@ -47,7 +47,8 @@ std::string WeightTable(const std::vector<Weight>& weights) {
   std::map<std::pair<std::string, std::string>, int> rows;
   size_t width = 0;
   for (const Weight& weight : weights) {
-    const std::string name = Printable(folds ? WithoutNumbers(weight.name) : weight.name);
+    const std::string name =
+        Printable(folds ? checkpoint::WithoutNumbers(weight.name) : weight.name);
     const std::string what = weight.type == "F4" ? Describe(weight.data.tensor)
                                                  : weight.type + " " + ToString(weight.shape);
     ++rows[{name, what + Remarks(weight, !folds)}];
@@ -124,19 +125,20 @@ std::string InspectionText(const Checkpoint& checkpoint, const std::vector<Defec
 
 std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defect>& defects) {
   const FloatEnvironment environment;
-  Json json = {{"schema", 1},
-               {"kind", checkpoint.kind},
-               {"conventions", ConventionNames(checkpoint)},
-               {"metadata", checkpoint.metadata},
-               {"weights", Json::array()},
-               {"findings", Json::array()},
-               {"not_checked", NotChecked(checkpoint)},
-               {"kv_cache", checkpoint.kv_cache ? Json(Describe(*checkpoint.kv_cache)) : Json()}};
+  files::Json json = {{"schema", 1},
+                      {"kind", checkpoint.kind},
+                      {"conventions", ConventionNames(checkpoint)},
+                      {"metadata", checkpoint.metadata},
+                      {"weights", files::Json::array()},
+                      {"findings", files::Json::array()},
+                      {"not_checked", NotChecked(checkpoint)},
+                      {"kv_cache", checkpoint.kv_cache ? files::Json(Describe(*checkpoint.kv_cache))
+                                                       : files::Json()}};
   for (const Weight& weight : checkpoint.weights) {
-    Json entry = {{"name", weight.name},
-                  {"type", weight.type},
-                  {"shape", weight.shape},
-                  {"tensors", weight.stored_names}};
+    files::Json entry = {{"name", weight.name},
+                         {"type", weight.type},
+                         {"shape", weight.shape},
+                         {"tensors", weight.stored_names}};
     if (const std::optional<GlobalScale>& global = weight.global) {
       entry["global_scale"] = {{"form", FormName(global->form)}, {"values", global->AllStored()}};
     }
@@ -145,7 +147,7 @@ std::string InspectionJson(const Checkpoint& checkpoint, const std::vector<Defec
   }
   for (const Defect& defect : defects)
     json["findings"].push_back({{"id", defect.id}, {"text", defect.text}});
-  return FormatJson(json);
+  return files::FormatJson(json);
 }
 
 }  // namespace fpemu

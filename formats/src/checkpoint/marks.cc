@@ -5,12 +5,12 @@
 #include "checkpoint/config/declaration.h"
 #include "checkpoint/conventions.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 constexpr const char* kComfyKey = "_quantization_metadata";
 
-Mark ComfyMark(const Json& entry) {
+Mark ComfyMark(const files::Json& entry) {
   Mark mark{ConventionNamed("comfyui")};
   const std::string format = NameIn(entry.is_string() ? entry : At(entry, {"format"}));
   if (format == "nvfp4") mark.format = kNvfp4;
@@ -23,12 +23,12 @@ Mark ComfyMark(const Json& entry) {
   return mark;
 }
 
-Mark TorchaoMark(const Json& entry) {
+Mark TorchaoMark(const files::Json& entry) {
   constexpr std::pair<std::string_view, BlockFormat> kMxElements[] = {
       {"float4_e2m1fn_x2", kMxfp4}, {"float8_e4m3fn", kMxfp8E4M3}, {"float8_e5m2", kMxfp8E5M2}};
   Mark mark{ConventionNamed("torchao")};
   const std::string type = NameIn(At(entry, {"_type"}));
-  const Json& data = At(entry, {"_data"});
+  const files::Json& data = At(entry, {"_data"});
   if (type == "nvfp4tensor") mark.format = kNvfp4;
   for (const auto& [element, format] : kMxElements) {
     if (type == "mxtensor" && NameIn(At(data, {"elem_dtype", "_data"})) == element)
@@ -56,19 +56,20 @@ bool IsTorchaoEntry(const std::string& value) {
 
 }  // namespace
 
-Marks::Marks(const Container& file) : file_(file) {
+Marks::Marks(const files::Container& file) : file_(file) {
   const auto found = file.metadata.find(kComfyKey);
   if (found == file.metadata.end()) return;
-  comfy_layers_ = About(std::string("the metadata ") + kComfyKey,
-                        [&] { return At(ParseJsonHeader(found->second), {"layers"}); });
+  comfy_layers_ = files::About(std::string("the metadata ") + kComfyKey, [&] {
+    return At(files::ParseJsonHeader(found->second), {"layers"});
+  });
 }
 
 std::optional<Mark> Marks::Of(const std::string& layer) const {
   const std::string marker = layer + ".comfy_quant";
   if (const auto found = file_.tensors.find(marker); found != file_.tensors.end()) {
     const Tensor text = Contiguous(found->second);
-    Mark mark =
-        ComfyMark(About(marker, [&] { return ParseJsonHeader(Bytes{text.bytes()}.text()); }));
+    Mark mark = ComfyMark(files::About(
+        marker, [&] { return files::ParseJsonHeader(files::Bytes{text.bytes()}.text()); }));
     mark.tensors = {marker};
     return mark;
   }
@@ -81,7 +82,8 @@ std::optional<Mark> Marks::Of(const std::string& layer) const {
   } while (start != 0 && comfy_layers_.is_object());
   const auto found = file_.metadata.find(layer + ".weight");
   if (found == file_.metadata.end() || !IsTorchaoEntry(found->second)) return std::nullopt;
-  return TorchaoMark(About("its metadata", [&] { return ParseJsonHeader(found->second); }));
+  return TorchaoMark(
+      files::About("its metadata", [&] { return files::ParseJsonHeader(found->second); }));
 }
 
 void ForgetMarks(Metadata& metadata) {
@@ -90,4 +92,4 @@ void ForgetMarks(Metadata& metadata) {
     metadata.erase("tensor_names");
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

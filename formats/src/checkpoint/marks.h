@@ -4,7 +4,7 @@
 #include "files/containers.h"
 #include "files/json.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 struct Mark {
   const Convention* convention = nullptr;
@@ -18,17 +18,17 @@ struct Mark {
 class Marks {
  public:
   // Fails if the file's list of ComfyUI's layers is damaged.
-  explicit Marks(const Container& file);
+  explicit Marks(const files::Container& file);
 
   // Fails if the layer's mark is damaged.
   std::optional<Mark> Of(const std::string& layer) const;
 
  private:
-  const Container& file_;
-  Json comfy_layers_;
+  const files::Container& file_;
+  files::Json comfy_layers_;
 };
 
 // Removes the marks, which would be wrong beside other tensors.
 void ForgetMarks(Metadata& metadata);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -9,7 +9,7 @@
 #include "checkpoint/reconcile.h"
 #include "wording.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 class MismatchFinder {
@@ -256,4 +256,4 @@ std::vector<Defect> FindMismatches(const Checkpoint& checkpoint) {
   return MismatchFinder(checkpoint).Run();
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

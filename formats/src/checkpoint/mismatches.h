@@ -3,9 +3,9 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // The rest of the checkpoint must be complete.
 std::vector<Defect> FindMismatches(const Checkpoint& checkpoint);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -6,12 +6,13 @@
 #include "checkpoint/conventions.h"
 #include "checkpoint/geometry.h"
 #include "checkpoint/marks.h"
+#include "checkpoint/recognizer.h"
 #include "checkpoint/reconcile.h"
 #include "checkpoint/recorded.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/float_environment.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -116,7 +117,7 @@ class Recognizer {
   }
 
   Weight Stream(const std::string& name) const {
-    const GgmlType& type = *file_.ggml_types.at(name);
+    const files::GgmlType& type = *file_.ggml_types.at(name);
     const Tensor& tensor = file_.tensors.at(name);
     Weight weight{name, tensor.shape, std::string(type.format ? type.format->name : type.name),
                   type.format};
@@ -339,33 +340,37 @@ class Recognizer {
   }
 
   Checkpoint& checkpoint_;
-  const Container& file_;
+  const files::Container& file_;
   Marks marks_;
   const Declaration* declared_;
 };
 
 }  // namespace
 
+Checkpoint RecognizeWeights(files::Container container, const fs::path& path, ModelConfig config) {
+  Checkpoint checkpoint{path, container.kind, container.files, container.metadata,
+                        std::move(config)};
+  checkpoint.unreadable = container.unreadable;
+  checkpoint.container = std::make_shared<const files::Container>(std::move(container));
+  files::About(path.string(), [&] { Recognizer(checkpoint).Run(); });
+  Reconcile(checkpoint);
+  return checkpoint;
+}
+
+}  // namespace fpemu::checkpoint
+
+namespace fpemu {
+
 Checkpoint OpenCheckpoint(const std::string& argument) {
   const FloatEnvironment environment;
   const TensorSource source = ParseTensorSource(argument);
   if (!source.name.empty()) {
-    return RecognizeWeights({ReadTensorSources({argument}), "one tensor", {source.path}},
-                            source.path, {});
+    return checkpoint::RecognizeWeights(
+        {ReadTensorSources({argument}), "one tensor", {source.path}}, source.path, {});
   }
-  Container container = ReadContainer(source.path);
-  return RecognizeWeights(std::move(container), source.path,
-                          ReadModelConfig(ModelFolder(source.path)));
-}
-
-Checkpoint RecognizeWeights(Container container, const fs::path& path, ModelConfig config) {
-  Checkpoint checkpoint{path, container.kind, container.files, container.metadata,
-                        std::move(config)};
-  checkpoint.unreadable = container.unreadable;
-  checkpoint.container = std::make_shared<const Container>(std::move(container));
-  About(path.string(), [&] { Recognizer(checkpoint).Run(); });
-  Reconcile(checkpoint);
-  return checkpoint;
+  files::Container container = files::ReadContainer(source.path);
+  return checkpoint::RecognizeWeights(std::move(container), source.path,
+                                      checkpoint::ReadModelConfig(files::ModelFolder(source.path)));
 }
 
 }  // namespace fpemu

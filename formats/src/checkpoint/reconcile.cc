@@ -8,7 +8,7 @@
 #include "checkpoint/mismatches.h"
 #include "files/containers.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 // The endings of codes in schemes that fpemu does not decode.
@@ -182,4 +182,4 @@ void Reconcile(Checkpoint& checkpoint) {
   checkpoint.mismatches = FindMismatches(checkpoint);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

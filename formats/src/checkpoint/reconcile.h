@@ -3,7 +3,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Completes a checkpoint whose weights are recognised: the activations of each layer, the KV cache,
 // what is not understood, and where the configuration and the tensors disagree.
@@ -18,4 +18,4 @@ std::optional<Scheme> StoredActivations(const Weight& weight);
 // The class of the weight's module, as a configuration's targets name it.
 std::string_view ModuleClass(const ModelConfig& config, const Weight& weight);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

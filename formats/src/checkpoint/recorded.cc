@@ -5,7 +5,7 @@
 #include "files/mapped_file.h"
 #include "fpemu/formats/files.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 StoredTensor FindStored(const TensorFile& file, const std::string& name) {
   const Tensor& tensor = file.tensors.at(name);
@@ -14,7 +14,7 @@ StoredTensor FindStored(const TensorFile& file, const std::string& name) {
   if (layout == file.metadata.end() || shape == file.metadata.end()) {
     return {name, tensor, nullptr, tensor.shape};
   }
-  return About("the metadata " + layout->first, [&] {
+  return files::About("the metadata " + layout->first, [&] {
     StoredTensor stored{name, tensor, &FindLayout(layout->second), ParseShape(shape->second)};
     if (ItemCount(StoredShape(*stored.layout, stored.shape)) != tensor.items()) {
       Fail("{} in {} does not fit {}", shape->second, layout->second, Describe(tensor));
@@ -43,4 +43,4 @@ void Forget(Metadata& metadata, const Weight& weight) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -5,7 +5,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Each key is followed by the name of a tensor.
 inline const std::string kRecipeKey = "fpemu.recipe.";
@@ -22,4 +22,4 @@ void RecordLayout(Metadata& metadata, const std::string& name, const Layout* lay
 // Removes what is recorded about the parts of a weight.
 void Forget(Metadata& metadata, const Weight& weight);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

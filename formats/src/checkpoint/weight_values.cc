@@ -58,8 +58,8 @@ Tensor ValuesOfTiles(const Weight& weight, const Scheme& scheme, const Tensor& s
 Tensor UsualCodes(const Weight& weight, const BlockFormat& format) {
   const Shape shape = CodesShape(format, weight.shape);
   if (weight.packing == Packing::kUsual)
-    return Reinterpret(Linear(weight.data), CodesDType(format), shape);
-  const Tensor stored = Contiguous(Linear(weight.data));
+    return Reinterpret(checkpoint::Linear(weight.data), CodesDType(format), shape);
+  const Tensor stored = Contiguous(checkpoint::Linear(weight.data));
   const NewTensor codes(CodesDType(format), shape);
   const int64_t count = codes.tensor.items();
   if (weight.packing == Packing::kHighNibbleFirst) {
@@ -116,9 +116,9 @@ std::vector<double> Folded(const Weight& part, const Transforms& transforms) {
 
 }  // namespace
 
-Weight WithoutLayouts(Weight weight) {
+Weight checkpoint::WithoutLayouts(Weight weight) {
   const auto undo = [](StoredTensor& stored) {
-    stored.tensor = Linear(stored);
+    stored.tensor = checkpoint::Linear(stored);
     stored.layout = nullptr;
   };
   undo(weight.data);
@@ -126,7 +126,7 @@ Weight WithoutLayouts(Weight weight) {
   return weight;
 }
 
-Weight MatrixOf(Weight stack, int64_t index) {
+Weight checkpoint::MatrixOf(Weight stack, int64_t index) {
   stack.shape.erase(stack.shape.begin());
   KeepMatrix(stack.data, index);
   if (stack.scales && stack.format) {
@@ -141,7 +141,7 @@ Weight MatrixOf(Weight stack, int64_t index) {
   return stack;
 }
 
-Weight RowsOf(Weight matrix, int64_t first, int64_t count) {
+Weight checkpoint::RowsOf(Weight matrix, int64_t first, int64_t count) {
   matrix.shape[0] = count;
   matrix.first_row += first;
   Slice(matrix.data, first, count);
@@ -152,11 +152,12 @@ Weight RowsOf(Weight matrix, int64_t first, int64_t count) {
 Quantized LoadQuantized(const Weight& weight) {
   if (!weight.format) Fail("{} is {}, which has no block scales", weight.name, weight.type);
   const BlockFormat& format = *weight.format;
-  Quantized quantized = weight.scales
-                            ? Quantized{format, UsualCodes(weight, format),
-                                        Reinterpret(Linear(*weight.scales), DTypeOf(format.scale),
-                                                    ScalesShape(format, weight.shape))}
-                            : FromGgmlBlocks(weight.data.tensor, format);
+  Quantized quantized =
+      weight.scales
+          ? Quantized{format, UsualCodes(weight, format),
+                      Reinterpret(checkpoint::Linear(*weight.scales), DTypeOf(format.scale),
+                                  ScalesShape(format, weight.shape))}
+          : FromGgmlBlocks(weight.data.tensor, format);
   quantized.global = weight.global;
   quantized.decoder = weight.decoder;
   return quantized;
@@ -217,11 +218,12 @@ void ForEachPart(const Weight& weight, const std::function<void(const Weight&)>&
   const int64_t columns = weight.shape.empty() ? 1 : weight.shape.back();
   const int64_t all_rows = ItemCount(weight.shape) / columns;
   if (rows == 0) rows = std::max<int64_t>(kElements / columns, 1);
-  Weight whole = WithoutLayouts(weight);
+  Weight whole = checkpoint::WithoutLayouts(weight);
   const bool own_globals = whole.global && !whole.global->per_matrix.empty();
   const bool in_tiles = whole.scheme && !whole.format;
   if (whole.shape.size() > 2 && (own_globals || in_tiles || !whole.data.tensor.is_contiguous())) {
-    for (int64_t i = 0; i < whole.shape[0]; ++i) ForEachPart(MatrixOf(whole, i), visit, rows);
+    for (int64_t i = 0; i < whole.shape[0]; ++i)
+      ForEachPart(checkpoint::MatrixOf(whole, i), visit, rows);
     return;
   }
   if (whole.shape.size() != 2) {
@@ -230,7 +232,7 @@ void ForEachPart(const Weight& weight, const std::function<void(const Weight&)>&
     if (whole.scales) Flatten(*whole.scales, all_rows);
   }
   for (int64_t first = 0; first < all_rows; first += rows) {
-    Weight part = RowsOf(whole, first, std::min(rows, all_rows - first));
+    Weight part = checkpoint::RowsOf(whole, first, std::min(rows, all_rows - first));
     part.data.tensor = Contiguous(part.data.tensor);
     visit(part);
   }

@@ -3,7 +3,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // The same weight with its layouts undone, which is a copy if it has any. The others need this.
 Weight WithoutLayouts(Weight weight);
@@ -12,4 +12,4 @@ Weight MatrixOf(Weight stack, int64_t index);
 // [count, K] of [N, K].
 Weight RowsOf(Weight matrix, int64_t first, int64_t count);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -2,7 +2,7 @@
 
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 void CheckHeaderBytes(std::string_view what, uint64_t bytes) {
   if (bytes > kMaxHeaderBytes) Fail("its {} is over the limit of {} bytes", what, kMaxHeaderBytes);
@@ -37,4 +37,4 @@ void AddTensor(TensorFile& file, const std::string& name, Tensor tensor) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

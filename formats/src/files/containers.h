@@ -9,7 +9,7 @@
 #include "fpemu/formats/checkpoint.h"
 #include "fpemu/formats/tensor.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 // A tensor type of GGUF whose items are blocks.
 struct GgmlType {
@@ -53,9 +53,6 @@ uint64_t NpyBytes(const Bytes& start);
 // ZipArchive::Read, by the part of a name below the top folder.
 using MemberReader = std::function<std::optional<Bytes>(const std::string&, uint64_t most)>;
 TensorFile ParseTorch(const MemberReader& read, const std::string& stem);
-
-Checkpoint RecognizeWeights(Container container, const std::filesystem::path& path,
-                            ModelConfig config);
 
 // Replaces the FP4 stream X by the codes X and the scales X_scale.
 void SplitGgmlStream(Container& container, const std::string& name);
@@ -105,4 +102,4 @@ class Cursor {
   uint64_t position_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -6,7 +6,7 @@
 #include "files/zip.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 Container ParseZip(const Bytes& file, const std::string& stem) {
@@ -74,9 +74,13 @@ Container ParseContainer(const Bytes& file, const std::string& stem) {
       "are, as in NAME=FILE:f16:128x64.");
 }
 
+}  // namespace fpemu::files
+
+namespace fpemu {
+
 TensorFile ReadTensors(const std::filesystem::path& path) {
-  Container container = ReadContainer(path);
-  SplitGgmlStreams(container);
+  files::Container container = files::ReadContainer(path);
+  files::SplitGgmlStreams(container);
   return {std::move(container.tensors), std::move(container.metadata)};
 }
 

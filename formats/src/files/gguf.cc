@@ -5,7 +5,7 @@
 #include "fpemu/formats/ggml_blocks.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 constexpr std::pair<uint32_t, DType> kPlainTypes[] = {
@@ -265,4 +265,4 @@ FilePlan PlanGguf(const std::vector<TensorHeading>& tensors, const Metadata& met
   return plan;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

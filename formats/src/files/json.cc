@@ -3,7 +3,7 @@
 #include "files/containers.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 // Calls `visit` with the position of each character that is not part of a string.
@@ -108,4 +108,4 @@ std::string FormatJson(const Json& json) {
 
 std::string FormatJsonFile(const Json& json) { return SwapPythonNumbers(FormatJson(json), false); }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

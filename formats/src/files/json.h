@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
-namespace fpemu {
+namespace fpemu::files {
 
 using Json = nlohmann::json;
 
@@ -18,4 +18,4 @@ std::string FormatJson(const Json& json);
 Json ReadJsonFile(const std::filesystem::path& path);
 std::string FormatJsonFile(const Json& json);
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -12,7 +12,7 @@
 #include "files/watched_files.h"
 #include "fpemu/formats/input_files.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 std::atomic<bool> maps_inputs = true;
@@ -50,8 +50,6 @@ Bytes CopiedBytes(int descriptor, const std::filesystem::path& path, const struc
 
 }  // namespace
 
-void StopMappingInputs() { maps_inputs = false; }
-
 Bytes MapAnyFile(const std::filesystem::path& path) {
   // O_NONBLOCK keeps a named pipe from making the call wait.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -75,5 +73,11 @@ Bytes MapFile(const std::filesystem::path& path) {
   }
   return bytes;
 }
+
+}  // namespace fpemu::files
+
+namespace fpemu {
+
+void StopMappingInputs() { files::maps_inputs = false; }
 
 }  // namespace fpemu

@@ -8,7 +8,7 @@
 
 #include "fpemu/formats/error.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 // Bytes and what keeps them alive.
 struct Bytes {
@@ -46,4 +46,4 @@ inline std::string Quoted(std::string_view name) {
        needed, present);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

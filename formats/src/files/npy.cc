@@ -7,7 +7,7 @@
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 // ml_dtypes saves bfloat16 as V2, float8_e5m2 as f1, and its other types as V1.
@@ -125,4 +125,4 @@ std::string NpyHeader(const TensorHeading& tensor) {
   return header + text;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -10,7 +10,7 @@
 
 #include "fpemu/formats/error.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 namespace fs = std::filesystem;
 
@@ -142,4 +142,4 @@ void OutputFolder::Commit() {
   if (rename(hidden_.c_str(), resolved_.c_str()) != 0) FailToWrite(path_);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace fpemu {
+namespace fpemu::files {
 
 // A file that gets its name only when it is complete. Where the file system allows, it has no name
 // at all until then, so even a killed process leaves nothing behind.
@@ -63,4 +63,4 @@ class OutputFolder {
   std::list<std::string> subfolders_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -5,7 +5,7 @@
 #include "files/containers.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 using enum PickleValue::Type;
@@ -216,4 +216,4 @@ Pickle::Pickle(std::string_view bytes) {
   root_ = Machine(bytes, values_).Run();
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

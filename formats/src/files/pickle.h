@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace fpemu {
+namespace fpemu::files {
 
 struct PickleValue {
   enum class Type : uint8_t {
@@ -42,4 +42,4 @@ class Pickle {
   const PickleValue* root_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::files

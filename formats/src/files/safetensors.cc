@@ -7,7 +7,7 @@
 #include "files/tensor_writer.h"
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 constexpr std::string_view kMetadataKey = "__metadata__";
@@ -122,11 +122,6 @@ TensorFile ParseSafetensors(const Bytes& file) {
   return result;
 }
 
-TensorFile ReadSafetensors(const std::filesystem::path& path) {
-  const Bytes file = MapFile(path);
-  return About(path.string(), [&] { return ParseSafetensors(file); });
-}
-
 FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& metadata) {
   // Widest first, which aligns every tensor to its items.
   std::ranges::stable_sort(tensors, {}, [](const auto& t) { return -Info(t.dtype).item_bytes; });
@@ -154,8 +149,18 @@ FilePlan PlanSafetensors(std::vector<TensorHeading> tensors, const Metadata& met
   return plan;
 }
 
+}  // namespace fpemu::files
+
+namespace fpemu {
+
+TensorFile ReadSafetensors(const std::filesystem::path& path) {
+  const files::Bytes file = files::MapFile(path);
+  return files::About(path.string(), [&] { return files::ParseSafetensors(file); });
+}
+
 void WriteSafetensors(const std::filesystem::path& path, const TensorFile& file) {
-  WriteWhole(path, PlanSafetensors(HeadingsOf(file.tensors), file.metadata), file.tensors);
+  files::WriteWhole(path, files::PlanSafetensors(files::HeadingsOf(file.tensors), file.metadata),
+                    file.tensors);
 }
 
 }  // namespace fpemu

@@ -8,7 +8,7 @@
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 namespace fs = std::filesystem;
@@ -187,17 +187,21 @@ fs::path ModelFolder(const fs::path& path) {
   return fs::exists(fs::symlink_status(beside / "config.json", error)) ? beside : fs::path();
 }
 
+}  // namespace fpemu::files
+
+namespace fpemu {
+
 void RefuseToOverwrite(const fs::path& output, const std::vector<std::string>& arguments) {
   std::error_code error;
   const bool exists = fs::exists(output, error);
   for (const std::string& argument : arguments) {
     const fs::path input = ParseTensorSource(argument).path;
-    for (const fs::path& file : exists ? FilesBehind(input) : Paths()) {
+    for (const fs::path& file : exists ? files::FilesBehind(input) : files::Paths()) {
       if (!fs::equivalent(output, file, error)) continue;
       Fail("the output {} is also an input. Choose another name.", output.string());
     }
     if (fs::equivalent(fs::absolute(output, error).parent_path(), input, error) &&
-        WouldHide(output.filename(), input)) {
+        files::WouldHide(output.filename(), input)) {
       Fail(
           "the output {} would be read in place of the model in its folder. Choose another folder.",
           output.string());

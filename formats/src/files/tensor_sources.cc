@@ -50,7 +50,7 @@ std::pair<std::string, std::string> SplitLast(const std::string& text) {
 }
 
 Tensor ReadRaw(const fs::path& path, DType dtype, Shape shape) {
-  const Bytes file = MapFile(path);
+  const files::Bytes file = files::MapFile(path);
   if (dtype == DType::kF4) {
     if (shape.back() % 2 != 0) Fail("FP4 needs an even last size, not {}", ToString(shape));
     shape.back() /= 2;
@@ -61,7 +61,7 @@ Tensor ReadRaw(const fs::path& path, DType dtype, Shape shape) {
          file.size(), Describe(wanted), wanted.byte_count(),
          file.size() < wanted.byte_count() ? ", and that the file is not truncated" : "");
   }
-  return ViewOf(file, 0, dtype, shape);
+  return files::ViewOf(file, 0, dtype, shape);
 }
 
 bool HoldsOnlyNibbles(const Tensor& tensor) {
@@ -84,7 +84,7 @@ Tensor PackNibbles(const Tensor& tensor) {
   return packed.tensor;
 }
 
-Tensor Typed(const Container& file, const std::string& name, std::optional<DType> dtype,
+Tensor Typed(const files::Container& file, const std::string& name, std::optional<DType> dtype,
              const fs::path& path) {
   Tensor tensor = file.tensors.at(name);
   if (file.untyped.contains(name) && dtype.value_or(DType::kF4) == DType::kF4 &&
@@ -111,10 +111,10 @@ Tensor Typed(const Container& file, const std::string& name, std::optional<DType
   return Reinterpret(tensor, *dtype, shape);
 }
 
-void RefuseUnreadable(const Container& file, const std::string& name, const fs::path& path) {
+void RefuseUnreadable(const files::Container& file, const std::string& name, const fs::path& path) {
   const auto found = file.unreadable.find(name);
   if (found != file.unreadable.end())
-    Fail("{}: {} cannot be read: {}", path.string(), Quoted(name), found->second);
+    Fail("{}: {} cannot be read: {}", path.string(), files::Quoted(name), found->second);
 }
 
 // Reads each file once, and remembers which of its tensors were asked for by name.
@@ -125,7 +125,7 @@ class Reader {
     if (const auto raw = FindDType(front); raw && !FindDType(last)) {
       return ReadRaw(source.path, *raw, ParseShape(last));
     }
-    Container& file = Open(source.path);
+    files::Container& file = Open(source.path);
     const auto dtype = file.tensors.contains(source.tensor) ? std::nullopt : FindDType(last);
     std::string name = dtype ? front : source.tensor;
     if (name.empty()) {
@@ -133,8 +133,8 @@ class Reader {
       name = lone ? file.tensors.begin()->first : source.name;
     }
     RefuseUnreadable(file, name, source.path);
-    SplitGgmlStream(file, name);
-    if (name.ends_with("_scale")) SplitGgmlStream(file, name.substr(0, name.size() - 6));
+    files::SplitGgmlStream(file, name);
+    if (name.ends_with("_scale")) files::SplitGgmlStream(file, name.substr(0, name.size() - 6));
     if (!file.tensors.contains(name)) {
       Fail("{0} has no tensor \"{1}\". It holds {2}. Choose one with {3}={0}:TENSOR.",
            source.path.string(), name, SomeNames(file.tensors), source.name);
@@ -145,9 +145,9 @@ class Reader {
 
   // Entries that cannot be read are passed over, unless one has the name of a setting.
   TensorFile Rest(const fs::path& path, const std::vector<std::string>& settings) {
-    Container& file = Open(path);
+    files::Container& file = Open(path);
     for (const std::string& name : settings) RefuseUnreadable(file, name, path);
-    SplitGgmlStreams(file);
+    files::SplitGgmlStreams(file);
     TensorFile rest{{}, file.metadata};
     for (const auto& [name, tensor] : file.tensors) {
       if (!taken_.contains({&file, name})) rest.tensors[name] = Typed(file, name, {}, path);
@@ -156,16 +156,16 @@ class Reader {
   }
 
  private:
-  Container& Open(const fs::path& path) {
+  files::Container& Open(const fs::path& path) {
     std::error_code error;
     const fs::path canonical = fs::canonical(path, error);
     const fs::path& key = error ? path : canonical;
-    if (!files_.contains(key)) files_[key] = ReadContainer(path);
+    if (!files_.contains(key)) files_[key] = files::ReadContainer(path);
     return files_[key];
   }
 
-  std::map<fs::path, Container> files_;
-  std::set<std::pair<const Container*, std::string>> taken_;
+  std::map<fs::path, files::Container> files_;
+  std::set<std::pair<const files::Container*, std::string>> taken_;
 };
 
 class Merger {
@@ -222,9 +222,10 @@ Shape ParseShape(std::string_view text) {
     int64_t size = -1;
     rest.remove_prefix(std::from_chars(rest.data(), rest.data() + rest.size(), size).ptr -
                        rest.data());
-    if (size < 0) Fail("{} is not a list of whole numbers such as 128x64 or 128,64", Quoted(text));
+    if (size < 0)
+      Fail("{} is not a list of whole numbers such as 128x64 or 128,64", files::Quoted(text));
     shape.push_back(size);
-    CheckRank(shape.size());
+    files::CheckRank(shape.size());
   }
   ItemCount(shape);
   return shape;

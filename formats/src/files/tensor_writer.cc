@@ -8,7 +8,7 @@
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 std::vector<TensorHeading> HeadingsOf(const TensorMap& tensors) {
   std::vector<TensorHeading> headings;
@@ -99,13 +99,19 @@ void WriteWhole(const std::filesystem::path& path, const FilePlan& plan, const T
   output.Commit();
 }
 
+}  // namespace fpemu::files
+
+namespace fpemu {
+
 void WriteTensors(const std::filesystem::path& path, const TensorFile& file) {
-  const auto plan = [&] { return PlanFile(path, HeadingsOf(file.tensors), file.metadata); };
-  WriteWhole(path, About("cannot write " + path.string(), plan), file.tensors);
+  const auto plan = [&] {
+    return files::PlanFile(path, files::HeadingsOf(file.tensors), file.metadata);
+  };
+  files::WriteWhole(path, files::About("cannot write " + path.string(), plan), file.tensors);
 }
 
 void WriteTextFile(const std::filesystem::path& path, std::string_view text) {
-  OutputFile output(path);
+  files::OutputFile output(path);
   output.Write(0, text);
   output.Commit();
 }

@@ -7,7 +7,7 @@
 #include "files/containers.h"
 #include "files/output_file.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 struct TensorHeading {
   std::string name;
@@ -77,4 +77,4 @@ void AppendBytes(std::string& text, T value) {
   text.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

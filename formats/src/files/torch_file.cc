@@ -5,7 +5,7 @@
 #include "files/zip.h"
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 using enum PickleValue::Type;
@@ -257,4 +257,4 @@ FilePlan PlanTorch(const std::vector<TensorHeading>& tensors, const Metadata& me
   return PlanZip(std::move(members));
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -12,7 +12,7 @@
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/input_files.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 struct WatchedFile {
@@ -95,12 +95,16 @@ void StopWatching(const void* start) {
     list.changed = std::move(entry.mapped().path);
 }
 
+}  // namespace fpemu::files
+
+namespace fpemu {
+
 void RequireUnchangedInputs() {
-  WatchList& list = TheWatchList();
+  files::WatchList& list = files::TheWatchList();
   const std::lock_guard lock(list.mutex);
-  if (!list.changed.empty()) throw Error(ChangeMessage(std::exchange(list.changed, {})));
+  if (!list.changed.empty()) throw Error(files::ChangeMessage(std::exchange(list.changed, {})));
   for (const auto& [start, file] : list.files) {
-    if (ChangedInPlace(file.path, file.status)) throw Error(ChangeMessage(file.path));
+    if (files::ChangedInPlace(file.path, file.status)) throw Error(files::ChangeMessage(file.path));
   }
 }
 

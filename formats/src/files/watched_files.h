@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <string>
 
-namespace fpemu {
+namespace fpemu::files {
 
 // `status` is that of the file when it was mapped at `start`.
 void Watch(const void* start, const std::filesystem::path& path, const struct stat& status);
@@ -16,4 +16,4 @@ void StopWatching(const void* start);
 bool ChangedInPlace(const std::filesystem::path& path, const struct stat& before);
 std::string ChangeMessage(const std::filesystem::path& path);
 
-}  // namespace fpemu
+}  // namespace fpemu::files

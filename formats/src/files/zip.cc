@@ -6,7 +6,7 @@
 
 #include "fpemu/formats/limits.h"
 
-namespace fpemu {
+namespace fpemu::files {
 namespace {
 
 constexpr std::string_view kLocalHeader = "PK\3\4";
@@ -210,4 +210,4 @@ FilePlan PlanZip(std::vector<ZipMember> members) {
   return plan;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -4,7 +4,7 @@
 
 #include "files/tensor_writer.h"
 
-namespace fpemu {
+namespace fpemu::files {
 
 class ZipArchive {
  public:
@@ -40,4 +40,4 @@ struct ZipMember {
 
 FilePlan PlanZip(std::vector<ZipMember> members);
 
-}  // namespace fpemu
+}  // namespace fpemu::files

@@ -7,7 +7,7 @@
 #include "fpemu/formats/parallel.h"
 #include "simd/simd.h"
 
-namespace fpemu {
+namespace fpemu::layout {
 namespace {
 
 // Below this, waking another thread takes longer than the copy.
@@ -148,4 +148,4 @@ void Rearrange(std::vector<Loop> loops, const uint8_t* from, uint8_t* to) {
                });
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::layout

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace fpemu {
+namespace fpemu::layout {
 
 // Strides count bytes.
 struct Loop {
@@ -17,4 +17,4 @@ struct Loop {
 // to the same place.
 void Rearrange(std::vector<Loop> loops, const uint8_t* from, uint8_t* to);
 
-}  // namespace fpemu
+}  // namespace fpemu::layout

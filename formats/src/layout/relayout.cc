@@ -22,10 +22,10 @@ struct Extent {
 };
 
 // From [L, R, C] with these strides to the layout.
-std::vector<Loop> LayoutLoops(const Layout& layout, const Shape& padded, const Shape& strides,
-                              int64_t bytes) {
-  std::vector<Loop> loops = {{padded[0], strides[0] * bytes, padded[1] * padded[2] * bytes},
-                             {bytes, 1, 1}};
+std::vector<layout::Loop> LayoutLoops(const Layout& layout, const Shape& padded,
+                                      const Shape& strides, int64_t bytes) {
+  std::vector<layout::Loop> loops = {{padded[0], strides[0] * bytes, padded[1] * padded[2] * bytes},
+                                     {bytes, 1, 1}};
   for (const Digit& digit : Digits(layout, padded[1], padded[2])) {
     loops.push_back(
         {digit.size, digit.step * strides[digit.of_row ? 1 : 2] * bytes, digit.stride * bytes});
@@ -35,11 +35,11 @@ std::vector<Loop> LayoutLoops(const Layout& layout, const Shape& padded, const S
 
 void CopyMatrices(const Shape& shape, int64_t bytes, const uint8_t* from, const Shape& from_strides,
                   uint8_t* to, const Shape& to_strides) {
-  std::vector<Loop> loops = {{bytes, 1, 1}};
+  std::vector<layout::Loop> loops = {{bytes, 1, 1}};
   for (int i = 0; i < 3; ++i) {
     loops.push_back({shape[i], from_strides[i] * bytes, to_strides[i] * bytes});
   }
-  Rearrange(loops, from, to);
+  layout::Rearrange(loops, from, to);
 }
 
 void MoveBits(bool forward, const uint8_t* from, uint8_t* to, int64_t bytes) {
@@ -89,7 +89,7 @@ void ToLayout(const Tensor& matrix, const Layout& layout, uint8_t* stored) {
                  padded.tensor.strides);
     source = padded.tensor;
   }
-  Rearrange(LayoutLoops(layout, extent.padded, source.strides, bytes), source.data, stored);
+  layout::Rearrange(LayoutLoops(layout, extent.padded, source.strides, bytes), source.data, stored);
   if (layout.moves_bits) MoveBits(true, stored, stored, ItemCount(extent.padded));
 }
 
@@ -112,11 +112,11 @@ void FromLayout(const Tensor& stored, const Layout& layout, const Shape& shape, 
     source = plain_bits.tensor;
   }
   const Shape strides = RowMajorStrides(extent.padded);
-  std::vector<Loop> loops = LayoutLoops(layout, extent.padded, strides, bytes);
-  for (Loop& loop : loops) std::swap(loop.from, loop.to);
-  if (extent.padded == extent.plain) return Rearrange(loops, source.data, matrix);
+  std::vector<layout::Loop> loops = LayoutLoops(layout, extent.padded, strides, bytes);
+  for (layout::Loop& loop : loops) std::swap(loop.from, loop.to);
+  if (extent.padded == extent.plain) return layout::Rearrange(loops, source.data, matrix);
   const NewTensor padded(stored.dtype, extent.padded);
-  Rearrange(loops, source.data, padded.data);
+  layout::Rearrange(loops, source.data, padded.data);
   CopyMatrices(extent.plain, bytes, padded.data, strides, matrix, RowMajorStrides(extent.plain));
 }
 

@@ -41,8 +41,8 @@ void DecodeElements(const uint8_t* planes, int item_bytes, int block, int64_t bl
   HWY_DYNAMIC_DISPATCH(DecodeOnTarget)(planes, item_bytes, block, blocks, codes, scales, values);
 }
 
-void ShuffleBytes(const Shuffle& shuffle, Loop outer, Loop inner, const uint8_t* from,
-                  uint8_t* to) {
+void ShuffleBytes(const Shuffle& shuffle, layout::Loop outer, layout::Loop inner,
+                  const uint8_t* from, uint8_t* to) {
   HWY_DYNAMIC_DISPATCH(ShuffleOnTarget)(shuffle, outer, inner, from, to);
 }
 

@@ -47,7 +47,8 @@ struct Shuffle {
   std::array<int64_t, 16> to = {};
 };
 
-void ShuffleBytes(const Shuffle& shuffle, Loop outer, Loop inner, const uint8_t* from, uint8_t* to);
+void ShuffleBytes(const Shuffle& shuffle, layout::Loop outer, layout::Loop inner,
+                  const uint8_t* from, uint8_t* to);
 
 // Between FP4 in pairs and ggml's order, in which a byte holds elements j and j + block / 2.
 // `bytes` is a multiple of 16.

@@ -10,7 +10,7 @@ inline bool IsVectorTarget() { return HWY_TARGET != HWY_SCALAR; }
 
 inline void DecodeOnTarget(const uint8_t*, int, int, int64_t, const uint8_t*, const uint8_t*,
                            uint8_t*) {}
-inline void ShuffleOnTarget(const Shuffle&, Loop, Loop, const uint8_t*, uint8_t*) {}
+inline void ShuffleOnTarget(const Shuffle&, layout::Loop, layout::Loop, const uint8_t*, uint8_t*) {}
 inline void ReorderOnTarget(bool, int, int64_t, const uint8_t*, uint8_t*) {}
 
 #else
@@ -61,8 +61,8 @@ inline void DecodeOnTarget(const uint8_t* planes, int item_bytes, int block, int
 // Interleaving two vectors makes the bit that tells them apart the lowest bit of the index within a
 // vector, and the highest bit of that index takes its place.
 template <int kExchanged>
-void ShuffleVectors(const Shuffle& shuffle, Loop outer, Loop inner, const uint8_t* from,
-                    uint8_t* to) {
+void ShuffleVectors(const Shuffle& shuffle, layout::Loop outer, layout::Loop inner,
+                    const uint8_t* from, uint8_t* to) {
   constexpr int kVectors = 1 << kExchanged;
   const Bytes16 d;
   const ByteVector before = LoadU(d, shuffle.before.data());
@@ -95,8 +95,8 @@ void ShuffleVectors(const Shuffle& shuffle, Loop outer, Loop inner, const uint8_
   }
 }
 
-inline void ShuffleOnTarget(const Shuffle& shuffle, Loop outer, Loop inner, const uint8_t* from,
-                            uint8_t* to) {
+inline void ShuffleOnTarget(const Shuffle& shuffle, layout::Loop outer, layout::Loop inner,
+                            const uint8_t* from, uint8_t* to) {
   constexpr std::array kShuffles = {ShuffleVectors<0>, ShuffleVectors<1>, ShuffleVectors<2>,
                                     ShuffleVectors<3>, ShuffleVectors<4>};
   kShuffles[shuffle.exchanged](shuffle, outer, inner, from, to);

@@ -15,18 +15,19 @@ namespace fpemu {
 namespace {
 
 // The common faults of the catalogue, and typical instances of those that have a parameter.
-Faults AuditedFaults(const Case& input, const Model& model) {
-  Faults faults = Catalogue(input, model);
-  std::erase_if(faults, [](const Fault& fault) { return !fault.common; });
+diagnosis::Faults AuditedFaults(const Case& input, const diagnosis::Model& model) {
+  diagnosis::Faults faults = diagnosis::Catalogue(input, model);
+  std::erase_if(faults, [](const diagnosis::Fault& fault) { return !fault.common; });
   const Problem& problem = model.problem;
-  const int64_t granules = (problem.k + kGranule - 1) / kGranule;
+  const int64_t granules = (problem.k + diagnosis::kGranule - 1) / diagnosis::kGranule;
   for (const int64_t tail : {16, 64, 256}) {
     if (tail < problem.k)
-      faults.push_back(KRangeFault(model, granules - tail / kGranule, granules, 0));
+      faults.push_back(
+          diagnosis::KRangeFault(model, granules - tail / diagnosis::kGranule, granules, 0));
   }
-  faults.push_back(PowerOfTwoFault(2));
+  faults.push_back(diagnosis::PowerOfTwoFault(2));
   const auto add_loss = [&](const Metadata& steps) {
-    faults.push_back(LossFault(problem, Settings(steps)));
+    faults.push_back(diagnosis::LossFault(problem, Settings(steps)));
   };
   if (problem.out_format != kF32) add_loss({{"out_rounding", "zero"}});
   if (problem.alpha) add_loss({{"alpha_dtype", "bf16"}});
@@ -38,8 +39,8 @@ Faults AuditedFaults(const Case& input, const Model& model) {
   faults.push_back({{{.id = "unwritten",
                       .operand = "out",
                       .text = "The last row of the output is never written, and holds zeros."}},
-                    kWriting,
-                    [m = problem.m](Model& changed) {
+                    diagnosis::kWriting,
+                    [m = problem.m](diagnosis::Model& changed) {
                       changed.unwritten = [m](const Position& at) { return at.row == m - 1; };
                     }});
   return faults;
@@ -100,16 +101,16 @@ class Auditor {
         engine_(engine),
         right_{Emulate(model_.problem, {}, engine), model_.problem.out_placement} {}
 
-  const Faults& faults() const { return faults_; }
+  const diagnosis::Faults& faults() const { return faults_; }
   const Problem& problem() const { return model_.problem; }
 
   // From now on the test expects the result of the sources. Returns their cosine with a right
   // kernel's output, or none if that output fails the test, which then cannot be of this kind.
-  std::optional<double> Expect(const Sources& sources) {
+  std::optional<double> Expect(const drift::Sources& sources) {
     if (const std::optional<std::string> missing = sources.Warning()) Fail("{}", *missing);
     unquantized_ = sources.Output(model_.problem, engine_);
     ToleranceTest test(tolerance_);
-    for (const Window& window : RegionWindows(model_)) Compare(model_, window, test);
+    for (const Window& window : diagnosis::RegionWindows(model_)) Compare(model_, window, test);
     if (test.Passes()) return test.cosine();
     if (tolerance_.cosine) {
       Fail(
@@ -134,8 +135,8 @@ class Auditor {
   }
 
   // Most faults already fail in the last corner, where the ragged edges are too.
-  ToleranceTest Run(const Fault& fault) const {
-    Model faulty = model_;
+  ToleranceTest Run(const diagnosis::Fault& fault) const {
+    diagnosis::Model faulty = model_;
     fault.apply(faulty);
     const auto last = [](int64_t size, int64_t count) {
       return Range{size - std::min(size, count), std::min(size, count)};
@@ -147,15 +148,15 @@ class Auditor {
             corner);
     if (!corner.Passes(3)) return corner;
     ToleranceTest test(tolerance_);
-    for (const Window& window : RegionWindows(faulty)) {
+    for (const Window& window : diagnosis::RegionWindows(faulty)) {
       if (tolerance_.cosine || test.Passes()) Compare(faulty, window, test);
     }
     return test;
   }
 
  private:
-  void Compare(const Model& faulty, const Window& window, ToleranceTest& test) const {
-    const Problem region = MakeRegion(faulty, window).problem;
+  void Compare(const diagnosis::Model& faulty, const Window& window, ToleranceTest& test) const {
+    const Problem region = diagnosis::MakeRegion(faulty, window).problem;
     std::vector<uint32_t> codes(window.size());
     engine_.Run(region, faulty.arithmetic, WholeOutput(region), codes);
     const Problem& whole = model_.problem;
@@ -171,8 +172,8 @@ class Auditor {
     }
   }
 
-  Model model_;
-  Faults faults_;
+  diagnosis::Model model_;
+  diagnosis::Faults faults_;
   Tolerance tolerance_;
   Engine& engine_;
   Matrix right_;
@@ -193,13 +194,13 @@ Case WithoutArithmetic(const Case& input) {
 GenerateOptions LikeCase(const Case& input, const Problem& problem, std::string_view profile) {
   GenerateOptions options = {problem.batch,        problem.m, problem.n,      problem.k,
                              std::string(profile), 0,         problem.dual(), input.settings};
-  const Model model(input);
+  const diagnosis::Model model(input);
   // B keeps its padding.
   if (input.settings.Has(key::kN)) options.n = model.operands[1]->stored_codes.rows;
   if (!input.settings.Has(key::kARecipe)) options.settings.Set(key::kAFormat, problem.a.format);
   options.settings.Set(key::kBFormat, problem.branches[0].b.format);
   for (const size_t i : {0, 1}) {
-    const Stored& scales = model.operands[i]->stored_scales;
+    const diagnosis::Stored& scales = model.operands[i]->stored_scales;
     if (scales.layout != nullptr && scales.layout->name != "linear")
       options.settings.Set(i == 0 ? key::kSfaLayout : key::kSfbLayout, scales.layout);
   }
@@ -240,7 +241,7 @@ AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
   const Case input = WithoutArithmetic(given);
   Auditor auditor(input, tolerance, engine);
   AuditReport report = {tolerance, auditor.problem().outputs(), std::ssize(auditor.faults())};
-  if (const Sources sources(input, auditor.problem()); sources.given()) {
+  if (const drift::Sources sources(input, auditor.problem()); sources.given()) {
     report.has_sources = true;
     report.cosine_with_sources = auditor.Expect(sources);
   }
@@ -261,8 +262,9 @@ AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
     for (size_t i = 0; i < report.unnoticed.size(); ++i) {
       if (progress)
         progress("trying other inputs", static_cast<double>(i) / std::ssize(report.unnoticed));
-      const auto same = std::ranges::find(other.faults(), report.unnoticed[i].text,
-                                          [](const Fault& fault) { return fault.causes[0].text; });
+      const auto same =
+          std::ranges::find(other.faults(), report.unnoticed[i].text,
+                            [](const diagnosis::Fault& fault) { return fault.causes[0].text; });
       if (same == other.faults().end() || other.Run(*same).Passes()) continue;
       report.unnoticed[i].exposed_by.emplace_back(profile);
       ++exposed;

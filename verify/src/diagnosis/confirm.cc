@@ -7,7 +7,7 @@
 #include "fpemu/emu/host_steps.h"
 #include "judge/hearing.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // What the model does for one output.
@@ -15,14 +15,14 @@ enum Gain : uint8_t { kNothing, kMendedUnknown, kMended, kRightBits };
 
 // The region's outputs against the faulty kernel's, judged as any output is. Outputs that the model
 // cannot know have no say.
-Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine,
-                       Confirmation& outcome) {
+judge::Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine,
+                              Confirmation& outcome) {
   Arithmetic arithmetic = model.arithmetic;
-  Comparison local(LeavesShareOpen(arithmetic.preparation)
-                       ? region.problem
-                       : Prepared(region.problem, std::exchange(arithmetic.preparation, {})),
-                   arithmetic, engine, {});
-  RoundingOptions options = {.slack = model.slack};
+  judge::Comparison local(judge::LeavesShareOpen(arithmetic.preparation)
+                              ? region.problem
+                              : Prepared(region.problem, std::exchange(arithmetic.preparation, {})),
+                          arithmetic, engine, {});
+  judge::RoundingOptions options = {.slack = model.slack};
   if (narrow) {
     Arithmetic& on_path = options.nearest.emplace(local.exact());
     on_path.path = {arithmetic.path.k_slice, arithmetic.path.k_ways, 0, arithmetic.path.partial,
@@ -37,19 +37,19 @@ Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, En
     for (int64_t c = 0; c < window.columns.count; ++c) {
       const bool unwritten =
           model.unwritten && model.unwritten({start.batch, start.row, start.column + c});
-      if (unwritten || !region.Knows(line, c)) marks[c] |= kIgnored;
+      if (unwritten || !region.Knows(line, c)) marks[c] |= judge::kIgnored;
     }
   }
-  outcome.tight |=
-      local.inexact() == 0 || JudgeRounding(local, model.settings, arithmetic, options).outcome ==
-                                  Judgement::Outcome::kHonest;
+  outcome.tight |= local.inexact() == 0 ||
+                   judge::JudgeRounding(local, model.settings, arithmetic, options).outcome ==
+                       judge::Judgement::Outcome::kHonest;
   return local;
 }
 
 }  // namespace
 
-Confirmation Confirm(const Model& model, const Comparison& comparison, std::span<const Grid> grids,
-                     Engine& engine, const Progress& progress) {
+Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
+                     std::span<const Grid> grids, Engine& engine, const Progress& progress) {
   constexpr size_t kAnchors = 64;
   const Problem& whole = comparison.problem();
   const bool narrow = model.arithmetic.path.partial != kF32 || model.arithmetic.path.total != kF32;
@@ -64,24 +64,25 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, std::span
     if (progress) progress("emulating a fault", static_cast<double>(w) / std::ssize(windows));
     const Window& window = windows[w];
     const Region region = MakeRegion(model, window);
-    const Comparison local = JudgeRegion(model, region, narrow, engine, outcome);
+    const judge::Comparison local = JudgeRegion(model, region, narrow, engine, outcome);
     for (int64_t line = 0; line < window.lines(); ++line) {
       Position at = window.LineStart(line);
       for (int64_t c = 0, i = index(at); c < window.columns.count; ++c, ++i, ++at.column) {
         const bool unwritten = model.unwritten && model.unwritten(at);
         const bool known = region.Knows(line, c);
         const uint8_t marks = local.marks()[line * window.columns.count + c];
-        if (!unwritten && known && (narrow ? (marks & kReproduced) == 0 : (marks & kInexact) != 0))
+        if (!unwritten && known &&
+            (narrow ? (marks & judge::kReproduced) == 0 : (marks & judge::kInexact) != 0))
           ++outcome.misses;
-        if (unwritten || (marks & kOutOfBound) == 0) {
-          if ((comparison.marks()[i] & kOutOfBound) != 0) {
+        if (unwritten || (marks & judge::kOutOfBound) == 0) {
+          if ((comparison.marks()[i] & judge::kOutOfBound) != 0) {
             explained[i] = known ? kMended : kMendedUnknown;
-          } else if (narrow && (comparison.marks()[i] & kInexact) != 0 &&
-                     (marks & kReproduced) != 0) {
+          } else if (narrow && (comparison.marks()[i] & judge::kInexact) != 0 &&
+                     (marks & judge::kReproduced) != 0) {
             explained[i] = kRightBits;
           }
           if (outcome.informative || unwritten) continue;
-          const double value = Decode(whole.out_format, OutputAt(whole, at));
+          const double value = Decode(whole.out_format, judge::OutputAt(whole, at));
           if (!std::isnormal(value)) continue;
           outcome.informative = seen != 0 && value != seen;
           seen = value;
@@ -89,7 +90,7 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, std::span
           ++outcome.unknown;
         } else {
           ++outcome.failing;
-          outcome.marks[i] = kOutOfBound;
+          outcome.marks[i] = judge::kOutOfBound;
         }
       }
     }
@@ -103,9 +104,9 @@ Confirmation Confirm(const Model& model, const Comparison& comparison, std::span
   outcome.fresh_and_known = std::ranges::count(explained, kMended);
   outcome.fresh = outcome.fresh_and_known + std::ranges::count(explained, kMendedUnknown);
   outcome.fresh_bits = std::ranges::count(explained, kRightBits);
-  for (const int64_t i : PickMarked(outcome.marks, kOutOfBound, kAnchors))
+  for (const int64_t i : judge::PickMarked(outcome.marks, judge::kOutOfBound, kAnchors))
     outcome.anchors.push_back(comparison.PositionOf(i));
   return outcome;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -6,7 +6,7 @@
 
 #include "diagnosis/grid.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 struct Confirmation {
   std::vector<uint8_t> marks;  // kOutOfBound for each output that the model fails to explain
@@ -29,7 +29,7 @@ struct Confirmation {
   bool tight = false;
 };
 
-Confirmation Confirm(const Model& model, const Comparison& comparison, std::span<const Grid> grids,
-                     Engine& engine, const Progress& progress);
+Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
+                     std::span<const Grid> grids, Engine& engine, const Progress& progress);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

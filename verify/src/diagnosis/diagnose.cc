@@ -7,7 +7,7 @@
 #include "diagnosis/explanation.h"
 #include "diagnosis/findings.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 constexpr int64_t kCells = 256;
@@ -26,11 +26,11 @@ std::vector<FaultRef> Fitted(const Bench& bench,
 }
 
 // Wide enough for any honest kernel with a fault on top. What passes it is then judged in full.
-Bound SiftingBound(const Model& model, double widest_rate) {
+judge::Bound SiftingBound(const Model& model, double widest_rate) {
   const std::optional<FloatFormat>& rounded = model.arithmetic.preparation.operand_format;
-  return Bound(model.epilogue(), model.problem.k)
-      .WithRate(std::max(widest_rate, WorstF32Rate(model.problem.k)) +
-                4 * HalfUlp(rounded.value_or(kF32)));
+  return judge::Bound(model.epilogue(), model.problem.k)
+      .WithRate(std::max(widest_rate, judge::WorstF32Rate(model.problem.k)) +
+                4 * judge::HalfUlp(rounded.value_or(kF32)));
 }
 
 // Whether the errors are a good part of how much the outputs differ from each other.
@@ -42,7 +42,7 @@ bool IsScrambled(const Bench& bench) {
 
 class Detective {
  public:
-  Detective(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
+  Detective(const Case& input, judge::Comparison& comparison, double widest_rate, Engine& engine,
             const Progress& progress)
       : input_(input),
         comparison_(comparison),
@@ -50,7 +50,7 @@ class Detective {
         progress_(progress),
         base_(input),
         bound_(SiftingBound(base_, widest_rate)),
-        anchors_(comparison.Pick(kOutOfBound, kAnchors)) {}
+        anchors_(comparison.Pick(judge::kOutOfBound, kAnchors)) {}
 
   Diagnosis FindAny() {
     catalogue_ = Share(Catalogue(input_, base_));
@@ -281,20 +281,20 @@ class Detective {
       suspect_lead_ = {Unwritten()};
     if (!suspect_lead_ || suspect_lead_->Ids().front().empty()) return;
     const int64_t bad = std::ranges::count_if(
-        comparison_.marks(), [](uint8_t marks) { return (marks & kOutOfBound) != 0; });
+        comparison_.marks(), [](uint8_t marks) { return (marks & judge::kOutOfBound) != 0; });
     Append(diagnosis.causes, Suspects(*suspect_lead_->faults[0], Emulate(*suspect_lead_), bad));
   }
 
   Diagnosis Conclude(const std::optional<Explanation>& found) const {
-    return Explain(input_, comparison_.problem().outputs(), found ? *found : *fallback_);
+    return DiagnosisOf(input_, comparison_.problem().outputs(), found ? *found : *fallback_);
   }
 
   const Case& input_;
-  Comparison& comparison_;
+  judge::Comparison& comparison_;
   Engine& engine_;
   const Progress& progress_;
   Model base_;
-  Bound bound_;
+  judge::Bound bound_;
   std::vector<Position> anchors_;
   std::vector<FaultRef> catalogue_;
   std::vector<FaultRef> placed_;  // found from where the bad outputs lie
@@ -309,9 +309,9 @@ class Detective {
 
 }  // namespace
 
-Diagnosis Diagnose(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
-                   const Progress& progress) {
+Diagnosis Diagnose(const Case& input, judge::Comparison& comparison, double widest_rate,
+                   Engine& engine, const Progress& progress) {
   return Detective(input, comparison, widest_rate, engine, progress).FindAny();
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

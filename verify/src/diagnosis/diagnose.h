@@ -7,7 +7,7 @@
 #include "judge/comparison.h"
 #include "judge/rounding/bound.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 struct Diagnosis {
   std::vector<Cause> causes;
@@ -18,7 +18,7 @@ struct Diagnosis {
 
 // The comparison has the bad outputs marked kOutOfBound. `widest_rate` is that of the loosest
 // honest arithmetic.
-Diagnosis Diagnose(const Case& input, Comparison& comparison, double widest_rate, Engine& engine,
-                   const Progress& progress);
+Diagnosis Diagnose(const Case& input, judge::Comparison& comparison, double widest_rate,
+                   Engine& engine, const Progress& progress);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

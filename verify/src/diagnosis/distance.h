@@ -6,7 +6,7 @@
 #include "diagnosis/fault.h"
 #include "diagnosis/grid.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 // How far a grid's outputs are from those that other sums would give. Lower is nearer.
 class Distance {
@@ -59,4 +59,4 @@ inline std::vector<Eigen::MatrixXd> AllRunningSums(const Grid& grid, const Model
   return sums;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -8,7 +8,7 @@
 #include "fpemu/formats/names.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // The settings under which the kernel would be right, if the case can be used with them.
@@ -28,7 +28,7 @@ std::optional<Settings> Redescribed(const Case& input, const Hypothesis& hypothe
 
 }  // namespace
 
-Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found) {
+Diagnosis DiagnosisOf(const Case& input, int64_t outputs, const Explanation& found) {
   const Confirmation& outcome = found.outcome;
   const Hypothesis& hypothesis = found.hypothesis;
   const bool provable = std::ranges::all_of(hypothesis.faults, &Fault::provable);
@@ -86,4 +86,4 @@ std::vector<Cause> Suspects(const Fault& fault, const Confirmation& outcome, int
   return causes;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -5,7 +5,7 @@
 #include "diagnosis/diagnose.h"
 #include "diagnosis/hypothesis.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 struct Explanation {
   Hypothesis hypothesis;
@@ -14,8 +14,8 @@ struct Explanation {
   std::vector<std::string> rivals;  // the ids of others that reproduce the output as well
 };
 
-Diagnosis Explain(const Case& input, int64_t outputs, const Explanation& found);
+Diagnosis DiagnosisOf(const Case& input, int64_t outputs, const Explanation& found);
 // The causes of a fault that explains only a part of `bad` outputs.
 std::vector<Cause> Suspects(const Fault& fault, const Confirmation& outcome, int64_t bad);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -7,10 +7,10 @@
 
 #include "diagnosis/model.h"
 #include "fpemu/verify/report.h"
+#include "judge/comparison.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
-class Comparison;
 class Grid;
 struct Prediction;
 
@@ -94,10 +94,10 @@ void FitValueTable(const Fitting& fitting, Faults& faults);
 void FitPrecision(const Fitting& fitting, Faults& faults);
 
 // Faults that show in where the bad outputs lie.
-void AddUnwritten(const Comparison& comparison, Faults& faults);
-void AddRowOffsetFaults(const Comparison& comparison, const Model& model, Faults& faults);
+void AddUnwritten(const judge::Comparison& comparison, Faults& faults);
+void AddRowOffsetFaults(const judge::Comparison& comparison, const Model& model, Faults& faults);
 // An offset that wraps to below the tensor, which no dump can reproduce.
-std::optional<Cause> SuspectOffsetOverflow(const Comparison& comparison, const Model& model);
+std::optional<Cause> SuspectOffsetOverflow(const judge::Comparison& comparison, const Model& model);
 
 // Instances of those, for the fits and for audits.
 Fault PowerOfTwoFault(double gain);
@@ -110,4 +110,4 @@ Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight);
 // The settings `steps` declare the loss.
 Fault LossFault(const Problem& problem, const Settings& steps);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

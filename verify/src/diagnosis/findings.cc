@@ -7,7 +7,7 @@
 
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 constexpr int64_t kMostValues = int64_t{1} << 23;  // in one decoded operand
@@ -16,7 +16,7 @@ std::vector<double> FirstFew(const std::vector<int64_t>& indices) {
   return {indices.begin(), indices.begin() + std::min<int64_t>(std::ssize(indices), 4096)};
 }
 
-std::optional<Finding> FindNonFinite(const Comparison& comparison) {
+std::optional<Finding> FindNonFinite(const judge::Comparison& comparison) {
   const Problem& problem = comparison.problem();
   std::vector<uint8_t> marks(problem.outputs());
   int64_t nans = 0;
@@ -24,9 +24,9 @@ std::optional<Finding> FindNonFinite(const Comparison& comparison) {
   const uint32_t infinity = OverflowCode(problem.out_format, false);
   for (int64_t line = 0; line < problem.batch * problem.m; ++line) {
     for (Position at = comparison.PositionOf(i); at.column < problem.n; ++at.column, ++i) {
-      if ((comparison.marks()[i] & kOutOfBound) == 0) continue;
-      const uint32_t magnitude = OutputAt(problem, at) & (SignBit(problem.out_format) - 1);
-      marks[i] = magnitude >= infinity ? kOutOfBound : 0;
+      if ((comparison.marks()[i] & judge::kOutOfBound) == 0) continue;
+      const uint32_t magnitude = judge::OutputAt(problem, at) & (SignBit(problem.out_format) - 1);
+      marks[i] = magnitude >= infinity ? judge::kOutOfBound : 0;
       nans += magnitude > infinity ? 1 : 0;
     }
   }
@@ -59,7 +59,7 @@ std::optional<Finding> FindOtherFormat(const Scene& scene) {
 }
 
 // Errors all over the output that are no larger than lost precision makes them.
-std::optional<Finding> FindNoise(const Comparison& comparison, const Geometry& geometry) {
+std::optional<Finding> FindNoise(const judge::Comparison& comparison, const Geometry& geometry) {
   const Problem& problem = comparison.problem();
   const Drift& drift = comparison.drift();
   const double share = drift.rms_error / drift.rms_exact;
@@ -109,7 +109,7 @@ Grid Scene::Square(int64_t cells) const {
   return Take((cells + width - 1) / width, width);
 }
 
-void Investigate(Comparison& comparison, const Model& model, const Bound& bound,
+void Investigate(judge::Comparison& comparison, const Model& model, const judge::Bound& bound,
                  Diagnosis& diagnosis) {
   const Problem& problem = comparison.problem();
   const Geometry geometry(problem, comparison.marks());
@@ -125,15 +125,15 @@ void Investigate(Comparison& comparison, const Model& model, const Bound& bound,
 
   // The fits need a rectangle of outputs that the fault struck alike: the rows and the columns
   // that are bad where one bad output's column and row cross them.
-  const Position centre = comparison.Pick(kOutOfBound, 1).front();
+  const Position centre = comparison.Pick(judge::kOutOfBound, 1).front();
   Scene scene = {comparison, model, bound, centre.batch, geometry.rows(), geometry.columns()};
   if (geometry.count() <
       0.5 * std::ssize(geometry.batches()) * std::ssize(scene.rows) * std::ssize(scene.columns)) {
     std::erase_if(scene.rows, [&](int64_t r) {
-      return (comparison.MarksAt({centre.batch, r, centre.column}) & kOutOfBound) == 0;
+      return (comparison.MarksAt({centre.batch, r, centre.column}) & judge::kOutOfBound) == 0;
     });
     std::erase_if(scene.columns, [&](int64_t c) {
-      return (comparison.MarksAt({centre.batch, centre.row, c}) & kOutOfBound) == 0;
+      return (comparison.MarksAt({centre.batch, centre.row, c}) & judge::kOutOfBound) == 0;
     });
   }
   const size_t located = findings.size();
@@ -166,4 +166,4 @@ void Investigate(Comparison& comparison, const Model& model, const Bound& bound,
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -8,13 +8,13 @@
 #include "diagnosis/geometry.h"
 #include "diagnosis/grid.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 // The bad outputs of one batch.
 struct Scene {
-  Comparison& comparison;
+  judge::Comparison& comparison;
   const Model& model;
-  const Bound& bound;
+  const judge::Bound& bound;
   int64_t batch;
   std::vector<int64_t> rows;
   std::vector<int64_t> columns;
@@ -24,7 +24,7 @@ struct Scene {
   Grid Take(int64_t row_count, int64_t column_count) const;
 };
 
-void Investigate(Comparison& comparison, const Model& model, const Bound& bound,
+void Investigate(judge::Comparison& comparison, const Model& model, const judge::Bound& bound,
                  Diagnosis& diagnosis);
 
 // got = factor * right + offset
@@ -40,4 +40,4 @@ std::optional<Finding> FindUsedScales(const Scene& scene);
 // Which position of A met which position of B.
 std::optional<Finding> FindPairing(const Scene& scene);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

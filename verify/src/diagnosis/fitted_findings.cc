@@ -12,7 +12,7 @@
 #include "fpemu/formats/names.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 constexpr double kExplains = 0.5;  // the largest residual worth reporting
@@ -271,4 +271,4 @@ std::optional<Finding> FindPairing(const Scene& scene) {
   return best;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -8,7 +8,7 @@
 #include "judge/comparison.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 constexpr double kFull = 0.7;  // a fault leaves some outputs within the bound by chance
@@ -47,7 +47,7 @@ Geometry::Geometry(const Problem& problem, std::span<const uint8_t> marks)
   for (int64_t line = 0; line < batch_ * m_; ++line) {
     const int64_t before = count_;
     for (int64_t c = 0; c < n_; ++c) {
-      const char bad = (marks[line * n_ + c] & kOutOfBound) != 0 ? 1 : 0;
+      const char bad = (marks[line * n_ + c] & judge::kOutOfBound) != 0 ? 1 : 0;
       columns[c] |= bad;
       count_ += bad;
     }
@@ -72,7 +72,7 @@ void Geometry::FindTiles(std::span<const uint8_t> marks) {
     for (int64_t line = 0; line < batch_ * m_; ++line) {
       char* stripe = &touched[(line / m_ * down + line % m_ / tile) * across];
       for (int64_t c = 0, shift = BitWidth(tile) - 1; c < n_; ++c)
-        stripe[c >> shift] |= static_cast<char>(marks[line * n_ + c] & kOutOfBound);
+        stripe[c >> shift] |= static_cast<char>(marks[line * n_ + c] & judge::kOutOfBound);
     }
     int64_t area = 0;
     tiles_.clear();
@@ -128,4 +128,4 @@ std::string Geometry::Describe() const {
                        : where;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -7,7 +7,7 @@
 
 #include "fpemu/emu/engine.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 class Geometry {
  public:
@@ -41,4 +41,4 @@ class Geometry {
   std::vector<Position> tiles_;  // their first outputs
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

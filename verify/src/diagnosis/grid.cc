@@ -6,7 +6,7 @@
 
 #include "fpemu/emu/reference.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 void AddOnce(std::vector<int64_t>& indices, int64_t index) {
@@ -52,8 +52,8 @@ double ValueWith(const Epilogue& epilogue, EpilogueInputs inputs, double sum, do
   return Combine(epilogue, inputs);
 }
 
-Grid::Grid(const Problem& problem, const Bound& bound, int64_t batch, std::vector<int64_t> rows,
-           std::vector<int64_t> columns)
+Grid::Grid(const Problem& problem, const judge::Bound& bound, int64_t batch,
+           std::vector<int64_t> rows, std::vector<int64_t> columns)
     : problem_(problem),
       bound_(bound),
       batch_(batch),
@@ -61,13 +61,13 @@ Grid::Grid(const Problem& problem, const Bound& bound, int64_t batch, std::vecto
       columns_(std::move(columns)),
       got_(rows_.size() * columns_.size()) {
   for (int64_t cell = 0; cell < size(); ++cell) {
-    codes_.push_back(problem.out ? OutputAt(problem, At(cell)) : 0);
+    codes_.push_back(problem.out ? judge::OutputAt(problem, At(cell)) : 0);
     got_[cell] = fpemu::Decode(problem.out_format, codes_.back());
   }
 }
 
-Grid Grid::Around(const Problem& problem, const Bound& bound, std::span<const Position> anchors,
-                  int64_t cells) {
+Grid Grid::Around(const Problem& problem, const judge::Bound& bound,
+                  std::span<const Position> anchors, int64_t cells) {
   // The later batch, since a wrong batch stride spares the first.
   const int64_t batch = anchors.empty() ? 0 : anchors[anchors.size() * 2 / 3].batch;
   std::vector<Position> here;
@@ -136,7 +136,7 @@ std::shared_ptr<const DecodedRows> Grid::Decode(const Model& model, size_t opera
 
 Prediction Grid::Predict(const Model& model) const {
   const Epilogue epilogue = model.epilogue();
-  const Bound bound = bound_.With(epilogue, model.slack);
+  const judge::Bound bound = bound_.With(epilogue, model.slack);
   const std::shared_ptr<const DecodedRows> a = Decode(model, 0);
   std::array<std::shared_ptr<const DecodedRows>, 2> b = {Decode(model, 1)};
   b[1] = epilogue.dual ? Decode(model, 2) : b[0];
@@ -162,14 +162,15 @@ Prediction Grid::Predict(const Model& model) const {
     p.spread[cell] = a->norms[r] * b[0]->norms[c] * per_product;
     // Norms only estimate the spread. A fault that passes here is still held to the real bound.
     const auto error = [&](size_t i) {
-      return bound.SumError(TypicalTotal(p.sums[i][cell], acc,
-                                         {.spread = a->norms[r] * b[i]->norms[c] * per_product,
-                                          .walk = std::abs(p.sums[i][cell])}));
+      return bound.SumError(
+          judge::TypicalTotal(p.sums[i][cell], acc,
+                              {.spread = a->norms[r] * b[i]->norms[c] * per_product,
+                               .walk = std::abs(p.sums[i][cell])}));
     };
     const bool unwritten = model.unwritten && model.unwritten(at);
     const bool known = a->known[r] != 0 && b[0]->known[c] != 0 && b[1]->known[c] != 0;
     const bool hit = unwritten ||
-                     SameOutput(epilogue.output, Finish(epilogue, inputs), codes_[cell]) ||
+                     judge::SameOutput(epilogue.output, Finish(epilogue, inputs), codes_[cell]) ||
                      bound.Outputs(inputs, {error(0), error(1)}).Contains(got_[cell]);
     p.hit.push_back(hit ? 1 : 0);
     p.known.push_back(known ? 1 : 0);
@@ -226,4 +227,4 @@ Eigen::MatrixXd Grid::RunningSums(const Model& model, size_t branch, int64_t gra
   return sums;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -9,7 +9,7 @@
 #include "diagnosis/model.h"
 #include "judge/rounding/bound.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 // Rows of an operand, one to a column, so that each is contiguous.
 struct DecodedRows {
@@ -37,12 +37,12 @@ struct Prediction {
 
 class Grid {
  public:
-  Grid(const Problem& problem, const Bound& bound, int64_t batch, std::vector<int64_t> rows,
+  Grid(const Problem& problem, const judge::Bound& bound, int64_t batch, std::vector<int64_t> rows,
        std::vector<int64_t> columns);
 
   // About `cells` outputs that include some of `anchors`, but leave others out to confirm with.
-  static Grid Around(const Problem& problem, const Bound& bound, std::span<const Position> anchors,
-                     int64_t cells);
+  static Grid Around(const Problem& problem, const judge::Bound& bound,
+                     std::span<const Position> anchors, int64_t cells);
   // The first rows and columns, which hold the first anchors.
   Grid Corner(int64_t rows, int64_t columns) const;
 
@@ -54,7 +54,7 @@ class Grid {
   const Eigen::ArrayXd& got() const { return got_; }
   uint32_t code(int64_t cell) const { return codes_[cell]; }
   const Problem& problem() const { return problem_; }
-  const Bound& bound() const { return bound_; }
+  const judge::Bound& bound() const { return bound_; }
 
   // Keeps the model's decoded operands, for all models that share them. Not while threads read.
   void Pin(const Model& model);
@@ -73,7 +73,7 @@ class Grid {
   void Score(Prediction& prediction) const;
 
   Problem problem_;
-  Bound bound_;
+  judge::Bound bound_;
   int64_t batch_;
   std::vector<int64_t> rows_;
   std::vector<int64_t> columns_;
@@ -89,4 +89,4 @@ double ValueWith(const Epilogue& epilogue, EpilogueInputs inputs, double sum, do
 std::vector<int64_t> Spread(const std::vector<int64_t>& indices, int64_t count);
 std::vector<int64_t> Indices(int64_t count);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

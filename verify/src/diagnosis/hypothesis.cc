@@ -6,7 +6,7 @@
 
 #include "fpemu/formats/parallel.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 std::vector<Scored> Collect(const std::vector<std::optional<Scored>>& results) {
@@ -66,10 +66,10 @@ Bench::Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uin
   const Problem& problem = grid_.problem();
   for (int64_t cell = 0; cell < grid_.size(); ++cell) {
     const Position at = grid_.At(cell);
-    const bool bad =
-        marks.empty()
-            ? prediction_.hit[cell] == 0
-            : (marks[(at.batch * problem.m + at.row) * problem.n + at.column] & kOutOfBound) != 0;
+    const bool bad = marks.empty()
+                         ? prediction_.hit[cell] == 0
+                         : (marks[(at.batch * problem.m + at.row) * problem.n + at.column] &
+                            judge::kOutOfBound) != 0;
     suspects_.push_back(bad ? 1 : 0);
   }
 }
@@ -146,4 +146,4 @@ std::vector<Scored> Bench::TryPairs(const std::vector<FaultRef>& faults) const {
   return Collect(results);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -7,7 +7,7 @@
 #include "diagnosis/fault.h"
 #include "diagnosis/grid.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 using FaultRef = std::shared_ptr<const Fault>;
 
@@ -61,4 +61,4 @@ class Bench {
 
 std::vector<FaultRef> Share(const Faults& faults);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

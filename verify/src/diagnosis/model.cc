@@ -4,7 +4,7 @@
 
 #include "fpemu/emu/arithmetic.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // The memory that holds a matrix in some layout. It need not exist.
@@ -203,4 +203,4 @@ Epilogue Model::epilogue() const {
   return epilogue;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

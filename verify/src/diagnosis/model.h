@@ -12,7 +12,7 @@
 #include "fpemu/emu/engine.h"
 #include "fpemu/formats/layout.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 // Faults along K are resolved to this many elements.
 inline constexpr int kGranule = 8;
@@ -88,4 +88,4 @@ struct Model {
   Epilogue epilogue() const;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -4,7 +4,7 @@
 
 #include "fpemu/formats/parallel.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // Whether the operand, as the kernel reads it, is still one of its format.
@@ -128,4 +128,4 @@ Region MakeRegion(const Model& model, const Window& window) {
   return region;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

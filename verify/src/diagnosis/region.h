@@ -4,7 +4,7 @@
 
 #include "diagnosis/model.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 // A window of a model as a problem of its own, which any engine can run.
 struct Region {
@@ -24,4 +24,4 @@ struct Region {
 std::vector<Window> RegionWindows(const Model& model);
 Region MakeRegion(const Model& model, const Window& window);
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -3,7 +3,7 @@
 #include <Eigen/Cholesky>
 #include <cmath>
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 // Gauss-Newton, which takes a single step unless an activation bends the output.
 Regression Regress(const Grid& grid, const Model& model, const Prediction& prediction,
@@ -83,4 +83,4 @@ Regression Regress(const Grid& grid, const Model& model, const Prediction& predi
   return result;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

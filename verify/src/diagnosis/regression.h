@@ -6,7 +6,7 @@
 
 #include "diagnosis/grid.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 struct Regression {
   Eigen::VectorXd coefficients;
@@ -24,4 +24,4 @@ Regression Regress(const Grid& grid, const Model& model, const Prediction& predi
 // How many usable cells Regress needs.
 constexpr int64_t CellsFor(int64_t coefficients) { return (coefficients + 4) * 4 / 3; }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -126,9 +126,9 @@ std::vector<std::optional<ValueError>> UnderRecipes(const Weight& weight,
       if (!Fits(recipe, weight.shape)) continue;
       const bool transformed = std::exchange(recipe.nv.hadamard, false);
       const Tensor x = input(values, transformed);
-      const ValueRun q(Quantize(x, recipe, {.amax = amax[transformed]}));
+      const drift::ValueRun q(Quantize(x, recipe, {.amax = amax[transformed]}));
       ValueError error = errors[i].value_or(ValueError());
-      error += Compare(ValueRun(x), 0, q, 0, x.items());
+      error += drift::Compare(drift::ValueRun(x), 0, q, 0, x.items());
       errors[i] = error;
     }
     meter.Advance(values.items());
@@ -140,20 +140,20 @@ std::vector<std::optional<ValueError>> UnderRecipes(const Weight& weight,
 ValueError Between(const Weight& original, const Weight& other, Meter& meter) {
   const std::vector<Weight> others = Parts(other);
   auto next = others.begin();
-  std::optional<ValueRun> q;
+  std::optional<drift::ValueRun> q;
   int64_t q_first = 0;
   ValueError error;
   for (const Weight& part : Parts(original)) {
-    const ValueRun x(EffectiveFloats(part));
+    const drift::ValueRun x(EffectiveFloats(part));
     for (int64_t first = 0; first < x.size();) {
       if (!q || q_first == q->size()) {
-        q = next->format && !next->transforms ? ValueRun(LoadQuantized(*next))
-                                              : ValueRun(EffectiveFloats(*next));
+        q = next->format && !next->transforms ? drift::ValueRun(LoadQuantized(*next))
+                                              : drift::ValueRun(EffectiveFloats(*next));
         q_first = 0;
         ++next;
       }
       const int64_t count = std::min(x.size() - first, q->size() - q_first);
-      error += Compare(x, first, *q, q_first, count);
+      error += drift::Compare(x, first, *q, q_first, count);
       first += count;
       q_first += count;
     }

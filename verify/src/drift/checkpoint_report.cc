@@ -10,7 +10,7 @@
 #include "fpemu/formats/float_environment.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -120,22 +120,28 @@ TextTable SnrTable(const CheckpointDrift& drift, size_t most) {
   return table;
 }
 
+}  // namespace fpemu::drift
+
+namespace fpemu {
+
 std::string ToText(const CheckpointDrift& drift) {
   const FloatEnvironment environment;
   constexpr size_t kMostTensors = 10;
   constexpr size_t kMostColumns = 6;
   constexpr size_t kMostSkipped = 3;
-  std::string text = fmt::format("{}\n{}", Printable(Subject(drift)), Aligned(TotalsTable(drift)));
+  std::string text = fmt::format("{}\n{}", Printable(drift::Subject(drift)),
+                                 drift::Aligned(drift::TotalsTable(drift)));
   if (drift.tensors.size() > 1) {
     const bool several = drift.series.size() > 1;
     text +=
         several && drift.series.size() <= kMostColumns
-            ? "\nworst tensors, with their SNR in dB\n" + Aligned(SnrTable(drift, kMostTensors))
+            ? "\nworst tensors, with their SNR in dB\n" +
+                  drift::Aligned(drift::SnrTable(drift, kMostTensors))
             : fmt::format("\nworst tensors{}\n{}", several ? " under " + drift.series[0].name : "",
-                          Aligned(WorstTable(drift, 0, kMostTensors)));
+                          drift::Aligned(drift::WorstTable(drift, 0, kMostTensors)));
   }
   if (!drift.skipped.empty())
-    text += fmt::format("\n{} left out\n", Count(drift.skipped.size(), "tensor"));
+    text += fmt::format("\n{} left out\n", drift::Count(drift.skipped.size(), "tensor"));
   for (size_t i = 0; i < std::min(drift.skipped.size(), kMostSkipped); ++i)
     text += fmt::format("  {}: {}\n", Printable(drift.skipped[i].name), drift.skipped[i].reason);
   if (drift.skipped.size() > kMostSkipped)
@@ -148,29 +154,31 @@ std::string ToText(const CheckpointDrift& drift) {
 std::string ToJson(const CheckpointDrift& drift) {
   const FloatEnvironment environment;
   constexpr size_t kMostWorst = 10;
-  Json json = {{"schema", 1},
-               {"path", drift.path},
-               {"other_path", drift.other_path ? Json(*drift.other_path) : Json()},
-               {"totals", Json::array()},
-               {"tensors", Json::array()},
-               {"skipped", Json::array()},
-               {"warnings", drift.warnings}};
+  drift::Json json = {
+      {"schema", 1},
+      {"path", drift.path},
+      {"other_path", drift.other_path ? drift::Json(*drift.other_path) : drift::Json()},
+      {"totals", drift::Json::array()},
+      {"tensors", drift::Json::array()},
+      {"skipped", drift::Json::array()},
+      {"warnings", drift.warnings}};
   const auto entry = [&](size_t series, const ValueError& error) {
-    Json fields = {{"recipe", drift.other_path ? Json() : Json(drift.series[series].name)}};
-    fields.update(ErrorJson(error));
+    drift::Json fields = {
+        {"recipe", drift.other_path ? drift::Json() : drift::Json(drift.series[series].name)}};
+    fields.update(drift::ErrorJson(error));
     return fields;
   };
   for (size_t s = 0; s < drift.series.size(); ++s) {
     const std::vector<size_t>& order = drift.series[s].worst_first;
-    Json total = entry(s, drift.series[s].total);
+    drift::Json total = entry(s, drift.series[s].total);
     total["tensors"] = order.size();
-    total["worst"] = Json::array();
+    total["worst"] = drift::Json::array();
     for (size_t i = 0; i < std::min(order.size(), kMostWorst); ++i)
       total["worst"].push_back(drift.tensors[order[i]].name);
     json["totals"].push_back(total);
   }
   for (const TensorDrift& tensor : drift.tensors) {
-    Json errors = Json::array();
+    drift::Json errors = drift::Json::array();
     for (size_t s = 0; s < drift.series.size(); ++s) {
       if (const auto& error = tensor.errors[s]) errors.push_back(entry(s, *error));
     }
@@ -181,7 +189,7 @@ std::string ToJson(const CheckpointDrift& drift) {
   }
   for (const SkippedTensor& tensor : drift.skipped)
     json["skipped"].push_back({{"name", tensor.name}, {"reason", tensor.reason}});
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json.dump(2, ' ', false, drift::Json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace fpemu

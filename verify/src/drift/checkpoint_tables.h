@@ -6,7 +6,7 @@
 
 #include "fpemu/verify/checkpoint_drift.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 
 struct TextTable {
   size_t words = 1;  // how many columns hold words; the rest hold numbers
@@ -23,4 +23,4 @@ TextTable WorstTable(const CheckpointDrift& drift, size_t series, size_t most);
 // The SNR of the `most` worst tensors under each series.
 TextTable SnrTable(const CheckpointDrift& drift, size_t most);
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

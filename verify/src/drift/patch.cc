@@ -7,7 +7,7 @@
 #include "fpemu/emu/random.h"
 #include "fpemu/emu/selection.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 namespace {
 
 // One index from each of `count` equal stretches, so that no place in a tile is favoured.
@@ -61,7 +61,7 @@ std::vector<Patch> SamplePatches(const Problem& problem, int64_t products) {
   return patches;
 }
 
-Problem Extract(const Problem& problem, const Patch& patch) {
+Problem ExtractPatch(const Problem& problem, const Patch& patch) {
   return Extract(problem, Selection{{patch.batch}, patch.rows, patch.columns});
 }
 
@@ -94,4 +94,4 @@ std::vector<double> OperandValues(const Operand& operand, int64_t rows, int64_t 
   return values;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

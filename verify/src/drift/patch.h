@@ -5,7 +5,7 @@
 
 #include "fpemu/emu/engine.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 
 // The outputs where some rows and columns of one batch cross, in row-major order.
 struct Patch {
@@ -24,7 +24,7 @@ struct Patch {
 std::vector<Patch> SamplePatches(const Problem& problem, int64_t products);
 
 // The patch as a problem of its own.
-Problem Extract(const Problem& problem, const Patch& patch);
+Problem ExtractPatch(const Problem& problem, const Patch& patch);
 
 // The bare sums of one branch of such a problem, over the first `depth` elements of K.
 std::vector<float> PatchSums(const Problem& extracted, size_t branch, int64_t depth,
@@ -33,4 +33,4 @@ std::vector<float> PatchSums(const Problem& extracted, size_t branch, int64_t de
 // The values of an operand of such a problem, in row-major order.
 std::vector<double> OperandValues(const Operand& operand, int64_t rows, int64_t k);
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

@@ -8,7 +8,7 @@
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 namespace {
 
 Tensor BatchFirstView(const Case& input, Tensor tensor) {
@@ -160,4 +160,4 @@ std::vector<float> Sources::Output(const Problem& problem, Engine& engine) const
   return output;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

@@ -7,7 +7,7 @@
 
 #include "fpemu/emu/engine.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 
 // The epilogue with no rounding. The sums of `in` are not read.
 double TrueOutput(const Problem& problem, const EpilogueInputs& in, double sum, double sum2);
@@ -40,4 +40,4 @@ class Sources {
   bool given_ = false;  // under a name of its own, and not as the input of a recipe
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

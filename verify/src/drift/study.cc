@@ -12,7 +12,7 @@
 #include "fpemu/formats/parallel.h"
 #include "judge/comparison.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 namespace {
 
 constexpr int64_t kUnitProducts = int64_t{1} << 20;  // for each unit
@@ -60,7 +60,7 @@ Array InitialSums(const Problem& problem, const Patch& patch) {
                             [&](Eigen::Index i) -> double { return AccAt(problem, patch.At(i)); });
 }
 
-EpilogueInputs InputsOf(const Problem& problem, const Position& at, const WindowSums& sums,
+EpilogueInputs InputsOf(const Problem& problem, const Position& at, const judge::WindowSums& sums,
                         int64_t i) {
   EpilogueInputs inputs = EpilogueInputsAt(problem, at.batch, at.row, at.column);
   inputs.sum = sums.front()[i];
@@ -129,7 +129,7 @@ DriftStudy CompareUnits(const Problem& problem, const Arithmetic& own) {
   std::vector<ErrorTally> sizes(depths);
   for (const Patch& patch : SamplePatches(problem, kUnitProducts)) {
     study.sampled += patch.size();
-    const Problem small = Extract(problem, patch);
+    const Problem small = ExtractPatch(problem, patch);
     const auto truth = TrueSums(small, InitialSums(problem, patch), study.depths);
     for (size_t d = 0; d < depths; ++d) {
       for (const Array& sums : truth[d]) sizes[d].Add(sums);
@@ -140,7 +140,7 @@ DriftStudy CompareUnits(const Problem& problem, const Arithmetic& own) {
       Contender& contender = contenders[c];
       contender.growth.resize(depths);
       const std::unique_ptr<Engine> engine = MakeCpuEngine();
-      WindowSums sums(small.branches.size());
+      judge::WindowSums sums(small.branches.size());
       for (size_t d = 0; d < depths; ++d) {
         for (size_t b = 0; b < sums.size(); ++b) {
           sums[b] = PatchSums(small, b, study.depths[d], contender.arithmetic, *engine);
@@ -188,14 +188,14 @@ struct Stages {
 
 std::vector<Stages> StagesOf(const Problem& problem, const Sources& sources, const Arithmetic& own,
                              const Patch& patch) {
-  const Problem small = Extract(problem, patch);
+  const Problem small = ExtractPatch(problem, patch);
   const Range all = {0, small.k};
   const std::vector<double> a = OperandValues(small.a, small.m, small.k);
   const std::vector<double> a_source = sources.Rows(0, patch.batch, patch.rows).value_or(a);
   const std::unique_ptr<Engine> engine = MakeCpuEngine();
   std::vector<Array> quantized;
   std::vector<Array> unquantized;
-  WindowSums sums;
+  judge::WindowSums sums;
   for (size_t i = 0; i < small.branches.size(); ++i) {
     const std::vector<double> b = OperandValues(small.branches[i].b, small.n, small.k);
     quantized.push_back(Product(a, b, small.k, all));
@@ -212,7 +212,7 @@ std::vector<Stages> StagesOf(const Problem& problem, const Sources& sources, con
     stages.push_back({UnquantizedOutput(problem, at, unquantized.front()[i], unquantized.back()[i]),
                       TrueOutput(problem, in, acc + quantized.front()[i], quantized.back()[i]),
                       Combine(epilogue, in), Decode(problem.out_format, Finish(epilogue, in)),
-                      Decode(problem.out_format, OutputAt(problem, at))});
+                      Decode(problem.out_format, judge::OutputAt(problem, at))});
   }
   return stages;
 }
@@ -285,4 +285,4 @@ void StudyDrift(const Problem& problem, const Sources& sources, bool wanted, Rep
   report.study = std::move(study);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

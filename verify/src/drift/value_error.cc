@@ -7,7 +7,7 @@
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/formats/parallel.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 namespace {
 
 constexpr int64_t kChunk = 2048;  // stays in the first cache between the passes
@@ -52,29 +52,6 @@ ValueError CompareChunk(const ValueRun& original, int64_t x_first, const ValueRu
 
 }  // namespace
 
-ValueError& ValueError::operator+=(const ValueError& other) {
-  elements += other.elements;
-  nonfinite += other.nonfinite;
-  changed += other.changed;
-  clipped += other.clipped;
-  flushed += other.flushed;
-  signal += other.signal;
-  noise += other.noise;
-  max_error = std::max(max_error, other.max_error);
-  return *this;
-}
-
-double ValueError::snr() const {
-  if (elements == 0) return NAN;
-  return noise == 0 ? HUGE_VAL : 10 * std::log10(signal / noise);
-}
-
-double ValueError::rms_error() const { return std::sqrt(noise * Share(1)); }
-
-double ValueError::Share(int64_t count) const {
-  return static_cast<double>(count) / static_cast<double>(std::max<int64_t>(elements, 1));
-}
-
 ValueRun::ValueRun(const Tensor& values) : values_(Contiguous(values)) {}
 
 ValueRun::ValueRun(const Quantized& quantized)
@@ -118,6 +95,33 @@ ValueError Compare(const ValueRun& x, int64_t x_first, const ValueRun& q, int64_
   ValueError total;
   for (const ValueError& error : errors) total += error;
   return total;
+}
+
+}  // namespace fpemu::drift
+
+namespace fpemu {
+
+double ValueError::snr() const {
+  if (elements == 0) return NAN;
+  return noise == 0 ? HUGE_VAL : 10 * std::log10(signal / noise);
+}
+
+double ValueError::rms_error() const { return std::sqrt(noise * Share(1)); }
+
+double ValueError::Share(int64_t count) const {
+  return static_cast<double>(count) / static_cast<double>(std::max<int64_t>(elements, 1));
+}
+
+ValueError& ValueError::operator+=(const ValueError& other) {
+  elements += other.elements;
+  nonfinite += other.nonfinite;
+  changed += other.changed;
+  clipped += other.clipped;
+  flushed += other.flushed;
+  signal += other.signal;
+  noise += other.noise;
+  max_error = std::max(max_error, other.max_error);
+  return *this;
 }
 
 }  // namespace fpemu

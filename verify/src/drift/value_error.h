@@ -6,7 +6,7 @@
 
 #include "fpemu/verify/checkpoint_drift.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 
 // Values in row-major order that can be read from any place.
 class ValueRun {
@@ -31,4 +31,4 @@ class ValueRun {
 ValueError Compare(const ValueRun& x, int64_t x_first, const ValueRun& q, int64_t q_first,
                    int64_t count);
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

@@ -7,7 +7,7 @@
 
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -115,4 +115,4 @@ Json WithStudy(Json drift, const Report& report) {
   return drift;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

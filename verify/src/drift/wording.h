@@ -8,7 +8,7 @@
 
 #include "fpemu/verify/report.h"
 
-namespace fpemu {
+namespace fpemu::drift {
 
 // "a sample of 256 outputs" or "all 96 outputs"
 std::string SampleLabel(int64_t sampled, int64_t outputs);
@@ -22,4 +22,4 @@ std::vector<std::pair<std::string, std::string>> StudyLines(const Report& report
 // `drift` with the keys `split`, `growth` and `units`, each null where it was not measured.
 nlohmann::ordered_json WithStudy(nlohmann::ordered_json drift, const Report& report);
 
-}  // namespace fpemu
+}  // namespace fpemu::drift

@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kMostRows = 200;
 
-Markup Render(const TextTable& table) {
+Markup Render(const drift::TextTable& table) {
   constexpr size_t kLongest = 300;
   std::vector<Column> columns;
   columns.reserve(table.headings.size());
@@ -29,7 +29,7 @@ Markup Render(const TextTable& table) {
 }
 
 // A list that opens on a click; nothing if it is empty.
-Markup Folded(std::string_view summary, TextTable table, size_t of) {
+Markup Folded(std::string_view summary, drift::TextTable table, size_t of) {
   if (table.rows.empty()) return {};
   table.rows.resize(std::min(table.rows.size(), kMostRows));
   const std::string count = Grouped(static_cast<int64_t>(of));
@@ -81,31 +81,32 @@ Markup HistogramSection(const std::string& name, const std::vector<double>& rati
 
 Markup Body(const CheckpointDrift& drift, std::string_view command) {
   constexpr size_t kWorstShown = 12;
-  Markup body =
-      Format("<header><h1><span class=badge>drift</span> {}</h1></header>\n", Subject(drift));
+  Markup body = Format("<header><h1><span class=badge>drift</span> {}</h1></header>\n",
+                       drift::Subject(drift));
   for (size_t i = 0; i < std::min(drift.warnings.size(), kWorstShown); ++i)
     body += Callout("warning", "Warning", Format("<p>{}</p>", drift.warnings[i]));
   body += Section("In all",
                   "An element is clipped if it is beyond the largest value that its block's scale "
                   "allows, and flushed if it became zero.",
-                  Render(TotalsTable(drift)));
+                  Render(drift::TotalsTable(drift)));
   if (const std::vector<double> ratios = Ratios(drift, 0); ratios.size() > 1) {
     body += Format("<div class=pair>{}{}</div>\n", RankSection(drift),
                    HistogramSection(drift.series[0].name, ratios));
   }
   const bool several = drift.series.size() > 1;
-  Markup worst = Render(several ? SnrTable(drift, kWorstShown) : WorstTable(drift, 0, kWorstShown));
+  Markup worst = Render(several ? drift::SnrTable(drift, kWorstShown)
+                                : drift::WorstTable(drift, 0, kWorstShown));
   for (size_t s = 0; s < drift.series.size(); ++s) {
     if (!several && drift.tensors.size() <= kWorstShown) break;
     worst += Folded(several ? "In detail, under " + drift.series[s].name : "More tensors",
-                    WorstTable(drift, s, std::min(kMostRows, 2000 / drift.series.size())),
+                    drift::WorstTable(drift, s, std::min(kMostRows, 2000 / drift.series.size())),
                     drift.series[s].worst_first.size());
   }
-  TextTable skipped = {2, {"tensor", "reason"}};
+  drift::TextTable skipped = {2, {"tensor", "reason"}};
   for (const SkippedTensor& tensor : drift.skipped)
     skipped.rows.push_back({tensor.name, tensor.reason});
   worst += Folded("Tensors left out", skipped, skipped.rows.size());
-  TextTable metadata = {2, {"key", "value"}};
+  drift::TextTable metadata = {2, {"key", "value"}};
   for (const auto& [key, value] : drift.metadata) metadata.rows.push_back({key, value});
   worst += Folded("Metadata of " + drift.path, metadata, metadata.rows.size());
   body +=

@@ -133,14 +133,14 @@ Markup WorstSection(const Report& report) {
 Markup GrowthSection(const Report& report, const DriftStudy& study) {
   std::vector<Series> series;
   for (const UnitDrift& unit : study.units) {
-    Series& one = series.emplace_back(Series{UnitsLabel(unit), {}, series.empty()});
+    Series& one = series.emplace_back(Series{drift::UnitsLabel(unit), {}, series.empty()});
     for (size_t i = 0; i < study.depths.size(); ++i)
       one.points.emplace_back(study.depths[i], unit.growth[i]);
     if (std::ranges::max(unit.growth) == 0) one.name += " (no error)";
   }
   const Markup plot = Plot(series, {"elements of K summed", "RMS error of the sum", true});
   return Section("Accumulation error along K",
-                 fmt::format("Emulated on {}.", SampleLabel(study.sampled, report.outputs)),
+                 fmt::format("Emulated on {}.", drift::SampleLabel(study.sampled, report.outputs)),
                  plot.str().empty() ? Format("<p>Every unit sums these without error.</p>") : plot);
 }
 
@@ -156,7 +156,7 @@ Markup UnitSection(const Report& report, const DriftStudy& study) {
   return Section("Other units on these inputs",
                  fmt::format("Emulated on {}. Errors are against the true result, before the "
                              "output's cast. Outputs are compared with those of {}.",
-                             SampleLabel(study.sampled, report.outputs),
+                             drift::SampleLabel(study.sampled, report.outputs),
                              Describe(report.arithmetic.arithmetic)),
                  Table({{"Unit"},
                         {"RMS error", true},
@@ -169,7 +169,7 @@ Markup UnitSection(const Report& report, const DriftStudy& study) {
 
 Markup SplitSection(const Report& report, const ErrorSplit& split) {
   std::vector<Row> rows;
-  for (const auto& [name, size] : PartsOf(split)) {
+  for (const auto& [name, size] : drift::PartsOf(split)) {
     // Eight decades fill the bar, which is about what f32 resolves.
     const double share = size.rms / split.rms_unquantized;
     const double length = share > 0 ? std::clamp(1 + std::log10(share) / 8, 0.0, 1.0) : 0;
@@ -177,16 +177,17 @@ Markup SplitSection(const Report& report, const ErrorSplit& split) {
                     Markup(Percent(share)),
                     Format("<div class=bar style=\"width:{:.0f}px\"></div>", 280 * length)});
   }
-  return Section("Error against the unquantized product",
-                 fmt::format("Measured on {}. The unquantized product has an RMS of {:.3g}.",
-                             SampleLabel(split.sampled, report.outputs), split.rms_unquantized),
-                 Table({{"Part"},
-                        {"RMS", true},
-                        {"Largest", true},
-                        {"Mean", true},
-                        {"Of the product", true},
-                        {"On a logarithmic scale"}},
-                       rows));
+  return Section(
+      "Error against the unquantized product",
+      fmt::format("Measured on {}. The unquantized product has an RMS of {:.3g}.",
+                  drift::SampleLabel(split.sampled, report.outputs), split.rms_unquantized),
+      Table({{"Part"},
+             {"RMS", true},
+             {"Largest", true},
+             {"Mean", true},
+             {"Of the product", true},
+             {"On a logarithmic scale"}},
+            rows));
 }
 
 Markup Body(const Report& report, std::string_view command) {

@@ -6,7 +6,7 @@
 
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 struct Input {
@@ -87,4 +87,4 @@ std::optional<std::string> SuspectUnpackedData(const Problem& problem) {
       (is_unpacked(problem.a) ? problem.a : problem.branches.front().b).format.name, problem.k);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

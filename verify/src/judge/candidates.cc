@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 Match MatchOf(Arithmetic arithmetic, const Plan& plan) {
@@ -157,4 +157,4 @@ std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& se
   return candidates;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -5,7 +5,7 @@
 
 #include "fpemu/verify/report.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct Candidate {
   Plan plan;
@@ -37,4 +37,4 @@ std::vector<int64_t> SliceLengths(int64_t k);
 // K in up to 96 equal parts, rounded up to 8, as CUTLASS 2 splits it.
 std::vector<int64_t> SplitLengths(int64_t k);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

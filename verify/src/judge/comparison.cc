@@ -8,7 +8,7 @@
 #include "fpemu/formats/parallel.h"
 #include "judge/tally.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // Codes in the order of their values, with both zeros at 0.
@@ -294,4 +294,4 @@ ErrorMap Comparison::Map() const {
   return map;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -9,7 +9,7 @@
 #include "fpemu/emu/engine.h"
 #include "fpemu/verify/report.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 // Any NaN matches any NaN.
 constexpr bool SameOutput(const FloatFormat& format, uint32_t x, uint32_t y) {
@@ -97,4 +97,4 @@ class Comparison {
   int64_t matching_nans_ = 0;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

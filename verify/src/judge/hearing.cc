@@ -9,7 +9,7 @@
 #include "judge/bad_input.h"
 #include "judge/candidates.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // The other values of the settings that are searched, but that change the problem itself.
@@ -156,4 +156,4 @@ void Hearing::RequireProof() {
   outcome_ = Outcome::kUndecided;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

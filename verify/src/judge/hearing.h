@@ -8,7 +8,7 @@
 #include "judge/rounding/rounding.h"
 #include "judge/search.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 class Hearing {
  public:
@@ -55,4 +55,4 @@ class Hearing {
 // Whether the operands hold alpha, and the case does not say how much of it A holds.
 bool LeavesShareOpen(const Preparation& preparation);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -9,7 +9,7 @@
 #include "judge/comparison.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 struct Run {
@@ -151,4 +151,4 @@ Report JudgeRuns(const Case& input,
   return report;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

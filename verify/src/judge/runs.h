@@ -6,7 +6,7 @@
 
 #include "fpemu/verify/report.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 // "out2", "out_2" or "out.2".
 bool IsFurtherRun(const std::string& name);
@@ -15,4 +15,4 @@ bool IsFurtherRun(const std::string& name);
 // with a single `out`, and whether to look for its cause.
 Report JudgeRuns(const Case& input, const std::function<Report(const Case&, bool diagnose)>& judge);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -6,7 +6,7 @@
 #include "fpemu/formats/parallel.h"
 #include "judge/comparison.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 int64_t Sample::Affordable(const Problem& problem, int64_t most) {
   return std::clamp<int64_t>((int64_t{1} << 17) / problem.k, 4, most);
@@ -62,4 +62,4 @@ bool Sample::Reproduces(const Plan& plan, size_t i) const {
                     OutputAt(problem_, positions_[i]));
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -5,7 +5,7 @@
 
 #include "fpemu/emu/row_reader.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 class Sample {
  public:
@@ -40,4 +40,4 @@ class Sample {
   std::vector<Rows> rows_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -10,7 +10,7 @@
 #include "judge/rounding/bound.h"
 #include "judge/sample.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // A candidate, and how it has done on the first `tried` outputs of the sample.
@@ -200,4 +200,4 @@ SearchResult Search(Comparison& comparison, const Settings& settings, const Arit
   return Searcher(comparison, settings, declared).Run();
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

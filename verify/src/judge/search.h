@@ -5,7 +5,7 @@
 
 #include "judge/comparison.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct SearchResult {
   Match best;
@@ -18,4 +18,4 @@ struct SearchResult {
 // Tries what `settings` leave open of the arithmetic `declared`.
 SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

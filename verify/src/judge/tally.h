@@ -9,7 +9,7 @@
 
 #include "fpemu/verify/report.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 inline constexpr size_t kWorstKept = 8;
 inline constexpr int kBuckets = 34;
@@ -78,4 +78,4 @@ struct OutputTally {
   }
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

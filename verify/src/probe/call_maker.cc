@@ -10,7 +10,7 @@
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
 
-namespace fpemu {
+namespace fpemu::probe {
 namespace {
 
 constexpr uint8_t kPoison = 0xFF;  // a NaN in every format that has one, but for fnuz
@@ -214,4 +214,4 @@ Case CallMaker::CaseOf(const KernelCall& call, const KernelReply& reply) const {
   return ApplyLike(result);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::probe

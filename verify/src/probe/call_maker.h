@@ -9,7 +9,7 @@
 #include "fpemu/emu/like.h"
 #include "fpemu/verify/kernel_call.h"
 
-namespace fpemu {
+namespace fpemu::probe {
 
 class CallMaker {
  public:
@@ -46,4 +46,4 @@ KernelReply CallOnCopies(const CallableKernel& kernel, const KernelCall& call);
 // The same view of other memory, which `fill` writes byte by byte.
 Tensor Refilled(const Tensor& tensor, const std::function<uint8_t(int64_t offset)>& fill);
 
-}  // namespace fpemu
+}  // namespace fpemu::probe

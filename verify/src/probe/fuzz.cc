@@ -13,7 +13,7 @@ namespace fpemu {
 namespace {
 
 struct Trial {
-  Attempt attempt;
+  probe::Attempt attempt;
   Case input;
   std::string fault;
   std::optional<Verdict> verdict;  // none: the case tells nothing, or there is a fault
@@ -121,14 +121,14 @@ class Fuzzer {
     return !result.fault.empty() || result.verdict > options_.required;
   }
 
-  Trial Try(const Attempt& attempt) const {
+  Trial Try(const probe::Attempt& attempt) const {
     std::vector<TensorMap> groups;
     for (size_t i = 0; i < attempt.sizes.size(); ++i) groups.push_back(plan_.Inputs(attempt, i));
     const KernelCall call = maker_.Make(groups, attempt.poisoned);
     Trial result = {attempt};
     std::vector<Tensor> before;
     for (int run = 0; run < options_.repeats && !Fails(result); ++run) {
-      KernelReply reply = CallOnCopies(kernel_, call);
+      KernelReply reply = probe::CallOnCopies(kernel_, call);
       if (reply.fault.empty() && run > 0 && std::ranges::equal(reply.outputs, before, SameBytes))
         continue;
       result.unstable = run > 0;
@@ -190,7 +190,7 @@ class Fuzzer {
     int tries = 0;
     for (bool shrunk = true; shrunk;) {
       shrunk = false;
-      for (const Attempt& attempt : plan_.Smaller(chain.back().attempt)) {
+      for (const probe::Attempt& attempt : plan_.Smaller(chain.back().attempt)) {
         if (++tries > kMostTries) break;
         Trial result = Try(attempt);
         shrunk = FailsAlike(result, first) && (first.blank || !result.blank);
@@ -226,7 +226,7 @@ class Fuzzer {
     Trial result = first;
     std::string needs;
     // Takes one hardship away, or says that the failure needs it.
-    const auto without = [&](const Attempt& milder, std::string_view otherwise) {
+    const auto without = [&](const probe::Attempt& milder, std::string_view otherwise) {
       Trial other = Try(milder);
       if (FailsAlike(other, first)) {
         result = std::move(other);
@@ -234,11 +234,11 @@ class Fuzzer {
         needs += otherwise;
       }
     };
-    if (Attempt milder = result.attempt; milder.flavour != kFlavours) {
-      milder.flavour = kFlavours;
+    if (probe::Attempt milder = result.attempt; milder.flavour != probe::kFlavours) {
+      milder.flavour = probe::kFlavours;
       without(milder, " It passes on Gaussian values.");
     }
-    if (Attempt milder = result.attempt; milder.poisoned) {
+    if (probe::Attempt milder = result.attempt; milder.poisoned) {
       milder.poisoned = false;
       const Trial poisoned = result;
       without(milder,
@@ -261,8 +261,8 @@ class Fuzzer {
   const CallableKernel& kernel_;
   Engine& engine_;
   const FuzzOptions& options_;
-  CallMaker maker_;
-  FuzzPlan plan_;
+  probe::CallMaker maker_;
+  probe::FuzzPlan plan_;
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include "fpemu/formats/error.h"
 
-namespace fpemu {
+namespace fpemu::probe {
 
 FuzzPlan::FuzzPlan(const CallMaker& maker, const FuzzOptions& options, bool with_alpha)
     : maker_(maker),
@@ -105,4 +105,4 @@ std::vector<Attempt> FuzzPlan::Smaller(const Attempt& attempt) const {
   return smaller;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::probe

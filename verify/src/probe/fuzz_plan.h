@@ -8,7 +8,7 @@
 #include "fpemu/verify/fuzz.h"
 #include "probe/call_maker.h"
 
-namespace fpemu {
+namespace fpemu::probe {
 
 struct CodeRange {
   int first = 0;
@@ -58,4 +58,4 @@ class FuzzPlan {
   FuzzOptions::Sizes multiples_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::probe

@@ -42,7 +42,8 @@ Tensor Pattern(const Tensor& like, const BlockFormat& format,
 
 class Prober {
  public:
-  Prober(const CallableKernel& kernel, const CallMaker& maker, TensorMap tensors, std::string role)
+  Prober(const CallableKernel& kernel, const probe::CallMaker& maker, TensorMap tensors,
+         std::string role)
       : kernel_(kernel),
         maker_(maker),
         tensors_(std::move(tensors)),
@@ -93,11 +94,11 @@ class Prober {
       if (!argument.role.starts_with("sf") || argument.tensor.item_bytes() != 1) continue;
       const BlockFormat format = maker_.FormatOf(argument.role.substr(2));
       const uint8_t one = Encode(format.scale, 1.0);
-      argument.tensor = Refilled(argument.tensor, [&](int64_t offset) {
+      argument.tensor = probe::Refilled(argument.tensor, [&](int64_t offset) {
         return argument.role == role_ ? DigitCode(format, digit(offset)) : one;
       });
     }
-    const KernelReply reply = CallOnCopies(kernel_, call_);
+    const KernelReply reply = probe::CallOnCopies(kernel_, call_);
     if (!reply.fault.empty()) Fail("the kernel {}", reply.fault);
     const Case input = maker_.CaseOf(call_, reply);
     const Matrix out = Resolve(IsGrouped(input) ? SplitGroups(input).front() : input).out.value();
@@ -141,7 +142,7 @@ class Prober {
   }
 
   const CallableKernel& kernel_;
-  const CallMaker& maker_;
+  const probe::CallMaker& maker_;
   TensorMap tensors_;
   std::string role_;
   bool of_a_;
@@ -208,7 +209,7 @@ std::string Nested(const ProbedLayout& layout, int64_t Mode::*field) {
 
 std::vector<ProbedLayout> ProbeLayouts(const CallableKernel& kernel,
                                        const std::optional<std::array<int64_t, 3>>& sizes) {
-  const CallMaker maker(kernel);
+  const probe::CallMaker maker(kernel);
   const int block = std::max(maker.FormatOf("a").block, maker.FormatOf("b").block);
   if (block == 0)
     Fail("{} has no block scales, so there is no layout to find", maker.FormatOf("b").name);

@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-namespace fpemu {
+namespace fpemu::quantizer {
 namespace {
 
 // Bytes from all over the matrix, at no regular distance, so that no tile size can hide from them.
@@ -118,4 +118,4 @@ std::vector<std::string> LayoutGuess::Names(size_t reading) {
   return names;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::quantizer

@@ -8,7 +8,7 @@
 
 #include "fpemu/formats/layout.h"
 
-namespace fpemu {
+namespace fpemu::quantizer {
 
 class LayoutGuess {
  public:
@@ -41,4 +41,4 @@ class LayoutGuess {
   std::vector<Reading> readings_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::quantizer

@@ -22,7 +22,7 @@ const Tensor& Needed(const Case& input, const std::string& name) {
   return input.tensors.at(name);
 }
 
-GivenScale GivenIn(const Case& input) {
+quantizer::GivenScale GivenIn(const Case& input) {
   for (const GlobalForm form : {GlobalForm::kMultiplier, GlobalForm::kDivisor, GlobalForm::kAmax}) {
     const auto found = input.tensors.find(std::string("x") + GlobalSuffix(form));
     if (found == input.tensors.end()) continue;
@@ -31,7 +31,7 @@ GivenScale GivenIn(const Case& input) {
     return {form, static_cast<float>(Values(found->second)[0])};
   }
   const std::optional<float> amax = input.settings.Get(key::kAAmax);
-  return amax ? GivenScale{GlobalForm::kAmax, *amax} : GivenScale();
+  return amax ? quantizer::GivenScale{GlobalForm::kAmax, *amax} : quantizer::GivenScale();
 }
 
 class Checker {
@@ -65,7 +65,7 @@ class Checker {
     }
     const Result& best = *std::ranges::min_element(results, {}, &Result::rank);
     const Recipe& recipe = best.candidate->recipe;
-    const RecipeAttempt attempt = Try(*best.candidate);
+    const quantizer::RecipeAttempt attempt = Try(*best.candidate);
     QuantizerReport report{.format = std::string(recipe.format.name),
                            .closest = std::string(recipe.name),
                            .data_layouts = Guesses(recipe).data.Names(attempt.data_reading),
@@ -73,10 +73,10 @@ class Checker {
                            .blocks = attempt.blocks()};
     std::vector<int64_t> differing;
     for (int64_t block = 0; block < report.blocks; ++block) {
-      const BlockState state = attempt.StateOf(block);
-      report.open_blocks += state == BlockState::kOpen ? 1 : 0;
-      report.near_tie_blocks += state == BlockState::kNearTie ? 1 : 0;
-      if (state == BlockState::kDiffers) differing.push_back(block);
+      const quantizer::BlockState state = attempt.StateOf(block);
+      report.open_blocks += state == quantizer::BlockState::kOpen ? 1 : 0;
+      report.near_tie_blocks += state == quantizer::BlockState::kNearTie ? 1 : 0;
+      if (state == quantizer::BlockState::kDiffers) differing.push_back(block);
     }
     report.nan_padding = std::ranges::count_if(
         Guesses(recipe).scales.PaddingAlongK(attempt.scale_reading),
@@ -117,8 +117,8 @@ class Checker {
   };
 
   struct BothGuesses {
-    LayoutGuess data;
-    LayoutGuess scales;
+    quantizer::LayoutGuess data;
+    quantizer::LayoutGuess scales;
   };
 
   BothGuesses& Guesses(const Recipe& recipe) {
@@ -161,15 +161,15 @@ class Checker {
         Describe(x_), Describe(codes_), Describe(scales_));
   }
 
-  RecipeAttempt Try(const GpuVariant& candidate) {
-    RecipeAttempt attempt(candidate, x_, given_);
+  quantizer::RecipeAttempt Try(const GpuVariant& candidate) {
+    quantizer::RecipeAttempt attempt(candidate, x_, given_);
     BothGuesses& guesses = Guesses(candidate.recipe);
     attempt.ReadKernel(guesses.data, guesses.scales);
     return attempt;
   }
 
   Result Judge(const GpuVariant& candidate) {
-    const RecipeAttempt attempt = Try(candidate);
+    const quantizer::RecipeAttempt attempt = Try(candidate);
     Result result{&candidate};
     int64_t open = 0;
     for (int64_t block = 0, blocks = attempt.blocks(); block < blocks; ++block) {
@@ -178,17 +178,17 @@ class Checker {
       result.unlike +=
           attempt.HasSameValues(block, false) || attempt.HasSameValues(block, true) ? 0 : 1;
       if (!result.matches) continue;
-      const BlockState state = attempt.StateOf(block);
-      open += state == BlockState::kOpen ? 1 : 0;
-      result.near_ties |= state == BlockState::kNearTie;
-      result.matches = state != BlockState::kDiffers;
+      const quantizer::BlockState state = attempt.StateOf(block);
+      open += state == quantizer::BlockState::kOpen ? 1 : 0;
+      result.near_ties |= state == quantizer::BlockState::kNearTie;
+      result.matches = state != quantizer::BlockState::kDiffers;
     }
     // A recipe that leaves every block open explains nothing.
     result.matches &= open < attempt.blocks();
     return result;
   }
 
-  void Explain(const RecipeAttempt& closest, const Recipe& recipe,
+  void Explain(const quantizer::RecipeAttempt& closest, const Recipe& recipe,
                const std::vector<int64_t>& differing, QuantizerReport& report) {
     if (differing.empty())
       Fail("{} leaves the bytes of every block of \"x\" undefined. Use ordinary numbers.",
@@ -196,7 +196,7 @@ class Checker {
     std::vector<int64_t> unexplained = differing;
     for (const GpuVariant& candidate : candidates_) {
       if (&Guesses(candidate.recipe) != &Guesses(recipe) || unexplained.empty()) continue;
-      const RecipeAttempt other = Try(candidate);
+      const quantizer::RecipeAttempt other = Try(candidate);
       if (other.data_reading != closest.data_reading ||
           other.scale_reading != closest.scale_reading)
         continue;
@@ -230,7 +230,7 @@ class Checker {
   Tensor x_;
   Tensor codes_;
   Tensor scales_;
-  GivenScale given_;
+  quantizer::GivenScale given_;
   std::vector<GpuVariant> candidates_;
   std::map<std::pair<Shape, Shape>, BothGuesses> guesses_;
 };

@@ -8,7 +8,7 @@
 #include "fpemu/verify/quantizer_check.h"
 #include "quantizer/layout_guess.h"
 
-namespace fpemu {
+namespace fpemu::quantizer {
 
 // Each of an approximate kernel's reciprocals is off by up to one unit in the last place, and
 // at most two of them and two roundings lie between it and the exact y or t.
@@ -144,4 +144,4 @@ class RecipeAttempt {
   const uint8_t* scales_ = nullptr;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::quantizer

@@ -118,7 +118,7 @@ Json ReportJson(const Report& report) {
                            {"objection",
                             report.bound.objection.empty() ? Json() : Json(report.bound.objection)}}
                     : Json()},
-      {"drift", WithStudy(DriftJson(report.drift, report.out_format), report)},
+      {"drift", drift::WithStudy(DriftJson(report.drift, report.out_format), report)},
       {"causes", Each(report.causes, CauseJson)},
       {"findings", Each(report.findings, FindingJson)},
       {"warnings", report.warnings},

@@ -143,7 +143,7 @@ std::string ToText(const Report& report) {
   if (report.verdict == Verdict::kRounding || report.verdict == Verdict::kWrong)
     line("bound", BoundLine(report));
   line("drift", DriftLine(report.drift, report.outputs));
-  for (const auto& [label, content] : StudyLines(report)) line(label, content);
+  for (const auto& [label, content] : drift::StudyLines(report)) line(label, content);
   const size_t shown = std::min<size_t>(report.drift.worst.size(), report.Passes() ? 1 : 3);
   for (size_t i = 0; i < shown; ++i)
     line(i == 0 ? "worst" : "", WorstLine(report, report.drift.worst[i]));

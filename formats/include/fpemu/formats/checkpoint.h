@@ -101,7 +101,9 @@ struct Defect {
   bool repairable = false;
 };
 
+namespace checkpoint {
 struct ConfigFiles;
+}  // namespace checkpoint
 
 // What config.json says.
 struct ModelConfig {
@@ -112,10 +114,12 @@ struct ModelConfig {
   std::vector<std::string> part_types;  // of all inner models, such as a vision tower
   std::string architecture;
   bool ties_head = false;
-  std::shared_ptr<const ConfigFiles> files;  // null if there are none
+  std::shared_ptr<const checkpoint::ConfigFiles> files;  // null if there are none
 };
 
+namespace files {
 struct Container;
+}  // namespace files
 
 // The one description of a model. Every convention is read into it and written from it.
 struct Checkpoint {
@@ -131,7 +135,7 @@ struct Checkpoint {
   std::vector<Unknown> unknowns;
   std::vector<Defect> mismatches;                 // between the configuration and the tensors
   std::map<std::string, std::string> unreadable;  // entries of the file, each with the reason
-  std::shared_ptr<const Container> container;
+  std::shared_ptr<const files::Container> container;
 
   bool is_model() const { return !config.folder.empty(); }
 };

@@ -6,10 +6,10 @@
 #include "checkpoint/config/dialects.h"
 #include "files/mapped_file.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
-std::optional<Scheme> ReadCtScheme(const Json& args, std::string_view format,
+std::optional<Scheme> ReadCtScheme(const files::Json& args, std::string_view format,
                                    Declaration& declared) {
   declared.KnowKeys(
       args, {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure",
@@ -25,7 +25,7 @@ std::optional<Scheme> ReadCtScheme(const Json& args, std::string_view format,
   std::string strategy = NameIn(At(args, {"strategy"}));
   if (strategy.empty())
     strategy = group > 0 ? "group" : At(args, {"group_size"}) == -1 ? "channel" : "tensor";
-  const Json& block = At(args, {"block_structure"});
+  const files::Json& block = At(args, {"block_structure"});
   if (strategy == "channel" || strategy == "token") {
     scheme.rows = 1;
   } else if ((strategy == "group" || strategy == "tensor_group") && group > 0) {
@@ -60,7 +60,7 @@ void AddCtPattern(LayerPatterns& patterns, const std::string& text, size_t numbe
   patterns.Add(Match::kClass, text, number);
 }
 
-LayerRule ReadCtGroup(const Json& group, const Json& config, Declaration& declared) {
+LayerRule ReadCtGroup(const files::Json& group, const files::Json& config, Declaration& declared) {
   declared.KnowKeys(group,
                     {"targets", "weights", "input_activations", "output_activations", "format"});
   const std::string format = NameIn(At(At(group, {"format"}).empty() ? config : group, {"format"}));
@@ -69,7 +69,7 @@ LayerRule ReadCtGroup(const Json& group, const Json& config, Declaration& declar
       format != NameIn(CtFormat(*rule.weights))) {
     declared.Flaw(fmt::format("the format {} is not that of {}", format, Describe(*rule.weights)));
   }
-  if (const Json& inputs = At(group, {"input_activations"}); !inputs.empty()) {
+  if (const files::Json& inputs = At(group, {"input_activations"}); !inputs.empty()) {
     rule.activations = ReadCtScheme(inputs, format, declared);
     rule.activations_known = rule.activations.has_value();
   }
@@ -78,22 +78,22 @@ LayerRule ReadCtGroup(const Json& group, const Json& config, Declaration& declar
   return rule;
 }
 
-void ReadCt(const Json& config, Declaration& declared) {
+void ReadCt(const files::Json& config, Declaration& declared) {
   declared.KnowKeys(config,
                     {"quant_method", "format", "quantization_status", "config_groups", "ignore",
                      "kv_cache_scheme", "global_compression_ratio", "version", "run_compressed",
                      "dequantize", "use_optimized_inference", "producer"});
-  if (const Json& cache = At(config, {"kv_cache_scheme"}); !cache.empty()) {
+  if (const files::Json& cache = At(config, {"kv_cache_scheme"}); !cache.empty()) {
     declared.kv_cache = ReadCtScheme(cache, "", declared);
     if (!declared.kv_cache) declared.NotUnderstood(kKvCache, "the kv_cache_scheme");
   }
   // Under any other status, the weights are still floats.
   const std::string status = NameIn(At(config, {"quantization_status"}));
   if (!status.empty() && status != "compressed" && !At(config, {"config_groups"}).empty())
-    return declared.NotUnderstood("quantization_status", "the status " + Quoted(status));
+    return declared.NotUnderstood("quantization_status", "the status " + files::Quoted(status));
   // The library tries the targets in their sorted order.
   std::map<std::string, size_t> targets;
-  for (const Json& group : At(config, {"config_groups"})) {
+  for (const files::Json& group : At(config, {"config_groups"})) {
     if (!group.is_object()) Fail("a group is given only by the name of a preset");
     if (At(group, {"weights"}).empty()) {
       declared.NotUnderstood(kActivations, "a group that quantizes no weights");
@@ -120,11 +120,11 @@ bool CtHolds(const Scheme& weights, const std::optional<Scheme>& activations) {
 
 bool CtHoldsCache(const Scheme& cache) { return cache == kFp8PerTensor; }
 
-Json WriteCtScheme(const Scheme& scheme, bool of_inputs) {
-  Json args = {{"num_bits", CodeBits(scheme.element)},
-               {"type", "float"},
-               {"symmetric", true},
-               {"dynamic", scheme.dynamic}};
+files::Json WriteCtScheme(const Scheme& scheme, bool of_inputs) {
+  files::Json args = {{"num_bits", CodeBits(scheme.element)},
+                      {"type", "float"},
+                      {"symmetric", true},
+                      {"dynamic", scheme.dynamic}};
   if (scheme.columns == 0) {
     args["strategy"] = scheme.rows == 0 ? "tensor" : of_inputs ? "token" : "channel";
   } else if (scheme.rows > 1) {
@@ -199,25 +199,26 @@ std::vector<std::string> CtTargets(const std::vector<const PlannedLayer*>& group
   return layers;
 }
 
-Json WriteCt(const ModelPlan& plan, TextFiles& /*files*/) {
-  Json groups = Json::object();
+files::Json WriteCt(const ModelPlan& plan, TextFiles& /*files*/) {
+  files::Json groups = files::Json::object();
   std::set<std::string> formats;
   for (const std::vector<const PlannedLayer*>& group : GroupsOf(plan)) {
     const PlannedLayer& first = *group[0];
     formats.insert(CtFormat(first.weights));
     const std::string key = "group_" + std::to_string(groups.size());
-    groups[key] = {
-        {"format", CtFormat(first.weights)},
-        {"targets", CtTargets(group, plan)},
-        {"weights", WriteCtScheme(first.weights, false)},
-        {"input_activations", first.activations ? WriteCtScheme(*first.activations, true) : Json()},
-        {"output_activations", nullptr}};
+    groups[key] = {{"format", CtFormat(first.weights)},
+                   {"targets", CtTargets(group, plan)},
+                   {"weights", WriteCtScheme(first.weights, false)},
+                   {"input_activations",
+                    first.activations ? WriteCtScheme(*first.activations, true) : files::Json()},
+                   {"output_activations", nullptr}};
   }
-  Json config = {{"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
-                 {"quantization_status", "compressed"},
-                 {"config_groups", groups},
-                 {"ignore", CtNames(plan.plain, plan)},
-                 {"kv_cache_scheme", plan.kv_cache ? WriteCtScheme(*plan.kv_cache, true) : Json()}};
+  files::Json config = {
+      {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
+      {"quantization_status", "compressed"},
+      {"config_groups", groups},
+      {"ignore", CtNames(plan.plain, plan)},
+      {"kv_cache_scheme", plan.kv_cache ? WriteCtScheme(*plan.kv_cache, true) : files::Json()}};
   if (plan.unpacks) config["dequantize"] = true;
   return config;
 }
@@ -226,4 +227,4 @@ Json WriteCt(const ModelPlan& plan, TextFiles& /*files*/) {
 
 const Dialect kCompressedTensorsDialect = {ReadCt, CtHolds, CtHoldsCache, WriteCt};
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -11,7 +11,7 @@
 #include "fpemu/formats/limits.h"
 #include "wording.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 // Compiling and matching a regular expression both recurse, so its length must be bounded.
@@ -47,7 +47,7 @@ std::regex CompiledRegex(const std::string& text) {
     return std::regex(InEcmaScript(text),
                       std::regex::ECMAScript | std::regex::nosubs | EngineFor(text));
   } catch (const std::regex_error&) {
-    Fail("fpemu cannot read the regular expression {}", Quoted(text));
+    Fail("fpemu cannot read the regular expression {}", files::Quoted(text));
   }
 }
 
@@ -134,38 +134,39 @@ void Declaration::Flaw(const std::string& text, bool repairable) {
   flaws.push_back({"config-mismatch", fmt::format("{}: {:.300}", file, text), repairable});
 }
 
-void Declaration::KnowKeys(const Json& object, std::initializer_list<std::string_view> known) {
+void Declaration::KnowKeys(const files::Json& object,
+                           std::initializer_list<std::string_view> known) {
   constexpr size_t kMostUnknowns = 100;
   if (!object.is_object()) return;
   for (auto entry = object.begin(); entry != object.end(); ++entry) {
     if (entry->empty() || std::ranges::count(known, entry.key()) > 0) continue;
     if (unknowns.size() > kMostUnknowns) Fail("it has over {} unknown keys", kMostUnknowns);
-    NotUnderstood(entry.key(), "the key " + Quoted(entry.key()));
+    NotUnderstood(entry.key(), "the key " + files::Quoted(entry.key()));
   }
 }
 
-const Json& At(const Json& json, std::initializer_list<const char*> keys) {
-  static const Json kNull;
-  const Json* value = &json;
+const files::Json& At(const files::Json& json, std::initializer_list<const char*> keys) {
+  static const files::Json kNull;
+  const files::Json* value = &json;
   for (const char* key : keys) value = value->contains(key) ? &value->at(key) : &kNull;
   return *value;
 }
 
-std::string NameIn(const Json& json) {
+std::string NameIn(const files::Json& json) {
   return json.is_string() ? CanonicalName(json.get<std::string>()) : "";
 }
 
-std::vector<std::string> StringsIn(const Json& json) {
+std::vector<std::string> StringsIn(const files::Json& json) {
   if (json.is_null()) return {};
-  const auto is_string = [](const Json& item) { return item.is_string(); };
+  const auto is_string = [](const files::Json& item) { return item.is_string(); };
   if (!json.is_array() || !std::all_of(json.begin(), json.end(), is_string))
     Fail("{:.60} is not a list of names", json.dump());
   return json.get<std::vector<std::string>>();
 }
 
-int64_t SizeIn(const Json& json) {
+int64_t SizeIn(const files::Json& json) {
   const double size = json.is_number() ? json.get<double>() : 0;
   return size >= 1 && size <= 0x1p31 && size == std::floor(size) ? static_cast<int64_t>(size) : 0;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

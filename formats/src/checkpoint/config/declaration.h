@@ -9,7 +9,7 @@
 #include "files/json.h"
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // The two names that ConversionOptions::drop always takes.
 inline const std::string kActivations = "activations";
@@ -64,16 +64,16 @@ struct Declaration {
   void NotUnderstood(const std::string& name, const std::string& what);
   void Flaw(const std::string& text, bool repairable = false);
   // Any other key of `object` that has a value is not understood.
-  void KnowKeys(const Json& object, std::initializer_list<std::string_view> known);
+  void KnowKeys(const files::Json& object, std::initializer_list<std::string_view> known);
 };
 
 // Null where a key is missing.
-const Json& At(const Json& json, std::initializer_list<const char*> keys);
+const files::Json& At(const files::Json& json, std::initializer_list<const char*> keys);
 // In lower case, with `_` for `-`. Empty for anything but a string.
-std::string NameIn(const Json& json);
+std::string NameIn(const files::Json& json);
 // A list of strings, or null.
-std::vector<std::string> StringsIn(const Json& json);
+std::vector<std::string> StringsIn(const files::Json& json);
 // A whole number from 1 up to 2^31, or else 0.
-int64_t SizeIn(const Json& json);
+int64_t SizeIn(const files::Json& json);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -3,7 +3,7 @@
 
 #include "checkpoint/config/declaration.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 struct PlannedLayer {
   std::string name;
@@ -29,12 +29,12 @@ using TextFiles = std::map<std::string, std::string>;
 
 struct Dialect {
   // `config` is the `quantization_config`. May fail on one of an unexpected form.
-  void (*read)(const Json& config, Declaration& declared);
+  void (*read)(const files::Json& config, Declaration& declared);
   // Whether `write` can describe such a layer, or such a KV cache.
   bool (*holds)(const Scheme& weights, const std::optional<Scheme>& activations) = nullptr;
   bool (*holds_cache)(const Scheme& cache) = nullptr;
   // Gives the `quantization_config`, and adds any file that repeats it.
-  Json (*write)(const ModelPlan& plan, TextFiles& files) = nullptr;
+  files::Json (*write)(const ModelPlan& plan, TextFiles& files) = nullptr;
 };
 
 extern const Dialect kCompressedTensorsDialect;
@@ -48,4 +48,4 @@ extern const Dialect kTorchaoDialect;
 // Null for a convention with no configuration.
 const Dialect* DialectOf(const Convention& convention);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -5,7 +5,7 @@
 #include "checkpoint/conventions.h"
 #include "files/mapped_file.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -41,19 +41,19 @@ bool IsThere(const fs::path& folder, const char* name) {
   return !folder.empty() && fs::exists(fs::symlink_status(folder / name));
 }
 
-std::string MethodOf(const Json& config) {
+std::string MethodOf(const files::Json& config) {
   std::string method = NameIn(At(config, {"quant_method"}));
   if (!method.empty()) return method;
   if (config.contains("quant_algo")) return "modelopt";
   return config.contains("bits") && config.contains("group_size") ? "mlx" : "";
 }
 
-Declaration Declare(const char* file, const std::string& method, const Json& config) {
+Declaration Declare(const char* file, const std::string& method, const files::Json& config) {
   Declaration declared{file};
   const Method* row =
       std::ranges::find_if(kMethods, [&](const Method& m) { return method.starts_with(m.name); });
   if (row == std::end(kMethods) || !config.is_object()) {
-    declared.NotUnderstood("quantization_config", "the quant_method " + Quoted(method));
+    declared.NotUnderstood("quantization_config", "the quant_method " + files::Quoted(method));
     return declared;
   }
   declared.convention = ConventionNamed(row->convention);
@@ -69,19 +69,19 @@ Declaration Declare(const char* file, const std::string& method, const Json& con
 
 // Null if the key does not describe the model's weights. A codec's `quantization` is its own
 // affair.
-const Json& QuantizationAt(const Json& config, const char* key) {
-  static const Json kNone;
-  const Json& value = At(config, {key});
+const files::Json& QuantizationAt(const files::Json& config, const char* key) {
+  static const files::Json kNone;
+  const files::Json& value = At(config, {key});
   const bool of_weights = std::string_view(key) != "quantization" || value.contains("bits") ||
                           value.contains("quant_algo");
   return of_weights ? value : kNone;
 }
 
 // The descriptions of quantization in a model's configuration, and then in those of its parts.
-void FindQuantizations(const Json& config, std::vector<const Json*>& found) {
+void FindQuantizations(const files::Json& config, std::vector<const files::Json*>& found) {
   for (const char* key : kQuantizationKeys) {
-    const Json& own = QuantizationAt(config, key);
-    const auto same = [&](const Json* other) { return *other == own; };
+    const files::Json& own = QuantizationAt(config, key);
+    const auto same = [&](const files::Json* other) { return *other == own; };
     if (!own.empty() && std::ranges::none_of(found, same)) found.push_back(&own);
   }
   constexpr size_t kMostDescriptions = 16;
@@ -94,7 +94,7 @@ void FindQuantizations(const Json& config, std::vector<const Json*>& found) {
   }
 }
 
-void EraseQuantizations(Json& config) {
+void EraseQuantizations(files::Json& config) {
   for (const char* key : kQuantizationKeys) {
     if (!QuantizationAt(config, key).is_null()) config.erase(key);
   }
@@ -104,22 +104,22 @@ void EraseQuantizations(Json& config) {
   }
 }
 
-void FindPartTypes(const Json& config, std::vector<std::string>& types) {
-  for (const Json& part : config) {
+void FindPartTypes(const files::Json& config, std::vector<std::string>& types) {
+  for (const files::Json& part : config) {
     if (!part.contains("model_type")) continue;
     types.push_back(NameIn(part["model_type"]));
     FindPartTypes(part, types);
   }
 }
 
-void ReadArchitecture(const Json& json, ModelConfig& config) {
+void ReadArchitecture(const files::Json& json, ModelConfig& config) {
   FindPartTypes(json, config.part_types);
   config.text_model_type = config.model_type = NameIn(At(json, {"model_type"}));
   for (const char* inner : {"text_config", "decoder"}) {
     const std::string type = NameIn(At(json, {inner, "model_type"}));
     if (!type.empty()) config.text_model_type = type;
   }
-  const Json& classes = At(json, {"architectures"});
+  const files::Json& classes = At(json, {"architectures"});
   if (classes.is_array() && !classes.empty() && classes[0].is_string())
     config.architecture = classes[0].get<std::string>();
   config.ties_head = At(json, {"tie_word_embeddings"}) == true ||
@@ -131,21 +131,22 @@ void ReadArchitecture(const Json& json, ModelConfig& config) {
 ModelConfig ReadModelConfig(const fs::path& folder) {
   ModelConfig config{folder};
   ConfigFiles files{IsThere(folder, kConfigJson)};
-  const Json json = files.has_config_json ? ReadJsonFile(folder / kConfigJson) : Json::object();
+  const files::Json json =
+      files.has_config_json ? files::ReadJsonFile(folder / kConfigJson) : files::Json::object();
   ReadArchitecture(json, config);
   if (IsThere(folder, kModelOptJson)) {
-    const Json own = ReadJsonFile(folder / kModelOptJson);
+    const files::Json own = files::ReadJsonFile(folder / kModelOptJson);
     const bool wrapped = own.contains("quantization");
     Declaration& declared = files.declarations.emplace_back(
         Declare(kModelOptJson, "modelopt", wrapped ? own["quantization"] : own));
     if (wrapped && own.size() < 100) declared.KnowKeys(own, {"producer", "quantization"});
     config.quant_method = "modelopt";
   }
-  std::vector<const Json*> found;
+  std::vector<const files::Json*> found;
   FindQuantizations(json, found);
-  for (const Json* quantization : found) {
-    const Json& wrapped = At(*quantization, {"quantization"});
-    const Json& own = wrapped.is_object() ? wrapped : *quantization;
+  for (const files::Json* quantization : found) {
+    const files::Json& wrapped = At(*quantization, {"quantization"});
+    const files::Json& own = wrapped.is_object() ? wrapped : *quantization;
     files.declarations.push_back(Declare(kConfigJson, MethodOf(own), own));
     if (quantization == found[0]) config.quant_method = MethodOf(own);
   }
@@ -155,7 +156,7 @@ ModelConfig ReadModelConfig(const fs::path& folder) {
   for (const char* name : kOtherJsons) {
     if (IsThere(folder, name))
       files.declarations.push_back(
-          {.file = name, .unknowns = {{name, "the file " + Quoted(name)}}});
+          {.file = name, .unknowns = {{name, "the file " + files::Quoted(name)}}});
   }
   if (files.has_config_json || !files.declarations.empty())
     config.files = std::make_shared<const ConfigFiles>(std::move(files));
@@ -192,14 +193,15 @@ std::vector<std::vector<const PlannedLayer*>> GroupsOf(const ModelPlan& plan) {
 TextFiles WriteModelConfig(const ModelConfig& source, const ModelPlan& plan) {
   TextFiles files;
   const bool had_one = IsThere(source.folder, kConfigJson);
-  Json json = had_one ? ReadJsonFile(source.folder / kConfigJson) : Json::object();
+  files::Json json =
+      had_one ? files::ReadJsonFile(source.folder / kConfigJson) : files::Json::object();
   EraseQuantizations(json);
   if (const Dialect* dialect = plan.convention != nullptr ? DialectOf(*plan.convention) : nullptr) {
     json["quantization_config"] = dialect->write(plan, files);
     json["quantization_config"]["quant_method"] = plan.convention->quant_method;
   }
-  if (had_one || !json.empty()) files[kConfigJson] = FormatJsonFile(json);
+  if (had_one || !json.empty()) files[kConfigJson] = files::FormatJsonFile(json);
   return files;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -3,7 +3,7 @@
 
 #include "checkpoint/config/dialects.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 struct ConfigFiles {
   bool has_config_json = false;
@@ -24,4 +24,4 @@ bool DescribesQuantization(const std::filesystem::path& name);
 // repeats that.
 TextFiles WriteModelConfig(const ModelConfig& source, const ModelPlan& plan);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -6,7 +6,7 @@
 #include "files/mapped_file.h"
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 struct ModelOptAlgorithm {
@@ -31,7 +31,7 @@ constexpr ModelOptAlgorithm kModelOptAlgorithms[] = {
     {"FP8_PB_WO", {kE4M3, 128, 128}, {}},
 };
 
-LayerRule ReadModelOptRule(const Json& entry, Declaration& declared) {
+LayerRule ReadModelOptRule(const files::Json& entry, Declaration& declared) {
   const std::string name = NameIn(At(entry, {"quant_algo"}));
   if (At(entry, {"has_zero_point"}) == true) declared.NotUnderstood("", "has_zero_point");
   for (const ModelOptAlgorithm& algorithm : kModelOptAlgorithms) {
@@ -52,7 +52,7 @@ LayerRule ReadModelOptRule(const Json& entry, Declaration& declared) {
   return {.activations_known = false};
 }
 
-void ReadModelOptCache(const Json& cache, Declaration& declared) {
+void ReadModelOptCache(const files::Json& cache, Declaration& declared) {
   const bool fp8 = NameIn(cache) == "fp8" ||
                    (At(cache, {"num_bits"}) == 8 && NameIn(At(cache, {"type"})) == "float");
   if (fp8) {
@@ -64,7 +64,7 @@ void ReadModelOptCache(const Json& cache, Declaration& declared) {
   }
 }
 
-void ReadModelOpt(const Json& config, Declaration& declared) {
+void ReadModelOpt(const files::Json& config, Declaration& declared) {
   declared.KnowKeys(
       config, {"quant_method", "quant_library", "producer", "quant_algo", "group_size",
                "config_groups", "quantized_layers", "ignore", "exclude_modules", "kv_cache_scheme",
@@ -75,7 +75,7 @@ void ReadModelOpt(const Json& config, Declaration& declared) {
     for (const std::string& layer : StringsIn(At(config, {key})))
       declared.ignored.Add(Match::kModule, layer);
   }
-  const Json& layers = At(config, {"quantized_layers"});
+  const files::Json& layers = At(config, {"quantized_layers"});
   if (layers.is_object() && !layers.empty()) {
     for (auto layer = layers.begin(); layer != layers.end(); ++layer) {
       declared.KnowKeys(*layer, {"quant_algo", "group_size", "has_zero_point", "pre_quant_scale"});
@@ -109,8 +109,8 @@ bool ModelOptHoldsCache(const Scheme& cache) {
   return cache == kFp8PerTensor || cache == SchemeOf(kNvfp4);
 }
 
-Json WriteModelOptScheme(const Scheme& scheme) {
-  Json args = {
+files::Json WriteModelOptScheme(const Scheme& scheme) {
+  files::Json args = {
       {"dynamic", scheme.dynamic}, {"num_bits", CodeBits(scheme.element)}, {"type", "float"}};
   if (scheme.columns > 0) {
     args["group_size"] = scheme.columns;
@@ -120,19 +120,20 @@ Json WriteModelOptScheme(const Scheme& scheme) {
   return args;
 }
 
-Json WriteModelOpt(const ModelPlan& plan, TextFiles& files) {
+files::Json WriteModelOpt(const ModelPlan& plan, TextFiles& files) {
   const auto groups = GroupsOf(plan);
-  Json shared = {{"quant_algo", "MIXED_PRECISION"}};
-  Json config_groups = Json::object();
+  files::Json shared = {{"quant_algo", "MIXED_PRECISION"}};
+  files::Json config_groups = files::Json::object();
   for (const std::vector<const PlannedLayer*>& group : groups) {
     const PlannedLayer& first = *group[0];
-    Json algorithm = {{"quant_algo", ModelOptAlgorithmFor(first.weights, first.activations)->name}};
+    files::Json algorithm = {
+        {"quant_algo", ModelOptAlgorithmFor(first.weights, first.activations)->name}};
     if (first.weights.columns > 0) algorithm["group_size"] = first.weights.columns;
-    Json entry = {{"weights", WriteModelOptScheme(first.weights)}};
+    files::Json entry = {{"weights", WriteModelOptScheme(first.weights)}};
     if (first.activations) entry["input_activations"] = WriteModelOptScheme(*first.activations);
     if (groups.size() == 1) {
       shared = algorithm;
-      entry["targets"] = Json::array({"Linear"});
+      entry["targets"] = files::Json::array({"Linear"});
     } else {
       for (const PlannedLayer* layer : group) {
         shared["quantized_layers"][layer->name] = algorithm;
@@ -142,16 +143,19 @@ Json WriteModelOpt(const ModelPlan& plan, TextFiles& files) {
     const std::string key = "group_" + std::to_string(config_groups.size());
     config_groups[key] = entry;
   }
-  const Json producer = {{"name", "modelopt"}, {"version", "0.0.0+fpemu"}};
+  const files::Json producer = {{"name", "modelopt"}, {"version", "0.0.0+fpemu"}};
   const bool fp8_cache = plan.kv_cache == kFp8PerTensor;
-  Json own = shared;
-  own["kv_cache_quant_algo"] = plan.kv_cache ? Json(fp8_cache ? "FP8" : "NVFP4") : Json();
+  files::Json own = shared;
+  own["kv_cache_quant_algo"] =
+      plan.kv_cache ? files::Json(fp8_cache ? "FP8" : "NVFP4") : files::Json();
   own["exclude_modules"] = plan.plain;
-  files["hf_quant_config.json"] = FormatJsonFile({{"producer", producer}, {"quantization", own}});
+  files["hf_quant_config.json"] =
+      files::FormatJsonFile({{"producer", producer}, {"quantization", own}});
 
   shared.update({{"producer", producer}, {"config_groups", config_groups}, {"ignore", plan.plain}});
   if (plan.kv_cache)
-    shared["kv_cache_scheme"] = fp8_cache ? WriteModelOptScheme(kFp8PerTensor) : Json("NVFP4");
+    shared["kv_cache_scheme"] =
+        fp8_cache ? WriteModelOptScheme(kFp8PerTensor) : files::Json("NVFP4");
   return shared;
 }
 
@@ -159,4 +163,4 @@ Json WriteModelOpt(const ModelPlan& plan, TextFiles& files) {
 
 const Dialect kModelOptDialect = {ReadModelOpt, ModelOptHolds, ModelOptHoldsCache, WriteModelOpt};
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

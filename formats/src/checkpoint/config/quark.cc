@@ -4,7 +4,7 @@
 #include "checkpoint/config/dialects.h"
 #include "files/mapped_file.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 constexpr std::pair<std::string_view, FloatFormat> kQuarkTypes[] = {{"fp4", kE2M1},
@@ -13,7 +13,7 @@ constexpr std::pair<std::string_view, FloatFormat> kQuarkTypes[] = {{"fp4", kE2M
                                                                     {"fp8_e4m3", kE4M3},
                                                                     {"fp8_e5m2", kE5M2}};
 
-std::optional<Scheme> ReadQuarkSpec(const Json& spec, Declaration& declared) {
+std::optional<Scheme> ReadQuarkSpec(const files::Json& spec, Declaration& declared) {
   declared.KnowKeys(spec, {"dtype", "qscheme", "group_size", "block_size", "ch_axis", "is_dynamic",
                            "is_scale_quant", "mx_element_dtype", "observer_cls", "round_method",
                            "scale_calculation_mode", "scale_format", "scale_type", "symmetric",
@@ -33,8 +33,8 @@ std::optional<Scheme> ReadQuarkSpec(const Json& spec, Declaration& declared) {
   const std::string rule = NameIn(At(spec, {"scale_calculation_mode"}));
   if (scheme.dynamic && !rule.empty() && rule != "even") return std::nullopt;
   const std::string extent = NameIn(At(spec, {"qscheme"}));
-  const Json& axis = At(spec, {"ch_axis"});
-  const Json& block = At(spec, {"block_size"});
+  const files::Json& axis = At(spec, {"ch_axis"});
+  const files::Json& block = At(spec, {"block_size"});
   if (extent == "per_channel" && (scheme.dynamic || axis == 0)) {
     scheme.rows = 1;
   } else if (extent == "per_group" && axis != 0) {
@@ -50,7 +50,7 @@ std::optional<Scheme> ReadQuarkSpec(const Json& spec, Declaration& declared) {
 }
 
 // NVFP4 is a list of two specs, of which the second quantizes the scales of the first.
-std::optional<Scheme> ReadQuarkScheme(const Json& specs, Declaration& declared) {
+std::optional<Scheme> ReadQuarkScheme(const files::Json& specs, Declaration& declared) {
   if (!specs.is_array()) return ReadQuarkSpec(specs, declared);
   if (specs.size() == 1) return ReadQuarkSpec(specs[0], declared);
   if (specs.size() != 2 || At(specs[1], {"is_scale_quant"}) != true) return std::nullopt;
@@ -64,27 +64,27 @@ std::optional<Scheme> ReadQuarkScheme(const Json& specs, Declaration& declared) 
 }
 
 // Quark's KV cache is the quantized output of k_proj and v_proj.
-void ReadQuarkOutputs(const std::string& pattern, const Json& layer, Declaration& declared) {
-  const Json& outputs = At(layer, {"output_tensors"});
+void ReadQuarkOutputs(const std::string& pattern, const files::Json& layer, Declaration& declared) {
+  const files::Json& outputs = At(layer, {"output_tensors"});
   if (outputs.empty()) return;
   if (!pattern.ends_with("k_proj") && !pattern.ends_with("v_proj"))
-    return declared.NotUnderstood(kActivations, "the output_tensors of " + Quoted(pattern));
+    return declared.NotUnderstood(kActivations, "the output_tensors of " + files::Quoted(pattern));
   declared.kv_cache = ReadQuarkScheme(outputs, declared);
   if (!declared.kv_cache) declared.NotUnderstood(kKvCache, "the KV cache's output_tensors");
 }
 
-void ReadQuarkLayer(Match how, const std::string& pattern, const Json& layer,
+void ReadQuarkLayer(Match how, const std::string& pattern, const files::Json& layer,
                     Declaration& declared) {
   declared.KnowKeys(layer, {"weight", "input_tensors", "output_tensors", "target_device"});
   ReadQuarkOutputs(pattern, layer, declared);
-  const Json& inputs = At(layer, {"input_tensors"});
+  const files::Json& inputs = At(layer, {"input_tensors"});
   if (At(layer, {"weight"}).empty()) {
     if (!inputs.empty()) declared.NotUnderstood(kActivations, "input_tensors with no weight");
     if (how == Match::kGlob) declared.ignored.Add(how, pattern);
     return;
   }
   LayerRule rule{ReadQuarkScheme(At(layer, {"weight"}), declared)};
-  if (!rule.weights) declared.NotUnderstood("", "the weight's spec for " + Quoted(pattern));
+  if (!rule.weights) declared.NotUnderstood("", "the weight's spec for " + files::Quoted(pattern));
   if (!inputs.empty()) {
     rule.activations = ReadQuarkScheme(inputs, declared);
     rule.activations_known = rule.activations.has_value();
@@ -92,11 +92,11 @@ void ReadQuarkLayer(Match how, const std::string& pattern, const Json& layer,
   declared.Target(how, {pattern}, rule);
 }
 
-void ReadQuark(const Json& config, Declaration& declared) {
+void ReadQuark(const files::Json& config, Declaration& declared) {
   declared.KnowKeys(config, {"quant_method", "quant_mode", "version", "exclude", "export",
                              "global_quant_config", "layer_quant_config", "kv_cache_quant_config",
                              "kv_cache_post_rope", "pack_method", "log_severity_level"});
-  const Json& stored = At(config, {"export"});
+  const files::Json& stored = At(config, {"export"});
   declared.KnowKeys(stored, {"weight_format", "pack_method", "kv_cache_group", "min_kv_scale",
                              "weight_merge_groups"});
   if (NameIn(At(stored, {"weight_format"})) == "fake_quantized")
@@ -124,22 +124,22 @@ bool QuarkHolds(const Scheme& weights, const std::optional<Scheme>& activations)
 
 bool QuarkHoldsCache(const Scheme& /*cache*/) { return false; }
 
-Json WriteQuarkScheme(const Scheme& scheme, bool of_inputs) {
+files::Json WriteQuarkScheme(const Scheme& scheme, bool of_inputs) {
   const auto* type =
       std::ranges::find(kQuarkTypes, scheme.element, [](const auto& row) { return row.second; });
-  Json spec = {{"dtype", type->first},
-               {"is_dynamic", scheme.dynamic},
-               {"qscheme", "per_tensor"},
-               {"observer_cls", "PerTensorMinMaxObserver"},
-               {"symmetric", true},
-               {"ch_axis", nullptr},
-               {"group_size", nullptr},
-               {"round_method", "half_even"},
-               {"scale_type", "float32"},
-               {"scale_format", nullptr},
-               {"scale_calculation_mode", nullptr},
-               {"mx_element_dtype", nullptr},
-               {"is_scale_quant", false}};
+  files::Json spec = {{"dtype", type->first},
+                      {"is_dynamic", scheme.dynamic},
+                      {"qscheme", "per_tensor"},
+                      {"observer_cls", "PerTensorMinMaxObserver"},
+                      {"symmetric", true},
+                      {"ch_axis", nullptr},
+                      {"group_size", nullptr},
+                      {"round_method", "half_even"},
+                      {"scale_type", "float32"},
+                      {"scale_format", nullptr},
+                      {"scale_calculation_mode", nullptr},
+                      {"mx_element_dtype", nullptr},
+                      {"is_scale_quant", false}};
   if (scheme.columns > 0) {
     spec.update({{"qscheme", "per_group"},
                  {"observer_cls", "PerBlockMXObserver"},
@@ -157,30 +157,31 @@ Json WriteQuarkScheme(const Scheme& scheme, bool of_inputs) {
   }
   if (scheme.scale != ScaleType::kE4M3) return spec;
   spec.update({{"is_dynamic", of_inputs}, {"scale_format", "float32"}});
-  Json of_scales = WriteQuarkScheme(kFp8PerTensor, of_inputs);
+  files::Json of_scales = WriteQuarkScheme(kFp8PerTensor, of_inputs);
   of_scales["is_scale_quant"] = true;
-  return Json::array({spec, of_scales});
+  return files::Json::array({spec, of_scales});
 }
 
-Json WriteQuark(const ModelPlan& plan, TextFiles& /*files*/) {
-  Json config = {{"exclude", plan.plain},
-                 {"export",
-                  {{"weight_format", "real_quantized"},
-                   {"pack_method", "reorder"},
-                   {"kv_cache_group", Json::array()},
-                   {"min_kv_scale", 0.0},
-                   {"weight_merge_groups", nullptr}}},
-                 {"algo_config", nullptr},
-                 {"quant_mode", "eager_mode"},
-                 {"softmax_quant_spec", nullptr},
-                 {"kv_cache_quant_config", Json::object()},
-                 {"layer_quant_config", Json::object()},
-                 {"layer_type_quant_config", Json::object()}};
+files::Json WriteQuark(const ModelPlan& plan, TextFiles& /*files*/) {
+  files::Json config = {{"exclude", plan.plain},
+                        {"export",
+                         {{"weight_format", "real_quantized"},
+                          {"pack_method", "reorder"},
+                          {"kv_cache_group", files::Json::array()},
+                          {"min_kv_scale", 0.0},
+                          {"weight_merge_groups", nullptr}}},
+                        {"algo_config", nullptr},
+                        {"quant_mode", "eager_mode"},
+                        {"softmax_quant_spec", nullptr},
+                        {"kv_cache_quant_config", files::Json::object()},
+                        {"layer_quant_config", files::Json::object()},
+                        {"layer_type_quant_config", files::Json::object()}};
   for (const std::vector<const PlannedLayer*>& group : GroupsOf(plan)) {
     const PlannedLayer& first = *group[0];
-    const Json specs = {
+    const files::Json specs = {
         {"weight", WriteQuarkScheme(first.weights, false)},
-        {"input_tensors", first.activations ? WriteQuarkScheme(*first.activations, true) : Json()},
+        {"input_tensors",
+         first.activations ? WriteQuarkScheme(*first.activations, true) : files::Json()},
         {"output_tensors", nullptr},
         {"bias", nullptr},
         {"target_device", nullptr}};
@@ -194,4 +195,4 @@ Json WriteQuark(const ModelPlan& plan, TextFiles& /*files*/) {
 
 const Dialect kQuarkDialect = {ReadQuark, QuarkHolds, QuarkHoldsCache, WriteQuark};
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

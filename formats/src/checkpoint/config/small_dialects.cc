@@ -4,17 +4,17 @@
 #include "checkpoint/config/dialects.h"
 #include "files/mapped_file.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
-void IgnoreModules(const Json& config, Declaration& declared) {
+void IgnoreModules(const files::Json& config, Declaration& declared) {
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
     for (const std::string& module : StringsIn(At(config, {key})))
       declared.ignored.Add(Match::kModule, module);
   }
 }
 
-void ReadGptOss(const Json& config, Declaration& declared) {
+void ReadGptOss(const files::Json& config, Declaration& declared) {
   declared.KnowKeys(config, {"quant_method", "modules_to_not_convert", "dequantize"});
   IgnoreModules(config, declared);
   declared.Target(Match::kGlob, {"*experts.*_proj", "*.mlp?_weight"}, {SchemeOf(kMxfp4)});
@@ -26,11 +26,11 @@ bool GptOssHolds(const Scheme& weights, const std::optional<Scheme>& activations
 
 bool GptOssHoldsCache(const Scheme& /*cache*/) { return false; }
 
-Json WriteGptOss(const ModelPlan& plan, TextFiles& /*files*/) {
+files::Json WriteGptOss(const ModelPlan& plan, TextFiles& /*files*/) {
   return {{"modules_to_not_convert", plan.plain}};
 }
 
-void ReadFp8(const Json& config, Declaration& declared) {
+void ReadFp8(const files::Json& config, Declaration& declared) {
   declared.KnowKeys(
       config, {"quant_method", "fmt", "activation_scheme", "weight_block_size", "scale_fmt",
                "expert_dtype", "modules_to_not_convert", "modules_to_convert", "ignored_layers",
@@ -41,7 +41,7 @@ void ReadFp8(const Json& config, Declaration& declared) {
   Scheme activations{kE4M3};
   activations.dynamic = inputs != "static";
   LayerRule rule;
-  if (const Json& block = At(config, {"weight_block_size"});
+  if (const files::Json& block = At(config, {"weight_block_size"});
       block.is_array() && block.size() == 2) {
     rule.weights = {kE4M3, SizeIn(block[0]), SizeIn(block[1])};
     if (activations.dynamic) activations = {kE4M3, 1, SizeIn(block[1]), ScaleType::kFloat, true};
@@ -52,7 +52,7 @@ void ReadFp8(const Json& config, Declaration& declared) {
   declared.Target(Match::kClass, {"*"}, rule);
 }
 
-LayerRule ReadMlxRule(const Json& entry) {
+LayerRule ReadMlxRule(const files::Json& entry) {
   constexpr std::pair<std::string_view, BlockFormat> kModes[] = {
       {"nvfp4", kNvfp4}, {"mxfp4", kMxfp4}, {"mxfp8", kMxfp8E4M3}};
   for (const auto& [mode, format] : kModes) {
@@ -62,8 +62,8 @@ LayerRule ReadMlxRule(const Json& entry) {
 }
 
 // A key whose value is an object, true or false is the name of a layer.
-void ReadMlx(const Json& config, Declaration& declared) {
-  Json general = Json::object();
+void ReadMlx(const files::Json& config, Declaration& declared) {
+  files::Json general = files::Json::object();
   for (auto entry = config.begin(); entry != config.end(); ++entry) {
     if (entry->is_object()) {
       declared.KnowKeys(*entry, {"mode", "bits", "group_size"});
@@ -79,7 +79,7 @@ void ReadMlx(const Json& config, Declaration& declared) {
 }
 
 // Each of torchao's weights describes itself, in the metadata of its file.
-void ReadTorchao(const Json& config, Declaration& declared) {
+void ReadTorchao(const files::Json& config, Declaration& declared) {
   declared.KnowKeys(config,
                     {"quant_method", "quant_type", "quant_type_kwargs", "modules_to_not_convert",
                      "include_input_output_embeddings", "untie_embedding_weights"});
@@ -92,4 +92,4 @@ const Dialect kFp8Dialect = {ReadFp8};
 const Dialect kMlxDialect = {ReadMlx};
 const Dialect kTorchaoDialect = {ReadTorchao};
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -6,14 +6,15 @@
 #include "checkpoint/recorded.h"
 #include "fpemu/formats/files.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
 
-void FillFile(OutputFile& file, FilePlan plan, const std::vector<CheckpointWriter::Fill>& fills,
+void FillFile(files::OutputFile& file, files::FilePlan plan,
+              const std::vector<CheckpointWriter::Fill>& fills,
               const std::function<void(int64_t)>& on_written) {
-  TensorWriter writer(file, std::move(plan), on_written);
+  files::TensorWriter writer(file, std::move(plan), on_written);
   for (const CheckpointWriter::Fill& fill : fills) fill(writer);
   writer.Finish();
 }
@@ -22,14 +23,14 @@ void FillFile(OutputFile& file, FilePlan plan, const std::vector<CheckpointWrite
 
 OutputKind KindOfOutput(const Checkpoint& source, const fs::path& output,
                         const Convention* convention, bool folder_for_file) {
-  const std::string extension = ExtensionOf(output);
+  const std::string extension = files::ExtensionOf(output);
   const bool named_gguf = extension == ".gguf";
   const OutputKind kind{
       .folder = source.is_model() ? !named_gguf && extension != ".safetensors" : folder_for_file,
       .gguf = named_gguf || Is(convention, "gguf")};
   if (named_gguf && convention != nullptr && !Is(convention, "gguf"))
     Fail("a .gguf file cannot follow {}. Name a folder or a .safetensors file.", convention->name);
-  if (kind.gguf && !named_gguf && !kind.folder && NamesTensorFile(output)) {
+  if (kind.gguf && !named_gguf && !kind.folder && files::NamesTensorFile(output)) {
     Fail("GGUF is one file. Give the output the extension .gguf, not {}.",
          output.extension().string());
   }
@@ -53,12 +54,12 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, fs::path output, Ou
   if (kind_.folder) others_ = ListOtherContents(source, output_);
 }
 
-void CheckpointWriter::Add(const std::string& stored_name, std::vector<TensorHeading> tensors,
-                           Fill fill) {
+void CheckpointWriter::Add(const std::string& stored_name,
+                           std::vector<files::TensorHeading> tensors, Fill fill) {
   const std::map<std::string, int>& shards = source_.container->shards;
   const bool sharded = kind_.folder && !kind_.gguf && !shards.empty();
   Shard& shard = shards_[sharded ? shards.at(stored_name) : 0];
-  for (TensorHeading& tensor : tensors) {
+  for (files::TensorHeading& tensor : tensors) {
     bytes_ += tensor.byte_count();
     shard.tensors.push_back(std::move(tensor));
   }
@@ -66,11 +67,12 @@ void CheckpointWriter::Add(const std::string& stored_name, std::vector<TensorHea
 }
 
 void CheckpointWriter::Copy(const std::string& name) {
-  const Container& file = *source_.container;
+  const files::Container& file = *source_.container;
   const Tensor& tensor = file.tensors.at(name);
-  const GgmlType* blocks = file.ggml_types.contains(name) ? file.ggml_types.at(name) : nullptr;
+  const files::GgmlType* blocks =
+      file.ggml_types.contains(name) ? file.ggml_types.at(name) : nullptr;
   Add(name, {{name, tensor.dtype, tensor.shape, blocks}},
-      [name, &tensor](TensorWriter& writer) { writer.Append(name, tensor); });
+      [name, &tensor](files::TensorWriter& writer) { writer.Append(name, tensor); });
 }
 
 void CheckpointWriter::AddValues(const Weight& weight, DType dtype, bool transposed) {
@@ -78,7 +80,7 @@ void CheckpointWriter::AddValues(const Weight& weight, DType dtype, bool transpo
   if (transposed) std::swap(shape[1], shape[2]);
   Forget(metadata_, weight);
   Add(weight.data.name, {{weight.name, dtype, shape}},
-      [&weight, dtype, transposed](TensorWriter& writer) {
+      [&weight, dtype, transposed](files::TensorWriter& writer) {
         const auto write = [&](const Weight& part) {
           const Tensor values = EffectiveValues(part, dtype);
           writer.Append(weight.name, transposed ? Transposed(values) : values);
@@ -97,11 +99,11 @@ void CheckpointWriter::PassThrough(const Weight& weight) {
   for (const std::string& name : weight.stored_names) Copy(name);
 }
 
-FilePlan CheckpointWriter::PlanShard(const Shard& shard, const fs::path& name,
-                                     const Metadata& metadata) const {
-  return About("cannot write " + output_.string(), [&] {
-    return kind_.gguf ? PlanGguf(shard.tensors, metadata, source_.container->gguf_entries)
-                      : PlanFile(name, shard.tensors, metadata);
+files::FilePlan CheckpointWriter::PlanShard(const Shard& shard, const fs::path& name,
+                                            const Metadata& metadata) const {
+  return files::About("cannot write " + output_.string(), [&] {
+    return kind_.gguf ? files::PlanGguf(shard.tensors, metadata, source_.container->gguf_entries)
+                      : files::PlanFile(name, shard.tensors, metadata);
   });
 }
 
@@ -115,9 +117,9 @@ void CheckpointWriter::Write(const TextFiles& configuration, const Progress& pro
   };
   if (kind_.folder) return WriteFolder(configuration, on_written);
   const Shard& all = shards_[0];
-  FilePlan plan = PlanShard(all, output_, metadata_);
+  files::FilePlan plan = PlanShard(all, output_, metadata_);
   if (dry_run_) return;
-  OutputFile file(output_);
+  files::OutputFile file(output_);
   FillFile(file, std::move(plan), all.fills, on_written);
   file.Commit();
 }
@@ -126,9 +128,9 @@ void CheckpointWriter::Write(const TextFiles& configuration, const Progress& pro
 // its own wherever a loader could find it under that.
 std::string CheckpointWriter::ShardName(int number, size_t position) const {
   if (kind_.gguf) return "model.gguf";
-  const Container& file = *source_.container;
+  const files::Container& file = *source_.container;
   if (source_.is_model() && (file.files.size() == 1 || !file.index.empty()) &&
-      ExtensionOf(file.files[number]) == ".safetensors") {
+      files::ExtensionOf(file.files[number]) == ".safetensors") {
     return NameInFolder(source_, file.files[number]);
   }
   const bool of_diffusers =
@@ -143,20 +145,20 @@ void CheckpointWriter::WriteFolder(TextFiles texts, const OnWritten& on_written)
   std::map<std::string, std::string> shard_of;
   for (const auto& [number, shard] : shards_) {
     names.push_back(ShardName(number, names.size()));
-    for (const TensorHeading& tensor : shard.tensors) {
-      if (!shard_of.emplace(tensor.name, names.back()).second) FailNameTaken(tensor.name);
+    for (const files::TensorHeading& tensor : shard.tensors) {
+      if (!shard_of.emplace(tensor.name, names.back()).second) files::FailNameTaken(tensor.name);
     }
   }
   const fs::path& old_index = source_.container->index;
   const bool keeps_index =
       !kind_.gguf && source_.is_model() && old_index.native().ends_with(".safetensors.index.json");
   if (keeps_index || shards_.size() > 1) {
-    Json index = keeps_index ? ReadJsonFile(old_index) : Json::object();
-    if (!index["metadata"].is_object()) index["metadata"] = Json::object();
+    files::Json index = keeps_index ? files::ReadJsonFile(old_index) : files::Json::object();
+    if (!index["metadata"].is_object()) index["metadata"] = files::Json::object();
     index["metadata"]["total_size"] = bytes_;
     index["weight_map"] = shard_of;
     texts[keeps_index ? NameInFolder(source_, old_index) : "model.safetensors.index.json"] =
-        FormatJsonFile(index);
+        files::FormatJsonFile(index);
   }
   for (const std::string& name : others_.files) {
     if (!texts.contains(name) && std::ranges::count(names, name) == 0) continue;
@@ -174,7 +176,7 @@ void CheckpointWriter::WriteFolder(TextFiles texts, const OnWritten& on_written)
     for (const auto& [number, shard] : shards_) plan(shard, *name++);
     return;
   }
-  OutputFolder folder(output_);
+  files::OutputFolder folder(output_);
   for (const std::string& subfolder : others_.folders) folder.AddFolder(subfolder);
   for (const auto& [file, text] : texts) folder.Add(file).Write(0, text);
   for (const auto& [number, shard] : shards_) {
@@ -182,7 +184,7 @@ void CheckpointWriter::WriteFolder(TextFiles texts, const OnWritten& on_written)
     ++name;
   }
   for (const std::string& file : others_.files)
-    folder.Add(file).Write(0, MapAnyFile(source_.config.folder / file).span);
+    folder.Add(file).Write(0, files::MapAnyFile(source_.config.folder / file).span);
   folder.Commit();
 }
 
@@ -193,7 +195,7 @@ void CheckpointWriter::Remark(Outcome& outcome) const {
   };
   add(outcome.warnings, "copied as raw bytes, since fpemu does not decode that type", undecoded_);
   std::vector<std::string> names;
-  for (const auto& [name, reason] : source_.unreadable) names.push_back(Quoted(name));
+  for (const auto& [name, reason] : source_.unreadable) names.push_back(files::Quoted(name));
   add(outcome.warnings, "left out, since fpemu cannot read that type", names);
   const std::vector<std::string>& nested = source_.container->gguf_nested;
   if (kind_.gguf) add(outcome.warnings, "left out, since ggml refuses arrays of arrays", nested);
@@ -201,7 +203,7 @@ void CheckpointWriter::Remark(Outcome& outcome) const {
 
   names.clear();
   std::ranges::copy_if(others_.files, std::back_inserter(names),
-                       [](const std::string& name) { return NamesTensorFile(name); });
+                       [](const std::string& name) { return files::NamesTensorFile(name); });
   add(outcome.notes, "copied as they are, being other files of tensors", names);
   add(outcome.notes, "not copied, being the source's record of its own files", others_.records);
   if ((source_.kind == "GGUF") != kind_.gguf) {
@@ -216,4 +218,4 @@ void CheckpointWriter::Remark(Outcome& outcome) const {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

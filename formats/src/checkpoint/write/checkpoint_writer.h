@@ -7,7 +7,7 @@
 #include "fpemu/formats/checkpoint/conversion.h"
 #include "wording.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 struct OutputKind {
   bool folder = false;
@@ -20,7 +20,7 @@ OutputKind KindOfOutput(const Checkpoint& source, const std::filesystem::path& o
 
 class CheckpointWriter {
  public:
-  using Fill = std::function<void(TensorWriter&)>;
+  using Fill = std::function<void(files::TensorWriter&)>;
 
   // Fails at once if the output would replace any of the source. A dry run needs no output.
   CheckpointWriter(const Checkpoint& source, std::filesystem::path output, OutputKind kind,
@@ -30,7 +30,7 @@ class CheckpointWriter {
   Metadata& metadata() { return metadata_; }
 
   // Plans tensors that `fill` will write. They go in the shard that has `stored_name` now.
-  void Add(const std::string& stored_name, std::vector<TensorHeading> tensors, Fill fill);
+  void Add(const std::string& stored_name, std::vector<files::TensorHeading> tensors, Fill fill);
   // Plans an unchanged copy of a tensor of the source.
   void Copy(const std::string& stored_name);
   // Plans the values of a weight, rounded to `dtype`.
@@ -44,13 +44,13 @@ class CheckpointWriter {
 
  private:
   struct Shard {
-    std::vector<TensorHeading> tensors;
+    std::vector<files::TensorHeading> tensors;
     std::vector<Fill> fills;
   };
   using OnWritten = std::function<void(int64_t)>;
 
-  FilePlan PlanShard(const Shard& shard, const std::filesystem::path& name,
-                     const Metadata& metadata) const;
+  files::FilePlan PlanShard(const Shard& shard, const std::filesystem::path& name,
+                            const Metadata& metadata) const;
   std::string ShardName(int number, size_t position) const;
   void WriteFolder(TextFiles texts, const OnWritten& on_written);
   void Remark(Outcome& outcome) const;
@@ -66,4 +66,4 @@ class CheckpointWriter {
   int64_t bytes_ = 0;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

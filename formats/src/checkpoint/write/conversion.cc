@@ -23,7 +23,8 @@ const Convention& ConventionFor(const Checkpoint& model, const ConversionOptions
     return FindConvention("gpt-oss");
   }
   for (const Convention& convention : Conventions()) {
-    const bool own = recipe != nullptr && recipe->name == RecipeNameFor(convention, recipe->format);
+    const bool own =
+        recipe != nullptr && recipe->name == checkpoint::RecipeNameFor(convention, recipe->format);
     if (own && convention.name != "gpt-oss" && convention.name != "gguf") return convention;
   }
   return FindConvention("compressed-tensors");
@@ -38,7 +39,7 @@ void SettleRecipe(ConversionOptions& options) {
   const Convention* to = options.convention;
   if (options.recipe == nullptr && options.format) {
     const Convention& owner = to != nullptr ? *to : FindConvention("compressed-tensors");
-    const std::string_view name = RecipeNameFor(owner, *options.format);
+    const std::string_view name = checkpoint::RecipeNameFor(owner, *options.format);
     if (name.empty()) FailCannotHold(owner, options.format->name);
     options.recipe = &FindRecipe(name);
   }
@@ -56,18 +57,22 @@ void SettleRecipe(ConversionOptions& options) {
   if (options.scale_layout != nullptr || options.data_layout != nullptr) {
     Fail("{} keeps codes and scales in one fixed order, so no layout can be chosen", to->name);
   }
-  if (recipe != nullptr && (RecipeNameFor(*to, recipe->format).empty() || recipe->nv.hadamard))
+  if (recipe != nullptr &&
+      (checkpoint::RecipeNameFor(*to, recipe->format).empty() || recipe->nv.hadamard))
     FailCannotHold(*to, fmt::format("what {} makes", recipe->name));
 }
 
-OutputKind KindFor(const Checkpoint& source, const fs::path& output, const Convention* to) {
-  return KindOfOutput(source, output, to,
-                      to != nullptr && !Is(to, "gguf") && !NamesTensorFile(output));
+checkpoint::OutputKind KindFor(const Checkpoint& source, const fs::path& output,
+                               const Convention* to) {
+  return checkpoint::KindOfOutput(
+      source, output, to,
+      to != nullptr && !checkpoint::Is(to, "gguf") && !files::NamesTensorFile(output));
 }
 
 // Whether the source is the output already. Nothing then changes, so whatever fpemu does not
 // understand still means the same.
-bool IsInPlace(const Checkpoint& source, OutputKind kind, const ConversionOptions& options) {
+bool IsInPlace(const Checkpoint& source, checkpoint::OutputKind kind,
+               const ConversionOptions& options) {
   const auto stays = [&](const Weight& weight) {
     const bool fp4 = weight.format && weight.format->element == kE2M1;
     if (fp4 && options.recipe != nullptr && options.recipe->format != weight.format) return false;
@@ -85,15 +90,17 @@ bool IsInPlace(const Checkpoint& source, OutputKind kind, const ConversionOption
   return kind.folder && (!nested || !source.unknowns.empty());
 }
 
-Outcome CopyCheckpoint(const Checkpoint& source, const fs::path& output, OutputKind kind,
-                       const ConversionOptions& options, const Progress& progress) {
-  CheckpointWriter writer(source, output, kind, options.dry_run);
+Outcome CopyCheckpoint(const Checkpoint& source, const fs::path& output,
+                       checkpoint::OutputKind kind, const ConversionOptions& options,
+                       const Progress& progress) {
+  checkpoint::CheckpointWriter writer(source, output, kind, options.dry_run);
   for (const Weight& weight : source.weights) writer.PassThrough(weight);
-  TextFiles configuration;
+  checkpoint::TextFiles configuration;
   if (kind.folder) {
     for (const auto& entry : fs::directory_iterator(source.config.folder)) {
       const fs::path name = entry.path().filename();
-      if (DescribesQuantization(name)) configuration[name] = MapAnyFile(entry.path()).text();
+      if (checkpoint::DescribesQuantization(name))
+        configuration[name] = files::MapAnyFile(entry.path()).text();
     }
   }
   Outcome outcome{fmt::format("{}{}: copied {}, which follow that convention already",
@@ -129,7 +136,7 @@ Outcome QuantizeCheckpoint(const Checkpoint& source, const fs::path& output,
   const FloatEnvironment environment;
   if (options.recipe == nullptr && !options.format) Fail("quantizing needs a recipe");
   if (options.convention == nullptr) {
-    const OutputKind kind = KindFor(source, output, nullptr);
+    const checkpoint::OutputKind kind = KindFor(source, output, nullptr);
     // fpemu's own names cannot describe layers that another library has quantized.
     const bool keeps_layers =
         source.is_model() &&
@@ -138,8 +145,8 @@ Outcome QuantizeCheckpoint(const Checkpoint& source, const fs::path& output,
     if (kind.gguf) options.convention = &FindConvention("gguf");
   }
   SettleRecipe(options);
-  return RewriteCheckpoint(source, output, KindFor(source, output, options.convention), options,
-                           true, progress);
+  return checkpoint::RewriteCheckpoint(source, output, KindFor(source, output, options.convention),
+                                       options, true, progress);
 }
 
 Outcome ConvertCheckpoint(const Checkpoint& source, const fs::path& output,
@@ -147,18 +154,18 @@ Outcome ConvertCheckpoint(const Checkpoint& source, const fs::path& output,
   const FloatEnvironment environment;
   if (options.convention == nullptr) Fail("converting needs a convention");
   SettleRecipe(options);
-  RefuseProblems(source);
-  const OutputKind kind = KindFor(source, output, options.convention);
+  checkpoint::RefuseProblems(source);
+  const checkpoint::OutputKind kind = KindFor(source, output, options.convention);
   const auto counts = [&](const Weight& weight) {
     return options.recipe != nullptr ? weight.format.has_value() : weight.scheme.has_value();
   };
   if (std::ranges::any_of(source.weights, counts)) {
     if (IsInPlace(source, kind, options))
       return CopyCheckpoint(source, output, kind, options, progress);
-    return RewriteCheckpoint(source, output, kind, options, false, progress);
+    return checkpoint::RewriteCheckpoint(source, output, kind, options, false, progress);
   }
   if (options.recipe != nullptr) return QuantizeCheckpoint(source, output, options, progress);
-  Drop(source, options.drop, kind);
+  checkpoint::Drop(source, options.drop, kind);
   Fail("{} has no FP4 weight to convert. To quantize it, give a recipe: {}.", source.path.string(),
        advice::Option("recipe", options.convention->mxfp4_recipe.empty() ? "nvfp4" : "mxfp4"));
 }

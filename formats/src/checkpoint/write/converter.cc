@@ -14,7 +14,7 @@
 #include "checkpoint/write/weight_coder.h"
 #include "fpemu/formats/advice.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 class Converter {
@@ -43,13 +43,13 @@ class Converter {
   Outcome Run(const Progress& progress) {
     PlanCache();
     for (const Weight& weight : source_.weights) {
-      if (!dropped_.tensors.contains(weight.name)) About(weight.name, [&] { Sort(weight); });
+      if (!dropped_.tensors.contains(weight.name)) files::About(weight.name, [&] { Sort(weight); });
     }
     size_t planned = 0;
     for (const Step& step : steps_) {
       if (progress) progress("planning", static_cast<double>(planned++) / steps_.size());
       if (step.layer != nullptr) {
-        About(step.layer->weight.name, [&] { Plan(*step.layer); });
+        files::About(step.layer->weight.name, [&] { Plan(*step.layer); });
       } else {
         writer_.PassThrough(*step.copied);
       }
@@ -88,7 +88,7 @@ class Converter {
   bool ChecksLoader() const { return kind_.folder && !options_.other_loader; }
 
   int BlockFor(const BlockFormat& format) const {
-    return kind_.gguf ? GgmlTypeOf(format).elements : format.block;
+    return kind_.gguf ? files::GgmlTypeOf(format).elements : format.block;
   }
 
   bool Divides(const Weight& weight, const Recipe& recipe) const {
@@ -386,4 +386,4 @@ std::string_view RecipeNameFor(const Convention& convention, const BlockFormat& 
                             : "";
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -3,7 +3,7 @@
 
 #include "checkpoint/write/checkpoint_writer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // `options` has its recipe and convention settled. With `quantizes_floats`, this is `quantize`.
 Outcome RewriteCheckpoint(const Checkpoint& source, const std::filesystem::path& output,
@@ -13,4 +13,4 @@ Outcome RewriteCheckpoint(const Checkpoint& source, const std::filesystem::path&
 // The convention's own recipe for a format; empty if fpemu does not quantize to that for it.
 std::string_view RecipeNameFor(const Convention& convention, const BlockFormat& format);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -5,7 +5,7 @@
 #include "checkpoint/config/model_config.h"
 #include "files/containers.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -71,4 +71,4 @@ std::string NameInFolder(const Checkpoint& model, const fs::path& file) {
       fs::absolute(model.config.folder).lexically_normal());
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

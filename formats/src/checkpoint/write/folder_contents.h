@@ -6,7 +6,7 @@
 
 #include "fpemu/formats/checkpoint.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Names are relative to the folder.
 struct FolderContents {
@@ -22,4 +22,4 @@ FolderContents ListOtherContents(const Checkpoint& model, const std::filesystem:
 // A file of the model, relative to its folder.
 std::string NameInFolder(const Checkpoint& model, const std::filesystem::path& file);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -7,7 +7,7 @@
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 bool JoinsExperts(const Checkpoint& source) {
@@ -122,4 +122,4 @@ void FailForLoader(const std::string& reason) {
        advice::Switch("other_loader"));
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -5,7 +5,7 @@
 
 #include "checkpoint/config/dialects.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // transformers joins numbered experts into one stack as it loads compressed-tensors, and leaves out
 // their global scales when it does. Such a layer loads rightly only with a global scale of 1.
@@ -23,4 +23,4 @@ void CheckLoaderLimits(const Checkpoint& source, const ModelPlan& plan,
 // Fails with `reason`, and says how to write the model all the same.
 [[noreturn]] void FailForLoader(const std::string& reason);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

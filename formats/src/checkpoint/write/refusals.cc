@@ -4,7 +4,7 @@
 
 #include "fpemu/formats/advice.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 void RefuseProblems(const Checkpoint& source) {
   if (source.problems.empty()) return;
@@ -73,4 +73,4 @@ void RefuseMismatches(const Checkpoint& source, bool drops_activations) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

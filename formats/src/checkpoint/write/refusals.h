@@ -5,7 +5,7 @@
 
 #include "checkpoint/write/checkpoint_writer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Fails if the source has quantized weights that cannot be read.
 void RefuseProblems(const Checkpoint& source);
@@ -24,4 +24,4 @@ Dropped Drop(const Checkpoint& source, const std::vector<std::string>& names, Ou
 // Fails where the configuration and the tensors disagree so that the model is in doubt.
 void RefuseMismatches(const Checkpoint& source, bool drops_activations);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

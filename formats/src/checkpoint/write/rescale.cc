@@ -6,7 +6,7 @@
 
 #include "fpemu/formats/float_environment.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 // The fewest elements that share a scale in any format.
@@ -91,4 +91,4 @@ GlobalScale InForm(const GlobalScale& scale, GlobalForm form, double& change) {
   return result;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -5,7 +5,7 @@
 
 #include "fpemu/formats/recipe.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // The largest finite block scale, times the global one, among blocks that are not all zero.
 double LargestScaleInUse(const Quantized& quantized);
@@ -20,4 +20,4 @@ std::optional<Tensor> ExactScales(const Quantized& quantized, const BlockFormat&
 // The global scale in another form. `change` grows to the relative change of its worth.
 GlobalScale InForm(const GlobalScale& scale, GlobalForm form, double& change);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -9,7 +9,7 @@
 #include "checkpoint/write/loader_limits.h"
 #include "fpemu/formats/advice.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 // With no configuration to say what kind of model it is, any matrix but these counts as a layer.
@@ -50,8 +50,9 @@ void CheckPatterns(const Checkpoint& source, std::string_view option,
     if (matches_something(pattern)) continue;
     const std::string wider = "*" + pattern + "*";
     Fail("{} matches no tensor of {}. {}", advice::Option(option, pattern), source.path.string(),
-         matches_something(wider) ? "A pattern must match a whole name: try " + Quoted(wider) + "."
-                                  : "`fpemu inspect` lists the names.");
+         matches_something(wider)
+             ? "A pattern must match a whole name: try " + files::Quoted(wider) + "."
+             : "`fpemu inspect` lists the names.");
   }
 }
 
@@ -143,4 +144,4 @@ StackForm StackFormFor(const Checkpoint& source, const Weight& stack, const Conv
   return Is(to, "modelopt") && !source.is_model() ? StackForm::kWhole : StackForm::kNone;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

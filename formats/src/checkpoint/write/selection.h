@@ -3,7 +3,7 @@
 
 #include "checkpoint/write/checkpoint_writer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 class Selection {
  public:
@@ -38,4 +38,4 @@ enum class StackForm : uint8_t {
 // `to` is null for fpemu's own names.
 StackForm StackFormFor(const Checkpoint& source, const Weight& stack, const Convention* to);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

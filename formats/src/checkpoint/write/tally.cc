@@ -7,7 +7,7 @@
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/block_quantizer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 void AddLine(std::vector<std::string>& lines, std::string_view text,
@@ -128,6 +128,10 @@ void Tally::Report(const Checkpoint& source, const ConversionOptions& options,
                       single_level_growth, advice::Switch("other_loader")),
           single_level);
 }
+
+}  // namespace fpemu::checkpoint
+
+namespace fpemu {
 
 std::string OutcomeText(const Outcome& outcome, const std::filesystem::path& output) {
   std::string text = (output.empty() ? "" : output.string() + ": ") + outcome.done + "\n";

@@ -3,7 +3,7 @@
 
 #include "checkpoint/write/checkpoint_writer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 struct ErrorSums {
   // Both are F32, BF16 or F16.
@@ -40,4 +40,4 @@ struct Tally {
   ErrorSums requantizing;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

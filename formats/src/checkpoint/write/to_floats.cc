@@ -15,8 +15,9 @@ namespace {
 using ExpertLayers = std::map<std::string, const Weight*>;
 
 // Plans `module`.`stack`, [E, K, N], whose N is that of the `members` one after another.
-void AddStack(CheckpointWriter& writer, const std::string& module, std::string_view stack,
-              const std::vector<std::string_view>& members, ExpertLayers& layers, DType dtype) {
+void AddStack(checkpoint::CheckpointWriter& writer, const std::string& module,
+              std::string_view stack, const std::vector<std::string_view>& members,
+              ExpertLayers& layers, DType dtype) {
   std::vector<const Weight*> matrices;
   for (int expert = 0; layers.contains(fmt::format("{}.{}.weight", expert, members[0])); ++expert) {
     for (const std::string_view member : members) {
@@ -27,7 +28,7 @@ void AddStack(CheckpointWriter& writer, const std::string& module, std::string_v
              member);
       }
       matrices.push_back(layer.mapped());
-      Forget(writer.metadata(), *layer.mapped());
+      checkpoint::Forget(writer.metadata(), *layer.mapped());
     }
   }
   if (matrices.empty()) return;
@@ -36,7 +37,7 @@ void AddStack(CheckpointWriter& writer, const std::string& module, std::string_v
   const Shape joined = {count * matrices[0]->shape[0], matrices[0]->shape[1]};
   writer.Add(matrices[0]->data.name,
              {{name, dtype, {std::ssize(matrices) / count, joined[1], joined[0]}}},
-             [=](TensorWriter& file) {
+             [=](files::TensorWriter& file) {
                for (auto matrix = matrices.begin(); matrix != matrices.end();) {
                  const NewTensor expert(dtype, joined);
                  uint8_t* next = expert.data;
@@ -51,8 +52,8 @@ void AddStack(CheckpointWriter& writer, const std::string& module, std::string_v
 }
 
 // Plans `module`.`member`_bias, [E, N].
-void AddBiases(CheckpointWriter& writer, const std::string& module, std::string_view member,
-               ExpertLayers& layers) {
+void AddBiases(checkpoint::CheckpointWriter& writer, const std::string& module,
+               std::string_view member, ExpertLayers& layers) {
   std::vector<const Weight*> biases;
   while (const auto bias = layers.extract(fmt::format("{}.{}.bias", biases.size(), member))) {
     biases.push_back(bias.mapped());
@@ -63,12 +64,12 @@ void AddBiases(CheckpointWriter& writer, const std::string& module, std::string_
   const std::string name = fmt::format("{}.{}_bias", module, member);
   const Tensor& first = biases[0]->data.tensor;
   writer.Add(biases[0]->data.name, {{name, first.dtype, {std::ssize(biases), first.items()}}},
-             [=](TensorWriter& file) {
+             [=](files::TensorWriter& file) {
                for (const Weight* bias : biases) file.Append(name, bias->data.tensor);
              });
 }
 
-void AddStacks(CheckpointWriter& writer, const std::string& module, ExpertLayers layers,
+void AddStacks(checkpoint::CheckpointWriter& writer, const std::string& module, ExpertLayers layers,
                DType dtype) {
   AddStack(writer, module, "gate_up_proj", {"gate_proj", "up_proj"}, layers, dtype);
   for (const std::string_view member : {"gate_up_proj", "down_proj"}) {
@@ -93,18 +94,18 @@ Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::pa
                              DType dtype, const Progress& progress,
                              const std::vector<std::string>& drop) {
   const FloatEnvironment environment;
-  RefuseProblems(source);
-  const OutputKind kind = KindOfOutput(
+  checkpoint::RefuseProblems(source);
+  const checkpoint::OutputKind kind = checkpoint::KindOfOutput(
       source, output, nullptr, !output.has_filename() || std::filesystem::is_directory(output));
-  CheckpointWriter writer(source, output, kind);
+  checkpoint::CheckpointWriter writer(source, output, kind);
   // A model in floats quantizes nothing while it runs.
   std::vector<std::string> names = drop;
-  names.insert(names.end(), {kActivations, kKvCache});
-  const Dropped dropped = Drop(source, names, kind);
-  ForgetMarks(writer.metadata());
+  names.insert(names.end(), {checkpoint::kActivations, checkpoint::kKvCache});
+  const checkpoint::Dropped dropped = checkpoint::Drop(source, names, kind);
+  checkpoint::ForgetMarks(writer.metadata());
 
-  const bool stacks =
-      kind.folder && (StacksOnlyFloats(source.config) || source.config.model_type == "gpt_oss");
+  const bool stacks = kind.folder && (checkpoint::StacksOnlyFloats(source.config) ||
+                                      source.config.model_type == "gpt_oss");
   std::map<std::string, ExpertLayers> experts;
   std::deque<Weight> renamed;
   size_t decoded = 0;
@@ -115,8 +116,9 @@ Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::pa
     const bool quantized = HasValues(weight) && (weight.scheme || weight.convention != nullptr);
     ++(quantized ? decoded : copied);
     if (weight.transforms) folded.push_back(weight.name);
-    if (stacks && IsRoutedExpert(ParentOf(weight.name))) {
-      const std::string module(ParentOf(ParentOf(ParentOf(weight.name))));
+    if (stacks && checkpoint::IsRoutedExpert(checkpoint::ParentOf(weight.name))) {
+      const std::string module(
+          checkpoint::ParentOf(checkpoint::ParentOf(checkpoint::ParentOf(weight.name))));
       experts[module][weight.name.substr(module.size() + 1)] = &weight;
     } else if (quantized && stacks && weight.shape.size() == 3) {
       // A stack's name in floats has no `.weight`, whatever its codes were called.
@@ -147,7 +149,9 @@ Outcome DequantizeCheckpoint(const Checkpoint& source, const std::filesystem::pa
   const auto quantizes_inputs = [](const Weight& weight) { return weight.activations.has_value(); };
   if (source.kv_cache || std::ranges::any_of(source.weights, quantizes_inputs))
     outcome.notes.emplace_back("activations and the KV cache are in floats too");
-  writer.Write(kind.folder ? WriteModelConfig(source.config, {}) : TextFiles(), progress, outcome);
+  writer.Write(
+      kind.folder ? checkpoint::WriteModelConfig(source.config, {}) : checkpoint::TextFiles(),
+      progress, outcome);
   return outcome;
 }
 

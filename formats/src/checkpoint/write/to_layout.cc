@@ -35,7 +35,7 @@ Shape ShapeBefore(const Tensor& tensor, const Layout& layout, const std::optiona
 // The tensor with the layout that it is in now.
 StoredTensor Current(const TensorFile& file, const std::string& name,
                      const RelayoutOptions& options) {
-  StoredTensor stored = FindStored(file, name);
+  StoredTensor stored = checkpoint::FindStored(file, name);
   const Layout* from = options.from;
   if (!options.shape && (from == nullptr || from == stored.layout) && stored.layout != nullptr)
     return stored;
@@ -60,10 +60,10 @@ bool Stacks(const Layout& layout) {
 }
 
 // Works a few megabytes at a time where it can: on some matrices of a batch, or a band of one.
-void Move(const StoredTensor& stored, const Layout& to, TensorWriter& file) {
+void Move(const StoredTensor& stored, const Layout& to, files::TensorWriter& file) {
   constexpr int64_t kPieceItems = 1 << 21;
   if (stored.tensor.items() <= kPieceItems || !stored.tensor.is_contiguous())
-    return file.Append(stored.name, ToLayout(Linear(stored), to));
+    return file.Append(stored.name, ToLayout(checkpoint::Linear(stored), to));
   const Layout& from = stored.layout != nullptr ? *stored.layout : FindLayout("linear");
   CheckStoredSize(stored.tensor, from, stored.shape);
   const int64_t rows = stored.shape.end()[-2];
@@ -80,7 +80,7 @@ void Move(const StoredTensor& stored, const Layout& to, TensorWriter& file) {
       piece.shape = {std::min(together, matrices - l), std::min(band, rows - r), columns};
       piece.tensor.shape = StoredShape(from, piece.shape);
       piece.tensor.strides = RowMajorStrides(piece.tensor.shape);
-      file.Append(stored.name, ToLayout(Linear(piece), to));
+      file.Append(stored.name, ToLayout(checkpoint::Linear(piece), to));
       piece.tensor.data += piece.tensor.byte_count();
     }
   }
@@ -94,28 +94,28 @@ Outcome RelayoutCheckpoint(const Checkpoint& source, const std::filesystem::path
     Fail("{} holds ggml's blocks, which have no other layout. Use `fpemu convert` first.",
          source.path.string());
   }
-  const OutputKind kind = KindOfOutput(source, output, nullptr, false);
+  const checkpoint::OutputKind kind = checkpoint::KindOfOutput(source, output, nullptr, false);
   if (kind.folder) {
     Fail(
         "no loader takes a model whose tensors were moved to another layout. To get the tensors, "
         "name an output that ends in .safetensors.");
   }
-  CheckpointWriter writer(source, output, kind);
+  checkpoint::CheckpointWriter writer(source, output, kind);
   const Layout& to = options.to != nullptr ? *options.to : FindLayout("linear");
   std::vector<std::string> copied;
   bool had_layout = false;
   for (const auto& entry : source.container->tensors) {
     const std::string& name = entry.first;
-    About(fmt::format("tensor \"{}\"", name), [&] {
+    files::About(fmt::format("tensor \"{}\"", name), [&] {
       const StoredTensor stored = Current(*source.container, name, options);
       if (stored.shape.size() < 2) {
         copied.push_back(name);
         return writer.Copy(name);
       }
       had_layout |= stored.layout != nullptr;
-      RecordLayout(writer.metadata(), name, &to, stored.shape);
+      checkpoint::RecordLayout(writer.metadata(), name, &to, stored.shape);
       writer.Add(name, {{name, stored.tensor.dtype, StoredShape(to, stored.shape)}},
-                 [stored, &to](TensorWriter& file) { Move(stored, to, file); });
+                 [stored, &to](files::TensorWriter& file) { Move(stored, to, file); });
     });
   }
   const size_t moved = source.container->tensors.size() - copied.size();

@@ -7,7 +7,7 @@
 #include "checkpoint/write/rescale.h"
 #include "fpemu/formats/block_quantizer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 namespace {
 
 int64_t ValuesIn(const std::optional<GlobalScale>& scale) {
@@ -69,7 +69,7 @@ void WeightCoder::PlanRepack(const Weight& weight, const Target& target) {
   const auto global = Converted(weight.global, weight.name);
   const WeightWriter parts = PartsFor(weight, weight.shape, weight.format.value(), global, target);
   const bool changes_reader = (weight.decoder == Decoder::kGgml) != writer_.kind().gguf;
-  writer_.Add(weight.data.name, parts.headings(), [=, &weight](TensorWriter& file) {
+  writer_.Add(weight.data.name, parts.headings(), [=, &weight](files::TensorWriter& file) {
     const auto write = [&](const Weight& part) {
       const Quantized quantized = LoadQuantized(part);
       if (changes_reader) RefuseNanScales(quantized, weight.name);
@@ -104,7 +104,7 @@ bool WeightCoder::PlanRescale(const Weight& weight, const BlockFormat& format,
   ++tally_.rescaled;
   global = Converted(global, weight.name);
   const WeightWriter parts = PartsFor(weight, weight.shape, format, global, target);
-  writer_.Add(weight.data.name, parts.headings(), [=, &weight](TensorWriter& file) {
+  writer_.Add(weight.data.name, parts.headings(), [=, &weight](files::TensorWriter& file) {
     const auto write = [&](const Weight& part) {
       const Quantized old = LoadQuantized(part);
       parts.Append(file, {format, old.codes, ExactScales(old, format, multiplier).value()});
@@ -155,16 +155,17 @@ void WeightCoder::PlanQuantize(const Weight& weight, const Recipe& recipe, const
   const auto any_global = BlockQuantizer(recipe, kF32, 1).global();
   const WeightWriter parts = PartsFor(weight, shape, recipe.format, any_global, target);
   if (options_.convention == nullptr) parts.Record(writer_.metadata(), recipe);
-  writer_.Add(weight.data.name, parts.headings(), [=, this, &weight, &recipe](TensorWriter& file) {
-    const auto global = WriteQuantized(weight, recipe, scale, parts, file);
-    parts.WriteGlobals(file, Converted(global, weight.name), target.input_global);
-  });
+  writer_.Add(weight.data.name, parts.headings(),
+              [=, this, &weight, &recipe](files::TensorWriter& file) {
+                const auto global = WriteQuantized(weight, recipe, scale, parts, file);
+                parts.WriteGlobals(file, Converted(global, weight.name), target.input_global);
+              });
 }
 
 std::optional<GlobalScale> WeightCoder::WriteQuantized(const Weight& weight, const Recipe& recipe,
                                                        QuantizeOptions scale,
                                                        const WeightWriter& parts,
-                                                       TensorWriter& file) {
+                                                       files::TensorWriter& file) {
   if (recipe.nv.form != GlobalForm::kNone && !recipe.nv.hadamard && !scale.amax && !scale.global) {
     scale.amax =
         OverGroup(weight, amaxes_, [](const Weight& part) { return FiniteAmax(LoadValues(part)); });
@@ -190,4 +191,4 @@ std::optional<GlobalScale> WeightCoder::WriteQuantized(const Weight& weight, con
   return global;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

@@ -5,7 +5,7 @@
 #include "checkpoint/write/tally.h"
 #include "checkpoint/write/weight_writer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 // Each method plans the weight's tensors. The weights and this object must outlive the writing.
 class WeightCoder {
@@ -38,7 +38,7 @@ class WeightCoder {
   void CheckSingleLevel(const Weight& weight, const Recipe& recipe, const QuantizeOptions& scale);
   std::optional<GlobalScale> WriteQuantized(const Weight& weight, const Recipe& recipe,
                                             QuantizeOptions scale, const WeightWriter& parts,
-                                            TensorWriter& file);
+                                            files::TensorWriter& file);
 
   const ConversionOptions& options_;
   CheckpointWriter& writer_;
@@ -48,4 +48,4 @@ class WeightCoder {
   std::map<std::string, double> largest_scales_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

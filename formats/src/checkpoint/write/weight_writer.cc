@@ -3,7 +3,7 @@
 #include "checkpoint/recorded.h"
 #include "fpemu/formats/ggml_blocks.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 WeightWriter::WeightWriter(const ConversionOptions& options, const std::string& name,
                            const Shape& shape, const BlockFormat& format, Globals globals,
@@ -24,8 +24,8 @@ WeightWriter::WeightWriter(const ConversionOptions& options, const std::string& 
   const auto floats = [&](const std::string& own_name, int64_t count) {
     const bool scalar = count == 1 && globals.form == GlobalForm::kMultiplier;
     return count == 0 ? std::nullopt
-                      : std::optional(
-                            TensorHeading{own_name, DType::kF32, scalar ? Shape() : Shape{count}});
+                      : std::optional(files::TensorHeading{own_name, DType::kF32,
+                                                           scalar ? Shape() : Shape{count}});
   };
   if (convention == nullptr) {
     if (data_layout_ != nullptr) codes_.shape = StoredShape(*data_layout_, codes_.shape);
@@ -36,7 +36,7 @@ WeightWriter::WeightWriter(const ConversionOptions& options, const std::string& 
   global_ = floats(named(convention->global), globals.weight);
   input_ = floats(named(convention->input_global), globals.input);
   if (convention->scales.empty()) {
-    codes_ = {name, DType::kU8, GgmlStreamShape(format, shape), &GgmlTypeOf(format)};
+    codes_ = {name, DType::kU8, GgmlStreamShape(format, shape), &files::GgmlTypeOf(format)};
     scales_.reset();
     return;
   }
@@ -52,8 +52,8 @@ WeightWriter::WeightWriter(const ConversionOptions& options, const std::string& 
   }
 }
 
-std::vector<TensorHeading> WeightWriter::headings() const {
-  std::vector<TensorHeading> all = {codes_};
+std::vector<files::TensorHeading> WeightWriter::headings() const {
+  std::vector<files::TensorHeading> all = {codes_};
   for (const auto& part : {scales_, global_, input_}) {
     if (part) all.push_back(*part);
   }
@@ -66,7 +66,7 @@ void WeightWriter::Record(Metadata& metadata, const Recipe& recipe) const {
   RecordLayout(metadata, scales_->name, scale_layout_, ScalesShape(format_, shape_));
 }
 
-void WeightWriter::Append(TensorWriter& file, const Quantized& part) const {
+void WeightWriter::Append(files::TensorWriter& file, const Quantized& part) const {
   if (!scales_) return file.Append(codes_.name, ToGgmlBlocks(part));
   if (transposed_) {
     file.Append(codes_.name, Transposed(part.codes));
@@ -78,9 +78,9 @@ void WeightWriter::Append(TensorWriter& file, const Quantized& part) const {
               scale_layout_ != nullptr ? ToLayout(part.scales, *scale_layout_) : part.scales);
 }
 
-void WeightWriter::WriteGlobals(TensorWriter& file, const std::optional<GlobalScale>& weight,
+void WeightWriter::WriteGlobals(files::TensorWriter& file, const std::optional<GlobalScale>& weight,
                                 const std::optional<GlobalScale>& input) const {
-  const auto write = [&](const TensorHeading& heading, const GlobalScale& scale) {
+  const auto write = [&](const files::TensorHeading& heading, const GlobalScale& scale) {
     file.Append(heading.name, CopyTensor(DType::kF32, heading.shape, scale.AllStored()));
   };
   if (global_) write(*global_, weight.value_or(GlobalScale()));
@@ -95,7 +95,7 @@ void AddFloatScales(CheckpointWriter& writer, const Convention& to, const std::s
   if (scheme.rows != 0) shape.push_back(scales.shape[1]);
   if (scheme.columns != 0 || keeps_ones) shape.push_back(scheme.columns != 0 ? scales.shape[2] : 1);
   const DType dtype = keeps_ones ? scales.dtype : DType::kF32;
-  writer.Add(beside, {{name, dtype, shape}}, [name, scales, dtype](TensorWriter& file) {
+  writer.Add(beside, {{name, dtype, shape}}, [name, scales, dtype](files::TensorWriter& file) {
     if (dtype == scales.dtype) return file.Append(name, scales);
     const std::vector<double> values = Values(scales);
     file.Append(name,
@@ -105,8 +105,9 @@ void AddFloatScales(CheckpointWriter& writer, const Convention& to, const std::s
 
 void AddTiles(CheckpointWriter& writer, const Convention& to, const Weight& weight) {
   const Tensor& codes = weight.data.tensor;
-  writer.Add(weight.data.name, {{weight.name, codes.dtype, codes.shape}},
-             [&weight](TensorWriter& file) { file.Append(weight.name, weight.data.tensor); });
+  writer.Add(
+      weight.data.name, {{weight.name, codes.dtype, codes.shape}},
+      [&weight](files::TensorWriter& file) { file.Append(weight.name, weight.data.tensor); });
   AddFloatScales(writer, to, weight.data.name, LayerName(weight.name).append(to.scales),
                  weight.scales.value().tensor, weight.scheme.value());
 }
@@ -121,4 +122,4 @@ void AddCacheScales(CheckpointWriter& writer, const Convention& to, const Checkp
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

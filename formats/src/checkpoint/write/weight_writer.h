@@ -3,7 +3,7 @@
 
 #include "checkpoint/write/checkpoint_writer.h"
 
-namespace fpemu {
+namespace fpemu::checkpoint {
 
 class WeightWriter {
  public:
@@ -19,15 +19,15 @@ class WeightWriter {
   WeightWriter(const ConversionOptions& options, const std::string& name, const Shape& shape,
                const BlockFormat& format, Globals globals, bool transposed);
 
-  std::vector<TensorHeading> headings() const;
+  std::vector<files::TensorHeading> headings() const;
   // Layouts need the whole weight in one part.
   bool takes_parts() const { return data_layout_ == nullptr && scale_layout_ == nullptr; }
   // For ForEachPart. A transposed stack needs a whole matrix in each part.
   int64_t rows_of_part() const { return transposed_ ? shape_[1] : 0; }
   void Record(Metadata& metadata, const Recipe& recipe) const;
 
-  void Append(TensorWriter& file, const Quantized& part) const;
-  void WriteGlobals(TensorWriter& file, const std::optional<GlobalScale>& weight,
+  void Append(files::TensorWriter& file, const Quantized& part) const;
+  void WriteGlobals(files::TensorWriter& file, const std::optional<GlobalScale>& weight,
                     const std::optional<GlobalScale>& input) const;
 
  private:
@@ -36,10 +36,10 @@ class WeightWriter {
   bool transposed_;
   const Layout* data_layout_;
   const Layout* scale_layout_;
-  TensorHeading codes_;
-  std::optional<TensorHeading> scales_;
-  std::optional<TensorHeading> global_;
-  std::optional<TensorHeading> input_;
+  files::TensorHeading codes_;
+  std::optional<files::TensorHeading> scales_;
+  std::optional<files::TensorHeading> global_;
+  std::optional<files::TensorHeading> input_;
 };
 
 // These plan tensors in the shard of `beside`, a tensor of the source.
@@ -53,4 +53,4 @@ void AddTiles(CheckpointWriter& writer, const Convention& to, const Weight& weig
 // The scales of the source's KV cache.
 void AddCacheScales(CheckpointWriter& writer, const Convention& to, const Checkpoint& source);
 
-}  // namespace fpemu
+}  // namespace fpemu::checkpoint

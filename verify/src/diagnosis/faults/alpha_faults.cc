@@ -5,7 +5,7 @@
 
 #include "diagnosis/fault.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 void AddMisuses(const std::string& name, const std::vector<Alpha>& alphas, Faults& faults) {
@@ -118,4 +118,4 @@ void AddAlphaFaults(const Model& model, Faults& faults) {
   AddBranchGains(faults);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -4,7 +4,7 @@
 
 #include "diagnosis/fault.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 
 uint32_t Target::Aspects(Aspect of_a) const {
   return (operands.front() == 0 ? of_a : 0U) | (operands.back() > 0 ? of_a << 1 : 0U);
@@ -53,4 +53,4 @@ Faults Catalogue(const Case& input, const Model& model) {
   return faults;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

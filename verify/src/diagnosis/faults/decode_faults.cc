@@ -9,7 +9,7 @@
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/recipe.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 struct Misdecoding {
@@ -185,4 +185,4 @@ void AddDecodeFaults(const Case& input, const Model& model, Faults& faults) {
   AddFormats(model, faults);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

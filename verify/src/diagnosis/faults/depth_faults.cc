@@ -6,7 +6,7 @@
 
 #include "diagnosis/distance.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 int64_t Granules(const Model& model) { return (model.problem.k + kGranule - 1) / kGranule; }
@@ -178,4 +178,4 @@ void FitKRange(const Fitting& fitting, Faults& faults) {
     faults.push_back(KRangeFault(fitting.model, best.first, best.end, best.weight));
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -7,7 +7,7 @@
 #include "diagnosis/fault.h"
 #include "diagnosis/grid.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 std::string PowerText(double gain) { return fmt::format("2^{}", std::ilogb(gain)); }
@@ -279,4 +279,4 @@ void FitFusedScales(const Fitting& fitting, Faults& faults) {
   faults.push_back(fault);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

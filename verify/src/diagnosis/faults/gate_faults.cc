@@ -8,7 +8,7 @@
 #include "diagnosis/fault.h"
 #include "fpemu/formats/names.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // Rows are numbered through the fused matrix [B1; B2].
@@ -134,4 +134,4 @@ void AddGateFaults(const Model& model, Faults& faults) {
   AddMixings(model, faults);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -6,7 +6,7 @@
 
 #include "diagnosis/fault.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // The matrix is written in one layout and read at the offsets of another.
@@ -195,4 +195,4 @@ void AddLayoutFaults(const Model& model, Faults& faults) {
   AddFor(model, false, faults);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -9,7 +9,7 @@
 #include "diagnosis/findings.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 enum class Way : uint8_t { kTranspose, kShift, kFlip, kTileTranspose };
@@ -59,7 +59,7 @@ void Vote(const Problem& problem, const Position& at, const Position& from,
 
 std::optional<Finding> FindMisplacement(const Scene& scene) {
   constexpr size_t kMostMatches = 4096;
-  Comparison& comparison = scene.comparison;
+  judge::Comparison& comparison = scene.comparison;
   const Problem& problem = comparison.problem();
   struct Probe {
     double value;
@@ -67,8 +67,8 @@ std::optional<Finding> FindMisplacement(const Scene& scene) {
     std::vector<Position> matches;
   };
   std::vector<Probe> probes;
-  for (const Position& at : comparison.Pick(kOutOfBound, 48)) {
-    const double value = Decode(problem.out_format, OutputAt(problem, at));
+  for (const Position& at : comparison.Pick(judge::kOutOfBound, 48)) {
+    const double value = Decode(problem.out_format, judge::OutputAt(problem, at));
     if (std::isnormal(value)) probes.push_back({value, at});
   }
   if (probes.size() < 8) return std::nullopt;
@@ -80,7 +80,7 @@ std::optional<Finding> FindMisplacement(const Scene& scene) {
   double squared_changes = 0;
   double squares_moved = 0;
   comparison.ForEachWindow("looking for misplaced values", [&](const Window& window,
-                                                               const WindowSums& sums) {
+                                                               const judge::WindowSums& sums) {
     for (int64_t line = 0; line < window.lines(); ++line) {
       for (Position at = window.LineStart(line); at.column < window.columns.end(); ++at.column) {
         const double right = Combine(comparison.epilogue(), comparison.InputsAt(window, sums, at));
@@ -89,8 +89,8 @@ std::optional<Finding> FindMisplacement(const Scene& scene) {
              probe != probes.end() && probe->value <= right + room; ++probe) {
           if (probe->matches.size() < kMostMatches && at != probe->at) probe->matches.push_back(at);
         }
-        if ((comparison.MarksAt(at) & kOutOfBound) == 0) continue;
-        const double got = Decode(problem.out_format, OutputAt(problem, at));
+        if ((comparison.MarksAt(at) & judge::kOutOfBound) == 0) continue;
+        const double got = Decode(problem.out_format, judge::OutputAt(problem, at));
         moved += got - right;
         squared_errors += (got - right) * (got - right);
         squares_moved += got * got - right * right;
@@ -132,4 +132,4 @@ std::optional<Finding> FindMisplacement(const Scene& scene) {
   return std::nullopt;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

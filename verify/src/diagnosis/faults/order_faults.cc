@@ -6,7 +6,7 @@
 
 #include "diagnosis/fault.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 struct Order {
@@ -123,4 +123,4 @@ void AddOrderFaults(const Model& model, Faults& faults) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

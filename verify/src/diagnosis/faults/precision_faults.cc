@@ -4,7 +4,7 @@
 #include "fpemu/emu/reference.h"
 #include "judge/loss/losses.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // The grid's outputs as a problem of their own, with the operands as the model reads them.
@@ -62,7 +62,7 @@ Problem GridProblem(const Fitting& fitting) {
 Fault LossFault(const Problem& problem, const Settings& steps) {
   const uint32_t of_alpha = steps.Has(key::kAlphaDtype) ? kAlphaPrecision : 0U;
   const bool only_alpha = of_alpha != 0 && steps.values().size() == 1;
-  return {CausesOfLoss(problem, steps),
+  return {judge::CausesOfLoss(problem, steps),
           only_alpha ? of_alpha : of_alpha | kPrecision,
           [steps](Model& model) { model.arithmetic = ArithmeticOf(model.settings.Update(steps)); },
           true,
@@ -73,13 +73,14 @@ Fault LossFault(const Problem& problem, const Settings& steps) {
 void FitPrecision(const Fitting& fitting, Faults& faults) {
   const Model& model = fitting.model;
   const Problem problem = GridProblem(fitting);
-  const Specimen specimen(problem, Selection::Of(WholeOutput(problem)),
-                          Bound(model.epilogue(), problem.k), [&](const Position& at) {
-                            return fitting.prediction.usable[at.column * problem.m + at.row] != 0
-                                       ? kOutOfBound
-                                       : kIgnored;
-                          });
-  for (const Loss& loss : ProposeLosses(specimen, model.settings, LossScope::kAfterTheProducts)) {
+  const judge::Specimen specimen(
+      problem, Selection::Of(WholeOutput(problem)), judge::Bound(model.epilogue(), problem.k),
+      [&](const Position& at) {
+        return fitting.prediction.usable[at.column * problem.m + at.row] != 0 ? judge::kOutOfBound
+                                                                              : judge::kIgnored;
+      });
+  for (const judge::Loss& loss :
+       judge::ProposeLosses(specimen, model.settings, judge::LossScope::kAfterTheProducts)) {
     // A factor that another fault brought is not the case's own alpha.
     const bool needs_alpha = loss.steps.Has(key::kAlphaDtype) || loss.steps.Has(key::kAlphaIn);
     if (!loss.BeyondChance() || (needs_alpha && !HasAlpha(model.problem)) ||
@@ -91,4 +92,4 @@ void FitPrecision(const Fitting& fitting, Faults& faults) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

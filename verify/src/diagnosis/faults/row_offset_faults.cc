@@ -7,21 +7,21 @@
 #include "diagnosis/fault.h"
 #include "judge/comparison.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 constexpr std::string_view kFix =
     "Compute offsets in 64 bits: cast before multiplying the row by its stride.";
 
 // The first batch and row of A, and of B, that takes part in a bad output.
-std::array<std::pair<int64_t, int64_t>, 2> FirstBadRows(const Comparison& comparison) {
+std::array<std::pair<int64_t, int64_t>, 2> FirstBadRows(const judge::Comparison& comparison) {
   std::array<std::pair<int64_t, int64_t>, 2> first = {{{INT64_MAX, 0}, {INT64_MAX, 0}}};
   const std::span<const uint8_t> marks = comparison.marks();
   const int64_t n = comparison.problem().n;
   for (int64_t start = 0; start < std::ssize(marks); start += n) {
     const auto line = marks.subspan(start, n);
     const auto bad =
-        std::ranges::find_if(line, [](uint8_t mark) { return (mark & kOutOfBound) != 0; });
+        std::ranges::find_if(line, [](uint8_t mark) { return (mark & judge::kOutOfBound) != 0; });
     if (bad == line.end()) continue;
     const Position at = comparison.PositionOf(start + (bad - line.begin()));
     first[0] = std::min(first[0], {at.batch, at.row});
@@ -60,7 +60,7 @@ Fault FirstTileFault(const Model& model, const Target& target, bool scales, int6
 
 }  // namespace
 
-void AddRowOffsetFaults(const Comparison& comparison, const Model& model, Faults& faults) {
+void AddRowOffsetFaults(const judge::Comparison& comparison, const Model& model, Faults& faults) {
   constexpr int64_t kSmallest = 1 << 10;
   const auto first = FirstBadRows(comparison);
   for (const Target& target : Targets(model)) {
@@ -103,7 +103,8 @@ void AddRowOffsetFaults(const Comparison& comparison, const Model& model, Faults
   }
 }
 
-std::optional<Cause> SuspectOffsetOverflow(const Comparison& comparison, const Model& model) {
+std::optional<Cause> SuspectOffsetOverflow(const judge::Comparison& comparison,
+                                           const Model& model) {
   const Problem& problem = comparison.problem();
   const auto first = FirstBadRows(comparison);
   struct Indexed {
@@ -130,4 +131,4 @@ std::optional<Cause> SuspectOffsetOverflow(const Comparison& comparison, const M
   return std::nullopt;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -3,7 +3,7 @@
 
 #include "diagnosis/fault.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 void AddIndexings(const Model& model, const Target& target, Faults& faults) {
@@ -74,4 +74,4 @@ void AddScaleIndexFaults(const Model& model, Faults& faults) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

@@ -5,7 +5,7 @@
 
 #include "diagnosis/distance.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 using BlockOf = std::function<int64_t(int64_t k, int64_t block, int64_t blocks)>;
@@ -117,4 +117,4 @@ void FitScaleShift(const Fitting& fitting, Faults& faults) {
   faults.insert(faults.end(), found.begin(), found.end());
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

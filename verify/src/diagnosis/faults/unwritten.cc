@@ -10,7 +10,7 @@
 #include "judge/comparison.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 // Equal codes side by side along a row or down a column, some of them out of bound.
@@ -20,7 +20,7 @@ struct Stretch {
   int64_t step;
 };
 
-std::map<uint32_t, std::vector<Stretch>> RunsByCode(const Comparison& comparison) {
+std::map<uint32_t, std::vector<Stretch>> RunsByCode(const judge::Comparison& comparison) {
   constexpr int64_t kShortest = 4;
 
   const Problem& problem = comparison.problem();
@@ -31,14 +31,14 @@ std::map<uint32_t, std::vector<Stretch>> RunsByCode(const Comparison& comparison
     const int64_t size = down ? problem.m : problem.n;
     std::vector<bool> seen(marks.size());
     for (int64_t i = 0; i < std::ssize(marks) && size > 1; ++i) {
-      if ((marks[i] & kOutOfBound) == 0 || seen[i]) continue;
+      if ((marks[i] & judge::kOutOfBound) == 0 || seen[i]) continue;
       Position at = comparison.PositionOf(i);
       int64_t& index = down ? at.row : at.column;
       const int64_t start = index;
-      const uint32_t code = OutputAt(problem, at);
+      const uint32_t code = judge::OutputAt(problem, at);
       const auto holds = [&](int64_t j) {
         index = j;
-        return j >= 0 && j < size && OutputAt(problem, at) == code;
+        return j >= 0 && j < size && judge::OutputAt(problem, at) == code;
       };
       int64_t first = start;
       int64_t end = start + 1;
@@ -76,7 +76,7 @@ bool IsWholeTiles(const Problem& problem, const std::vector<uint8_t>& mask) {
 
 }  // namespace
 
-void AddUnwritten(const Comparison& comparison, Faults& faults) {
+void AddUnwritten(const judge::Comparison& comparison, Faults& faults) {
   const Problem& problem = comparison.problem();
   const FloatFormat& format = problem.out_format;
   const auto covered = [&](const auto& entry) {
@@ -91,7 +91,7 @@ void AddUnwritten(const Comparison& comparison, Faults& faults) {
   if (most == by_code.end() || covered(*most) == 0) return;
   const auto mask = std::make_shared<std::vector<uint8_t>>(problem.outputs());
   for (const Stretch& run : most->second) {
-    for (int64_t i = 0; i < run.count; ++i) (*mask)[run.first + i * run.step] = kOutOfBound;
+    for (int64_t i = 0; i < run.count; ++i) (*mask)[run.first + i * run.step] = judge::kOutOfBound;
   }
   const Geometry geometry(problem, *mask);
   Fault fault = {
@@ -112,4 +112,4 @@ void AddUnwritten(const Comparison& comparison, Faults& faults) {
   faults.push_back(fault);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

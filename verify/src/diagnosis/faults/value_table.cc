@@ -7,7 +7,7 @@
 #include "diagnosis/fault.h"
 #include "diagnosis/regression.h"
 
-namespace fpemu {
+namespace fpemu::diagnosis {
 namespace {
 
 constexpr int kCodes = 16;
@@ -133,4 +133,4 @@ void FitValueTable(const Fitting& fitting, Faults& faults) {
   }
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::diagnosis

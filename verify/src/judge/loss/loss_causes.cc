@@ -3,7 +3,7 @@
 
 #include "judge/loss/losses.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 Cause NarrowPartialsCause(const Problem& problem, const Arithmetic& arithmetic) {
@@ -122,4 +122,4 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
   return causes;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -9,7 +9,7 @@
 #include "judge/loss/narrow_paths.h"
 #include "judge/rounding/observed.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // In standard deviations. The best of 10^4 candidates reaches it by chance in one case of 10^5.
@@ -45,8 +45,8 @@ class Patterns {
       std::map<int64_t, int64_t> by_line;
       for (size_t i = 0; i < excess.size(); ++i)
         by_line[specimen_.PositionOf(specimen_.cells()[i]).*axis] += excess[i] != 0 ? 1 : 0;
-      const int64_t most =
-          std::ranges::max(by_line, {}, [](const auto& line) { return line.second; }).second;
+      int64_t most = 0;
+      for (const auto& [line, count] : by_line) most = std::max(most, count);
       if (std::ssize(by_line) >= kFewest && most >= kFewest && 4 * most > 3 * bad) return true;
     }
     return false;
@@ -306,4 +306,4 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
   return losses;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -14,7 +14,7 @@
 #include "judge/loss/narrow_paths.h"
 #include "judge/rounding/observed.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // In bits. A step must gain this much to be assumed, and a split of K that is not usual this much
@@ -383,4 +383,4 @@ std::vector<Loss> ProposeLosses(const Specimen& specimen, const Settings& settin
   return LossSearch(specimen, settings).Run(scope);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

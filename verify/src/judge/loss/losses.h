@@ -5,7 +5,7 @@
 
 #include "judge/rounding/specimen.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct Loss {
   enum class Proof : uint8_t {
@@ -42,4 +42,4 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
 // A cause for each step, with no word yet on its proof.
 std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -9,7 +9,7 @@
 #include "fpemu/formats/names.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // Whether whole rows or columns, or a good part of all outputs, are zero where they should not be.
@@ -193,4 +193,4 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
   return first_of(SuspectLosses(specimen(kOutputsForAPattern), settings));
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -8,7 +8,7 @@
 #include "judge/hearing.h"
 #include "judge/loss/losses.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct FoundLoss {
   Loss loss;
@@ -28,4 +28,4 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
 std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engine,
                                  const Progress& progress);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

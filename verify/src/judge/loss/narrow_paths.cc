@@ -6,7 +6,7 @@
 #include "fpemu/emu/reference.h"
 #include "judge/candidates.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // K in a few equal parts, rounded up to a tile, or in tiles.
@@ -128,4 +128,4 @@ EpilogueInputs RunningSums::Follow(const NarrowPath& narrow, size_t cell) {
   return inputs;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -5,7 +5,7 @@
 
 #include "judge/rounding/specimen.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct NarrowPath {
   Path path;
@@ -37,4 +37,4 @@ class RunningSums {
   std::vector<std::vector<std::vector<double>>> sums_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

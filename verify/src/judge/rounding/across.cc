@@ -10,7 +10,7 @@
 #include "fpemu/formats/advice.h"
 #include "text.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 using Test = Resemblance::Test;
@@ -423,4 +423,4 @@ Resemblance Compare(const Specimen& specimen, const Observed& observed, const Fa
   return Examination(specimen, observed, family, measured, floor).Run();
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -8,7 +8,7 @@
 #include "judge/rounding/families.h"
 #include "judge/rounding/observed.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 // "Declare --unit and --k-slice, or check more outputs."
 std::string DeclareTheSplitOr(std::string_view remedy);
@@ -64,4 +64,4 @@ bool HasOutlier(const Specimen& specimen, const Family& family, const Resemblanc
 std::optional<std::string> FindLostProduct(const Specimen& specimen, const Observed& observed,
                                            const Measured& measured);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -8,7 +8,7 @@
 #include "judge/sample.h"
 #include "judge/tally.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // The rows that meet in one output: one of A, or one of each branch.
@@ -199,4 +199,4 @@ double HiddenFault(const Comparison& comparison, const Bound& bound) {
   return largest;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

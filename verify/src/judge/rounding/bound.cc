@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 constexpr double kUlp = 0x1p-23;  // of f32, relative: what one truncation can lose
@@ -149,4 +149,4 @@ Interval Bound::Outputs(const EpilogueInputs& exact, const PerBranch& errors) co
   return {cast(y.value - y.error), cast(y.value + y.error)};
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -7,7 +7,7 @@
 #include "judge/comparison.h"
 #include "judge/rounding/partial_sums.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct Interval {
   double low = 0;
@@ -81,4 +81,4 @@ BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excus
 // The largest change to one output that would pass, over a sample.
 double HiddenFault(const Comparison& comparison, const Bound& bound);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

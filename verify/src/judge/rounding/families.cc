@@ -12,7 +12,7 @@
 #include "fpemu/formats/parallel.h"
 #include "judge/candidates.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // K in pieces of whole blocks. Order 0 runs forwards, 1 backwards and 2 from the middle on; the
@@ -24,7 +24,8 @@ std::vector<Range> OrderOfK(const Problem& problem, int order) {
   for (int64_t first = 0; first + piece <= problem.k; first += piece)
     pieces.push_back({first, piece});
   if (order == 1) std::ranges::reverse(pieces);
-  if (order == 2) std::ranges::rotate(pieces, pieces.begin() + std::ssize(pieces) / 2);
+  if (order == 2)
+    std::rotate(pieces.begin(), pieces.begin() + std::ssize(pieces) / 2, pieces.end());
   Random random(0, order);
   for (size_t i = pieces.size(); order > 2 && i > 1; --i)
     std::swap(pieces[i - 1], pieces[random.Next() % i]);
@@ -229,4 +230,4 @@ std::vector<Family> HonestFamilies(const Specimen& specimen, const Settings& set
   return families;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

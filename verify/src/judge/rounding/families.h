@@ -8,7 +8,7 @@
 
 #include "judge/rounding/specimen.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 // By cell, how far the sums of one order are from the exact ones.
 using SumErrors = std::vector<PerBranch>;
@@ -43,4 +43,4 @@ std::vector<Family> HonestFamilies(const Specimen& specimen, const Settings& set
                                    const Arithmetic& declared,
                                    const std::optional<Arithmetic>& nearest);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -7,7 +7,7 @@
 
 #include "judge/rounding/across.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // For each k, how far that product moves the cell's output, in scales.
@@ -163,4 +163,4 @@ std::optional<std::string> FindLostProduct(const Specimen& specimen, const Obser
   return std::nullopt;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

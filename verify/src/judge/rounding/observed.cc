@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // The values that the epilogue's cast turns into `code`.
@@ -149,4 +149,4 @@ FittedFactor Observed::Fit(const ByCell& direction) const {
   return {best, {LastThatHolds(best, -kFirstStep, fits), LastThatHolds(best, kFirstStep, fits)}};
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -7,7 +7,7 @@
 
 #include "judge/rounding/specimen.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 // One number for each cell, in the cell's scales.
 using ByCell = std::vector<double>;
@@ -51,4 +51,4 @@ class Observed {
   std::vector<Interval> errors_;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -12,7 +12,7 @@
 
 #ifndef FPEMU_LANE_TOTALS
 #define FPEMU_LANE_TOTALS
-namespace fpemu {
+namespace fpemu::judge {
 
 constexpr int kWalkLanes = 16;
 constexpr int kWalkStride = 4 * kWalkLanes;  // products between two looks at the running totals
@@ -24,11 +24,11 @@ struct LaneTotals {
   float running_squares[kWalkLanes];
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge
 #endif
 
 HWY_BEFORE_NAMESPACE();
-namespace fpemu::HWY_NAMESPACE {
+namespace fpemu::judge::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -61,11 +61,11 @@ void WalkLanes(const float* a, const float* b, int64_t count, LaneTotals& totals
 }
 
 }  // namespace
-}  // namespace fpemu::HWY_NAMESPACE
+}  // namespace fpemu::judge::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace fpemu {
+namespace fpemu::judge {
 
 HWY_EXPORT(WalkLanes);
 
@@ -120,5 +120,5 @@ PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b) {
           kRoom * a.roots.walk * b.roots.walk};
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge
 #endif

@@ -7,7 +7,7 @@
 
 #include "fpemu/emu/row_reader.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct PartialSums {
   double sum = 0;
@@ -40,4 +40,4 @@ PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b);
 // At least as large in each figure, and far cheaper.
 PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -8,7 +8,7 @@
 #include "fpemu/emu/random.h"
 #include "judge/rounding/across.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 Bound BaseBound(const Comparison& comparison, const RoundingOptions& options) {
@@ -217,4 +217,4 @@ Judgement JudgeRounding(Comparison& comparison, const Settings& settings,
   return RoundingJudge(comparison, settings, options).Run(declared);
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -7,7 +7,7 @@
 
 #include "judge/rounding/families.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 struct Judgement {
   enum class Outcome : uint8_t { kHonest, kUndecided, kDishonest };
@@ -48,4 +48,4 @@ Specimen SpecimenOf(const Comparison& comparison, const RoundingOptions& options
 // Whether the outputs are simply the right ones for sums that are off by a factor.
 bool FactorExplains(const Specimen& specimen);
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

@@ -8,7 +8,7 @@
 #include "fpemu/emu/reference.h"
 #include "fpemu/formats/parallel.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 namespace {
 
 // The anchors' indices, then indices from all over [0, size), starting with the last: ragged edges
@@ -187,4 +187,4 @@ double Specimen::ErrorOf(const Cell& cell, const PerBranch& errors) const {
   return (bound_.Smooth(cell.inputs, sums).value - cell.value) / cell.scale;
 }
 
-}  // namespace fpemu
+}  // namespace fpemu::judge

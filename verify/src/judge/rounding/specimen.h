@@ -9,7 +9,7 @@
 #include "fpemu/emu/selection.h"
 #include "judge/rounding/bound.h"
 
-namespace fpemu {
+namespace fpemu::judge {
 
 // About `outputs` outputs, if their rows are few enough to copy. Most rows and columns pass through
 // `anchors`, and lines that repeat another come last.
@@ -68,4 +68,4 @@ class Specimen {
   bool has_few_sums_ = false;
 };
 
-}  // namespace fpemu
+}  // namespace fpemu::judge
