@@ -1,6 +1,8 @@
 // The words for each step that loses precision.
 #include <fmt/core.h>
 
+#include <cmath>
+
 #include "judge/loss/losses.h"
 
 namespace fpemu::judge {
@@ -117,7 +119,11 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
          .operand = "out",
          .text = fmt::format("The output is f32, but was rounded to {} on the way.", format->name),
          .fix = "Write the f32 sums without a 16-bit step."});
-    if (causes.size() == 1 && !problem.alpha) causes.back().alternatives = {"narrow-partials"};
+    // A power of two moves no bits, so the sum may just as well have been narrowed before alpha.
+    int exponent = 0;
+    const bool moves_bits =
+        std::abs(std::frexp(EpilogueInputsAt(problem, 0, 0, 0).alpha, &exponent)) != 0.5F;
+    if (causes.size() == 1 && !moves_bits) causes.back().alternatives = {"narrow-partials"};
   }
   return causes;
 }

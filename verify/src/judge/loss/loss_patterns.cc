@@ -30,10 +30,12 @@ class Patterns {
     for (size_t i = 0; i < rest.size(); ++i) errors_[i] = errors_[i] == 0 ? 0 : rest[i];
   }
 
-  // Whether the errors are about as large as a few roundings to this format make them.
+  // Whether the errors are about as large as a few roundings to this format make them. Partial sums
+  // of MXFP4 have so few bits that a format may hold nearly all of them exactly.
   bool HasSizeOf(const FloatFormat& format) const {
     const double size = MeanSize(errors_) / HalfUlp(format);
-    return size > 0.01 && size < 4;
+    const bool few_bits = problem_.a.format.scale == kE8M0 && problem_.out_format == format;
+    return size > (few_bits ? 0 : 0.01) && size < 4;
   }
 
   // A step strikes all outputs alike, and a fault often one row or one column.
@@ -66,7 +68,7 @@ class Patterns {
   }
 
   // A pattern needs many cells, and it drowns where all products have one sign.
-  bool CouldHide() const { return specimen_.size() < 900 || MeanSize(per_gain_) > 1; }
+  bool CouldHide() const { return specimen_.size() < 1500 || MeanSize(per_gain_) > 1; }
 
   // Rounding each partial leaves an error that does not depend on the order of the additions.
   std::optional<NarrowPath> RoundedPartials(const FloatFormat& format,
@@ -148,27 +150,40 @@ class Patterns {
   // FP4 and FP8 values have few different significands, and a factor rounds all values with the
   // same significand by the same share. Some factor must then predict the errors.
   bool FollowsRoundedValues(const FloatFormat& format, bool of_a) const {
-    const std::vector<ValueClass> classes = ValueClasses(of_a);
+    const ByCell errors = WithoutLineGains(errors_);
+    const std::vector<ValueClass> classes = ValueClasses(of_a, errors);
+    const auto share_of = [&](const ValueClass& own, double factor) {
+      const auto value = static_cast<float>(factor * own.significand);
+      return RoundTo(format, value) / value - 1.0;
+    };
     const int trials = 8 << format.mantissa_bits;
+    std::pair<double, double> best = {0, 1};  // the agreement, and the factor that has it
     for (int trial = 0; trial < trials && !classes.empty(); ++trial) {
       const double factor = 1 + (trial + 0.37) / trials;
       double agreement = 0;
       double variance = 0;
       for (const ValueClass& own : classes) {
-        const auto value = static_cast<float>(factor * own.significand);
-        const double share = RoundTo(format, value) / value - 1;
+        const double share = share_of(own, factor);
         agreement += share * own.agreement;
         variance += share * share * own.variance;
       }
-      if (agreement > kPatternBeyondChance * std::sqrt(variance)) return true;
+      if (variance > 0) best = std::max(best, {agreement / std::sqrt(variance), factor});
     }
-    return false;
+    if (best.first <= kPatternBeyondChance) return false;
+    // A fault can lean the same way as the prediction. The step itself gives errors of just the
+    // predicted size, and accounts for a good part of all the error.
+    ByCell predicted(errors.size());
+    for (const ValueClass& own : classes)
+      predicted = Plus(predicted, share_of(own, best.second), own.sums);
+    const double slope = Projection(errors, predicted);
+    return slope > 0.6 && slope < 1.6 && slope * Projection(predicted, errors) > 0.05;
   }
 
  private:
   // The products whose factor from one operand, times its row's alpha, has this significand.
   struct ValueClass {
     double significand = 1;
+    ByCell sums;           // in scales
     double agreement = 0;  // of their sums with the errors
     double variance = 0;   // of that agreement, by chance
   };
@@ -193,6 +208,35 @@ class Patterns {
     return Plus(errors, -Projection(errors, per_gain_), per_gain_);
   }
 
+  // A fault in one row, one column or one branch of a gate gives all its outputs the same gain.
+  // Those outputs are then one piece of evidence and not many, so each such gain is taken out.
+  ByCell WithoutLineGains(ByCell values) const {
+    constexpr size_t kShortestLine = 8;
+    values = WithoutGain(values);
+    if (problem_.dual()) {
+      ByCell of_up;
+      for (const Cell& cell : specimen_.cells()) of_up.push_back(cell.slopes[1] * cell.inputs.sum2);
+      of_up = WithoutGain(of_up);
+      values = Plus(values, -Projection(values, of_up), of_up);
+    }
+    for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
+      std::map<int64_t, std::vector<size_t>> lines;
+      for (size_t i = 0; i < values.size(); ++i)
+        lines[specimen_.PositionOf(specimen_.cells()[i]).*axis].push_back(i);
+      for (const auto& [line, cells] : lines) {
+        double along = 0;
+        double squares = 0;
+        for (const size_t i : cells) {
+          along += values[i] * per_gain_[i];
+          squares += per_gain_[i] * per_gain_[i];
+        }
+        if (cells.size() < kShortestLine || squares == 0) continue;
+        for (const size_t i : cells) values[i] -= along / squares * per_gain_[i];
+      }
+    }
+    return values;
+  }
+
   // In standard deviations of chance. The root tames outliers.
   double Agreement(const ByCell& predicted) const {
     double sum = 0;
@@ -206,7 +250,7 @@ class Patterns {
   }
 
   // Of the last branch, whose errors reach the output unbent by the activation.
-  std::vector<ValueClass> ValueClasses(bool of_a) const {
+  std::vector<ValueClass> ValueClasses(bool of_a, const ByCell& errors) const {
     // A block scale's three bits of mantissa times an element's three fit in seven.
     constexpr int kClasses = 128;
     const size_t branch = problem_.branches.size() - 1;
@@ -240,10 +284,10 @@ class Patterns {
       ValueClass& own = classes.emplace_back();
       own.significand =
           std::frexp(key.first, &exponent) * (1 + static_cast<double>(key.second) / kClasses);
-      const ByCell rest = WithoutGain(sum);
-      for (size_t i = 0; i < rest.size(); ++i) {
-        own.agreement += rest[i] * errors_[i];
-        own.variance += std::pow(rest[i] * errors_[i], 2);
+      own.sums = WithoutLineGains(sum);
+      for (size_t i = 0; i < errors.size(); ++i) {
+        own.agreement += own.sums[i] * errors[i];
+        own.variance += std::pow(own.sums[i] * errors[i], 2);
       }
     }
     return classes;

@@ -137,10 +137,10 @@ class LossSearch {
     const double with_factor = CostOfAWrongFactor(all.front());
     std::erase_if(found_,
                   [&](const Scored& x) { return x.cost > 1.1 * with_factor + kPriceOfAFactor; });
-    if (specimen_.has_few_sums() && problem_.out_format != kF32) {
-      // One sum in 16 bits is easily hit by chance, however many outputs show it.
-      for (Scored& x : found_) x.loss.evidence = std::min(x.loss.evidence, with_factor - x.cost);
-    }
+    // Where the sums are much alike, a wrong factor gives the same outputs as many a step does.
+    const double weight = specimen_.has_few_sums() ? 1 : 1.5;
+    for (Scored& x : found_)
+      x.loss.evidence = std::min(x.loss.evidence, weight * (with_factor - x.cost));
     constexpr size_t kMostProposed = 3;
     std::ranges::stable_sort(found_, {}, &Scored::price);
     std::vector<Loss> losses;
