@@ -29,3 +29,4 @@ install(TARGETS _core fpemu RUNTIME_DEPENDENCY_SET needed
         RUNTIME DESTINATION fpemu/bin COMPONENT python)
 install(RUNTIME_DEPENDENCY_SET needed PRE_INCLUDE_REGEXES "lib(hwy|fmt|gomp|omp)\\."
         PRE_EXCLUDE_REGEXES "." LIBRARY DESTINATION fpemu/lib COMPONENT python)
+include(${PROJECT_SOURCE_DIR}/cmake/Licenses.cmake)

@@ -5,6 +5,7 @@
 
 #include "case/fit.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/layout.h"
 
 namespace fpemu {
 namespace {

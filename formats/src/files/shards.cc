@@ -191,16 +191,18 @@ fs::path ModelFolder(const fs::path& path) {
 
 namespace fpemu {
 
-void RefuseToOverwrite(const fs::path& output, const std::vector<std::string>& arguments) {
+void RefuseToOverwrite(const std::filesystem::path& output,
+                       const std::vector<std::string>& arguments) {
   std::error_code error;
-  const bool exists = fs::exists(output, error);
+  const bool exists = std::filesystem::exists(output, error);
   for (const std::string& argument : arguments) {
-    const fs::path input = ParseTensorSource(argument).path;
-    for (const fs::path& file : exists ? files::FilesBehind(input) : files::Paths()) {
-      if (!fs::equivalent(output, file, error)) continue;
+    const std::filesystem::path input = ParseTensorSource(argument).path;
+    for (const std::filesystem::path& file : exists ? files::FilesBehind(input) : files::Paths()) {
+      if (!std::filesystem::equivalent(output, file, error)) continue;
       Fail("the output {} is also an input. Choose another name.", output.string());
     }
-    if (fs::equivalent(fs::absolute(output, error).parent_path(), input, error) &&
+    if (std::filesystem::equivalent(std::filesystem::absolute(output, error).parent_path(), input,
+                                    error) &&
         files::WouldHide(output.filename(), input)) {
       Fail(
           "the output {} would be read in place of the model in its folder. Choose another folder.",

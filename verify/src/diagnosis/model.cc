@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fpemu/emu/arithmetic.h"
+#include "fpemu/formats/layout.h"
 
 namespace fpemu::diagnosis {
 namespace {

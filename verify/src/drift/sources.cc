@@ -6,6 +6,7 @@
 #include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/reference.h"
 #include "fpemu/formats/error.h"
+#include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 
 namespace fpemu::drift {

@@ -10,6 +10,7 @@
 #include "fpemu/emu/mma.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/parallel.h"
+#include "fpemu/gpu/cuda.h"
 #include "runtime.h"
 #include "selftest/probe_inputs.h"
 
