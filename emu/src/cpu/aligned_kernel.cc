@@ -1,4 +1,6 @@
-// The other units that align single products: T with an f16 accumulator, H, R, R8, W, X4 and X8.
+// The kernel for the algorithms that align each product to the step's largest exponent, where the
+// faster cut_kernel.cc does not apply: T with an f16 accumulator, H, R, R8, W, X4 and X8. kernel.h
+// defines tile, chunk and panel.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/aligned_kernel.cc"
 #include <hwy/foreach_target.h>

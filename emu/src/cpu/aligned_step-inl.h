@@ -1,9 +1,10 @@
 // One step of the algorithms T, H, R, R8, W, X4 and X8 on a tile of outputs.
 //
-// A first pass finds the leading exponent with 16-bit additions and maxima. A second forms
-// each product in f32, where it is exact, moves it onto the grid and cuts it by converting to
-// int32. That holds while the exponents stay clear of the ends of f32; a tile keeps their extremes,
-// and outputs that leave the range are left to the reference.
+// A first pass finds the lead, the step's largest exponent, with 16-bit additions and maxima. A
+// second pass forms each product in f32, where it is exact, scales it so that the last bit kept
+// (the grid) is worth 1, and drops the lower bits by converting to int32. This is exact only while
+// the exponents stay clear of the ends of f32's range. So a tile tracks its lowest and highest
+// leads, and outputs outside the range of aligning.h are left to the reference.
 #if defined(FPEMU_CPU_ALIGNED_STEP_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_ALIGNED_STEP_INL_H
 #undef FPEMU_CPU_ALIGNED_STEP_INL_H
@@ -28,10 +29,11 @@ inline constexpr int kVectors = kTileRows * kTilePanels;
 
 struct FloatPanel {
   HWY_ALIGN float values[kChunk][kLanes];
-  HWY_ALIGN int32_t tags[kChunk / 2][kLanes];  // of two neighbours in each
+  HWY_ALIGN int32_t tags[kChunk / 2][kLanes];  // elements 2i and 2i + 1, 16 bits each
 };
 
-// Vector v of a tile is row v / 2 against panel v % 2.
+// A few rows of A against two panels of B. Vector v holds the outputs of row v / 2 against panel
+// v % 2: vectors 0 and 1 are the first row, 2 and 3 the second.
 class AlignedTile {
  public:
   HWY_INLINE AlignedTile(const Datapath& datapath, const FloatPanel& a, int first_lane,
@@ -76,7 +78,7 @@ class AlignedTile {
     }
   }
 
-  // Algorithm H. The panels hold each half of the instruction's products together.
+  // Algorithm H. ForEachChunk has reordered the step, so each of H's two halves is contiguous.
   HWY_INLINE void HalvedStep(int k, int count, Floats* c) {
     Floats sum[kVectors];
     for (Floats& lanes : sum) lanes = Zero(kFloat);
@@ -127,8 +129,8 @@ class AlignedTile {
     }
   }
 
-  // Algorithms W, X4 and X8. Flooring makes -1 of any negative product, however small, so the
-  // products are formed in doubles, where none underflows.
+  // Algorithms W, X4 and X8. Even the tiniest negative product floors to -1, so it must not
+  // underflow to zero. The products are therefore formed in doubles.
   HWY_INLINE void FlooredStep(int first, int count, Floats* c) {
     const int size = FlooredSize(datapath_);
     const Ints grid_bits = Set(kI32, datapath_.grid_bits);
@@ -156,7 +158,7 @@ class AlignedTile {
     }
   }
 
-  // `c`, with NaN in the lanes that left the range.
+  // `c`, with NaN in each lane where a lead was outside [kLowestLead, kHighestLead].
   HWY_INLINE Floats Proven(int v, Floats c) const {
     const auto tiny = RebindMask(kI32, lowest_[v] < Set(kU32, kLowestLead + 2 * kExponentBias));
     const auto unproven = Or(tiny, highest_[v] > Set(kI32, kHighestLead));
@@ -180,12 +182,13 @@ class AlignedTile {
     return lead;
   }
 
-  // 2^(F - lead)
+  // 2^(grid_bits - lead), which turns a term into units of the grid.
   HWY_INLINE Floats ToGrid(Ints lead) const {
     return BitCast(kFloat, hn::ShiftLeft<23>(Set(kI32, 127 + datapath_.grid_bits) - lead));
   }
 
-  // The largest nominal exponent of a non-zero product; far below any if there is none.
+  // For each output, the largest nominal exponent among the non-zero products [k, k + count). If
+  // all are zero, the result is far below any real exponent.
   HWY_INLINE void Leads(int k, int count, Ints* lead) {
     Shorts most[kVectors];
 #pragma GCC unroll 8

@@ -1,4 +1,5 @@
-// When a sum that was added up in doubles is the exact sum, rounded once.
+// The unit `exact` rounds the exact sum once. The kernels add in doubles instead, and Certify
+// proves for each output that the result is the same.
 #pragma once
 
 #include <cstdint>
@@ -7,18 +8,18 @@
 
 namespace fpemu::cpu {
 
-// Above the exponent of any factor's lowest bit.
+// The quantum of a row of zeros: above the exponent of any factor's lowest bit.
 inline constexpr int kNoQuantum = 4000;
 
-// What is known of each row of a side over all slices.
+// Bounds for each row of one operand, over all slices of the block.
 struct RowSizes {
-  const double* norm_squared;  // at least that of the row; NaN if the row is not finite
+  const double* norm_squared;  // an upper bound; NaN if the row is not finite
   const int32_t* quantum;      // every factor is a multiple of 2^quantum
 };
 
-// `totals` has the layout of block.sums, and holds them plus all products, each product exact and
-// subject to at most `roundings` additions. Rounds them into block.sums, with NaN wherever the
-// error of those additions could matter.
+// Rounds `totals` into block.sums, with NaN wherever the error of adding in doubles could change
+// the f32. `totals` has the layout of block.sums. Each total is the starting sum plus all products,
+// where each product was exact and went through at most `roundings` additions.
 void Certify(const Block& block, const double* totals, const RowSizes& a, const RowSizes& b,
              int64_t roundings);
 

@@ -16,15 +16,16 @@
 namespace fpemu::cpu {
 namespace {
 
-// A block of outputs in one batch. Vectors run along the rows of `across`: of B as a rule, but of A
-// where B has too few to fill them.
+// A block of outputs in one batch. The lanes of a vector hold consecutive rows from `across`.
+// Normally `down` is rows of A and `across` is rows of B. Where B has too few rows to fill the
+// vectors, the two are `swapped`.
 struct Task {
   int64_t batch = 0;
   Range down;
   Range across;
   bool swapped = false;
 
-  // Rows that are a power of two apart would compete for the same cache sets.
+  // Padded, since rows that are a power of two apart would compete for the same cache sets.
   int64_t stride() const { return RoundUp(across.count, kColumnMultiple) + kRowMultiple; }
   int64_t size() const { return RoundUp(down.count, kRowMultiple) * stride(); }
   Position At(int64_t r, int64_t c) const {
@@ -49,7 +50,7 @@ std::vector<Task> Tasks(const Window& window, int64_t most_rows) {
   const int64_t threads = ThreadCount();
   while (height > 32 || width > 64) {
     const int64_t count = window.batches.count * pieces(down, height) * pieces(across, width);
-    // Among many threads some run slower, so even equal blocks must come several to a thread.
+    // Some threads run slower than others, so each needs several blocks even if all are equal.
     const bool even = count % threads == 0 && across.count % width == 0;
     if (count >= (even ? std::min<int64_t>(threads, 4) : 8) * threads) break;
     if (width > 64 && 2 * width > height) {
@@ -144,7 +145,8 @@ class Job {
     }
   }
 
-  // Has the reference compute each sum that is NaN, unless a NaN among its factors explains it.
+  // A kernel writes NaN where it has no proof, so the reference recomputes each NaN sum. A sum with
+  // a NaN factor really is NaN, and is skipped.
   void ReplaceNans(const Task& task, const Operand& b, float* totals) const {
     const int64_t stride = task.stride();
     std::vector<int64_t> rows;
@@ -157,7 +159,7 @@ class Job {
       fallbacks_ += nans;
     }
     if (rows.empty()) return;
-    // Made only here, since their tables cost more than a small product does.
+    // The readers are built only when needed: their tables cost more than a small product does.
     const RowReader a_reader(problem_.a, plan_.datapath.a, problem_.k);
     const RowReader b_reader(b, plan_.datapath.b, problem_.k);
     const auto read = [&](const RowReader& reader, int64_t row) {
@@ -165,7 +167,7 @@ class Job {
       if (std::ranges::count(factors, Kind::kNan, &Unpacked::kind) > 0) factors.clear();
       return factors;
     };
-    // A few rows at a time share each decoded column.
+    // Decoding is slow, so a few rows are held at a time and share each decoded column.
     const size_t group = std::clamp<int64_t>((int64_t{1} << 17) / problem_.k, 1, 16);
     std::vector<bool> nan_column(task.across.count);
     for (size_t first = 0; first < rows.size(); first += group) {

@@ -1,4 +1,6 @@
-// Algorithm T with an f32 accumulator, on any format: what most NVIDIA instructions do.
+// The kernel for algorithm T with an f32 accumulator, on any format: what most NVIDIA instructions
+// do. T cuts each product toward zero, hence the name. A tile is a strip (up to 8 rows of A)
+// against a panel (one row of B in each lane); cut_tile-inl.h explains the method.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/cut_kernel.cc"
 #include <hwy/cache_control.h>

@@ -1,4 +1,6 @@
-// Turns a chunk of decoded factors into what CutTile reads.
+// Packs a chunk of K for CutTile: A into strips of up to 8 rows, and B into panels with one row in
+// each lane. Read the method at the top of cut_tile-inl.h first. kernel.h defines lead and grid,
+// and float_pack.h defines tags.
 #if defined(FPEMU_CPU_CUT_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_CUT_PACK_INL_H
 #undef FPEMU_CPU_CUT_PACK_INL_H
@@ -20,16 +22,19 @@ inline constexpr int kCutChunk = 128;
 inline constexpr int kStripRows = std::min(kLanes, 8);
 inline constexpr int kStrips = kLanes / kStripRows;  // in a panel's worth of rows
 
-// Ordinary factors have exponents between these, or are zero. No product of two leaves the range of
-// leads.
+// A factor is ordinary if it is zero or its exponent lies between these limits. A product of two
+// ordinary factors cannot leave [kLowestLead, kHighestLead], so CutTile can skip the range checks
+// and find leads in bytes.
 inline constexpr int kLowestOrdinary = kLowestLead / 2;
 inline constexpr int kHighestOrdinary = kHighestLead / 2;
 
-// A word holds up to 16 sign bits of one step, four to a byte.
+// The 32-bit words that hold one step's sign bits. Each byte holds four signs, so that a table of
+// 16 entries can count them.
 inline int SignWords(const Datapath& datapath) { return (datapath.step + 15) / 16; }
 
-// A few rows of A. The byte of an ordinary exponent, less B's with saturation, is the field of the
-// product's exponent in an f32, and 0 if either factor is zero.
+// A few rows of A. For ordinary factors, `exponents` is biased so that one saturating subtraction,
+// A's byte minus B's byte, gives the product's nominal exponent as an f32 exponent field. For
+// exponents 3 and -1, that is (3 + 177) - (50 + 1) = 127 + 2. A zero factor gives 0.
 struct CutStrip {
   alignas(64) double values[kCutChunk][kStripRows];
   uint8_t exponents[kCutChunk][kStripRows];
@@ -39,7 +44,8 @@ struct CutStrip {
   int16_t tags[kCutChunk][kStripRows];
 };
 
-// One row of B in each lane. Exponents and tags are repeated to fill it.
+// One row of B in each lane. A lane holds four copies of its exponent byte and two of its tag, so
+// that one instruction pairs it with four or two rows of A.
 struct CutPanel {
   HWY_ALIGN double values[kCutChunk][kLanes];  // in the order of LowWords's arguments
   HWY_ALIGN int32_t exponents[kCutChunk][kLanes];
@@ -61,8 +67,9 @@ class CutPacker {
 
   void Pack(int64_t first_row, CutStrip* strips) {
     const bool ordinary = Decode(first_row);
-    // A factor has at most 11 bits. With this one set, a product still fits in a double, and grows
-    // by less than its own last bit and less than any grid.
+    // No product may lie exactly on the grid, so A's values get one low bit set. A factor has at
+    // most 11 significant bits, so the product still fits in a double. Its magnitude grows by less
+    // than its own last bit, and by less than the spacing of any grid.
     const Doubles nudge = BitCast(kDouble, Set(kI64, int64_t{1} << 16));
     for (int k = 0; k < count_; ++k) {
       HWY_ALIGN double values[kLanes];
@@ -113,13 +120,14 @@ class CutPacker {
   HWY_INLINE Floats Value(int k) const { return Load(kFloat, values_[k]); }
   HWY_INLINE Ints Tag(int k) const { return Load(kI32, tags_[k]); }
 
-  // A zero keeps its sign and becomes 2^-511, whose products are below any grid but never vanish.
+  // A zero product would lie on the grid, so a zero becomes 2^-511 and keeps its sign. Products
+  // with 2^-511 are smaller than any grid's spacing, but never underflow to zero.
   static HWY_INLINE Doubles NonZero(Floats values, int half) {
     const Doubles wide = Widen(values, half);
     return Or(wide, IfThenElseZero(wide == Zero(kDouble), Set(kDouble, 0x1p-511)));
   }
 
-  // Returns whether all are ordinary.
+  // Fills values_ and tags_ for kLanes rows. Returns whether all the factors are ordinary.
   bool Decode(int64_t first_row) {
     if (!halves_.Pack(first_row, values_, tags_))
       packer_.Pack(first_row, kLanes, values_[0], tags_[0]);
@@ -149,7 +157,8 @@ class CutPacker {
     return count_ / length;
   }
 
-  // Whether, in every step, twice the sum of the significands and C's own 2 are at most 2^(31 - F).
+  // Whether every step's sum fits in an int32, whatever B holds. In units of 2^lead, C is below 2
+  // and a product is below twice A's significand. These bounds must add up to at most 2^(31 - F).
   bool LeavesRoom() const {
     const int room = (1 << (30 - datapath_.grid_bits)) - 1 - datapath_.step;  // for the fractions
     if (room >= datapath_.step || room < 0) return room > 0;

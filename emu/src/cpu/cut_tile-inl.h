@@ -1,11 +1,16 @@
 // Algorithm T with an f32 accumulator on a tile of outputs, at one multiply-add for each product.
 //
-// A step starts from a positive double whose last place is the step's grid. Under rounding toward
-// zero, a multiply-add onto it adds the floor of the product on that grid. T wants the product cut
-// toward zero, which for a negative one is the floor plus 1, unless it lies on the grid. So none
-// may: A's values are made a little too large, and zeros a little more than zero. The number of
-// negative products then follows from the sign bits, and the step's sum is in the double's low
-// bits.
+// T cuts each product toward zero onto the grid, the multiples of 2^(lead - F), where the lead is
+// the step's largest exponent and F is grid_bits. Here the floating-point unit does the cutting:
+//
+//   1. A step starts from a large positive double whose last bit is worth one unit of the grid.
+//   2. Under rounding toward zero, a multiply-add onto that double adds the product's floor.
+//   3. For a negative product T wants the floor plus 1: -2.25 units floor to -3, but cut to -2.
+//      So the number of negative products is counted from the sign bits and added.
+//   4. That would be wrong for a product exactly on the grid, such as -2. So the packer makes A's
+//      magnitudes slightly too large, and zeros slightly non-zero: -2.0001 gives -3 + 1 = -2.
+//
+// The step's sum is then an integer in the double's low bits.
 #if defined(FPEMU_CPU_CUT_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_CUT_TILE_INL_H
 #undef FPEMU_CPU_CUT_TILE_INL_H
@@ -21,7 +26,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
 
-// Vector r is row r of the strip against the panel. `Ordinary` says that both are.
+// Vector r holds the outputs of row r of the strip (A) against the panel (B). `Ordinary` says that
+// the strip and the panel hold only factors with moderate exponents (cut_pack-inl.h).
 template <bool Ordinary>
 class CutTile {
  public:
@@ -34,7 +40,7 @@ class CutTile {
 #pragma GCC unroll 8
     for (int r = 0; r < kStripRows; ++r) {
       c_[r] = Load(kFloat, sums + r * stride);
-      // One chunk cannot carry C from below this limit out of f32.
+      // A C that starts below this limit cannot overflow f32 within one chunk.
       unproven_[r] = VecFromMask(kI32, RebindMask(kI32, Not(Abs(c_[r]) < limit)));
     }
     for (int k = 0, word = 0; k < count; k += datapath_.step, word += SignWords(datapath_))
@@ -85,7 +91,7 @@ class CutTile {
     for (Floats& c : c_) c = And(c, mask);
   }
 
-  // `starts` are in units of the grid: C, and the number of negative products.
+  // Each of `starts` is C in units of the grid, plus the number of negative products.
   HWY_INLINE void AddProducts(int k, int first, const Ints* leads, const Ints* starts) {
     const int grid_bits = datapath_.grid_bits;
     Doubles totals[kRowsAtOnce][2];
@@ -138,7 +144,8 @@ class CutTile {
     return DotQuads(sum, BitCast(kI32, counts), Set(kI32, 0x01010101));
   }
 
-  // A sum of more than 32 bits, as two digits. Each is exact in f32, and their sum rounds once.
+  // For a sum that may not fit in an int32. The low 12 bits and the rest are each exact in f32, so
+  // adding the two parts rounds only once.
   static HWY_INLINE Floats LongSum(const Doubles* totals, Ints start) {
     const auto shifted = [&](int half) HWY_ATTR {
       return BitCast(kDouble, hn::ShiftRight<12>(BitCast(kU64, totals[half])));
@@ -150,8 +157,9 @@ class CutTile {
     return MulAdd(ConvertTo(kFloat, high), Set(kFloat, 4096), ConvertTo(kFloat, low));
   }
 
-  // These give the largest nominal exponent of a non-zero product, or kIdleLead, as the exponent of
-  // an f32 with any sign and fraction.
+  // LeadsInBytes and LeadsInShorts find the largest nominal exponent of a non-zero product, or
+  // kIdleLead if there is none. The result is in the exponent field of an f32, and the caller must
+  // mask off the other bits.
   HWY_INLINE void LeadsInBytes(int k, Ints* leads) const {
     hn::Vec<decltype(kU8)> most[kStripRows / 4];
     for (auto& lanes : most) lanes = Set(kU8, kIdleLead + 127);
@@ -168,7 +176,8 @@ class CutTile {
     }
   }
 
-  // A lead that f32 has no room for moves to where it is still seen to be out of range.
+  // For factors of any size. A lead that does not fit in the exponent field is clamped to a value
+  // that Step still sees as out of range.
   HWY_INLINE void LeadsInShorts(int k, Ints* leads) const {
     Shorts most[kStripRows / 2];
     for (Shorts& lanes : most) lanes = Zero(kI16);

@@ -13,8 +13,8 @@ namespace {
 #if FPEMU_HAS_SIMD
 
 HWY_INLINE Floats ExpLanes(Floats x) {
-  // At these ends the result is already zero or infinite. A NaN becomes one of them, and returns
-  // through the numerator of the gate.
+  // exp(x) is already zero at -104 and infinite at 89, so x is clamped to that range. A NaN becomes
+  // 89, but still reaches the result through the numerator in GateLanes.
   x = IfThenElse(x < Set(kFloat, 89), IfThenElse(x < Set(kFloat, -104), Set(kFloat, -104), x),
                  Set(kFloat, 89));
   const auto half = [&](int i) HWY_ATTR {

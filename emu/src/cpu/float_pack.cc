@@ -14,7 +14,8 @@ Decoder::Decoder(const Reading& reading, Algorithm algorithm)
       zero_{0, exact_ ? kNoQuantum : kZeroTag} {}
 
 std::shared_ptr<const Decoder::Table> Decoder::FindTable() const {
-  // Judging runs many small problems, and a table of 16-bit codes takes longer than one of them.
+  // Judging runs many small problems, and tabulating all 16-bit codes takes longer than such a
+  // problem. So each thread keeps its latest tables.
   constexpr size_t kMostKept = 4;
   thread_local std::vector<std::shared_ptr<const Table>> recent;
   for (const std::shared_ptr<const Table>& table : recent) {

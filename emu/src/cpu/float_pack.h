@@ -1,4 +1,5 @@
-// Decodes an operand of any format and layout into panels of floating-point numbers.
+// Decodes an operand of any format and layout into panels of f32: a few rows, one in each lane.
+// Each factor (an element times its scale) comes with a tag, an exponent that the kernel needs.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +17,10 @@ struct TaggedFloat {
   int32_t tag;
 };
 
-// For algorithm T and its kin, a tag is the nominal exponent plus kExponentBias. The tags of a zero
-// and of a NaN put any product with them far below zero and far above any real one. The sum of two
-// tags fits in 16 bits.
+// For the algorithms that align products, a tag is the factor's exponent plus kExponentBias, so
+// adding two tags gives the product's nominal exponent, biased, in 16 bits. A zero's tag makes its
+// product with any finite factor negative, so it never leads a step. A NaN's tag puts the product
+// far above any real exponent, where the range check catches it.
 inline constexpr int kExponentBias = 2000;
 inline constexpr int kZeroTag = -6000;
 inline constexpr int kNanTag = 12000;
@@ -31,7 +33,8 @@ class Decoder {
 
   const Reading& reading() const { return reading_; }
   TaggedFloat zero() const { return zero_; }
-  // By scale, then by code. Empty for formats of 32 bits. Made on first use.
+  // Every factor, at index (scale << code bits) + code. Built on first use, and empty for formats
+  // of 32 bits.
   std::span<const TaggedFloat> table() const;
   TaggedFloat Decode(uint32_t code, uint32_t scale) const;
 
@@ -70,9 +73,10 @@ class FloatPacker {
  public:
   FloatPacker(const Side& side, const Decoder& decoder) : side_(side), decoder_(decoder) {}
 
-  // The elements of a row that Pack will read, in order. A negative one stands for a zero.
+  // Sets the indices along K that Pack will read, in order. A negative index stands for a zero.
   void Select(std::span<const int64_t> elements);
-  // Writes [element][lane] for `lanes` rows; zeros for those past the last.
+  // Decodes `lanes` rows. Selected element i of row first_row + r goes to [i * lanes + r]. Rows
+  // past the operand's last become zeros.
   void Pack(int64_t first_row, int lanes, float* values, int32_t* tags) const;
 
  private:

@@ -1,4 +1,7 @@
-// FP4 by FP4 under algorithm G and as the exact sum: which path each tile of outputs may take.
+// The kernel for FP4 times FP4, under algorithm G or as the exact sum. Aligning every term as G
+// does is slow and often drops no bits, so this file decides for each tile of outputs whether a
+// plain sum gives the same result. kernel.h defines tile, chunk, panel, lead, grid and quantum;
+// fp4_pack-inl.h defines duo.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/fp4_kernel.cc"
 #include <hwy/foreach_target.h>
@@ -17,6 +20,7 @@ namespace {
 #if FPEMU_HAS_SIMD
 
 // Packs a block's operands, and calls visit(tile, a_panel, b_panels, r, c) for each tile and chunk.
+// The tile's first output is in row r and column c of the block.
 template <int Duos>
 class Fp4Tiles {
  public:
@@ -55,7 +59,8 @@ class Fp4Tiles {
 
  private:
   const Block& block_;
-  int chunk_;  // whole steps of the unit, and whole packed steps
+  // The chunk's length: a multiple of the unit's step, and of the 64 elements of a packed step.
+  int chunk_;
   Fp4Packer a_;
   Fp4Packer b_;
   Fp4Panel* a_panels_;
@@ -70,13 +75,17 @@ class TileState {
       : bound_(from_zero ? 0 : std::numeric_limits<double>::infinity()),
         quantum_(from_zero ? kNoQuantum : -kNoQuantum) {}
 
-  // Whether each step of this chunk is C = RZ32(C + its exact sum). Moves the state past the chunk.
+  // Whether aligning drops no bits in this chunk, so that each step is just C = RZ32(C + the step's
+  // exact sum), where RZ32 cuts to f32. Also updates the bounds to hold after the chunk.
   //
-  // All terms are multiples of 2^quantum, and cutting toward zero keeps C a multiple of that or of
-  // what it was before. A grid set by the scales divides both if `highest` is within F of them. A
-  // grid set by C never cuts C, and divides the terms while |C| < 2^(quantum + F + 1). By the
-  // Cauchy-Schwarz inequality, C grows by at most the product of the norms. Under these conditions
-  // no sum needs more than 50 bits, so doubles add exactly.
+  // Every term is a multiple of 2^quantum. C starts as a multiple of 2^quantum_, and after any step
+  // it is a multiple of the smaller of these two powers. There are two cases:
+  //   - The scales set the lead. The grid divides the terms and C if `highest` is at most F above
+  //     both exponents.
+  //   - C sets the lead. The grid never cuts C, and divides the terms while
+  //     |C| < 2^(quantum + F + 1). By the Cauchy-Schwarz inequality, |C| grows by at most the
+  //     product of the two rows' norms.
+  // Under these conditions no sum needs more than 50 bits, so doubles add exactly.
   bool AlignmentCutsNothing(int grid_bits, const Fp4Panel& a, const Fp4Panel* b, const float* sums,
                             int64_t stride) {
     const int quantum = a.lowest_quantum + std::min(b[0].lowest_quantum, b[1].lowest_quantum);
@@ -94,7 +103,8 @@ class TileState {
   }
 
  private:
-  // Looks at them again. As integers, magnitudes keep their order, and NaN comes last.
+  // The bounds loosen with every chunk, so this renews them from the accumulators themselves.
+  // Magnitudes are compared as integers, which keeps their order and puts NaN above infinity.
   void Tighten(const float* sums, int64_t stride) {
     const Ints infinity = Set(kI32, 0x7F800000);
     Ints largest = Zero(kI32);
@@ -108,8 +118,8 @@ class TileState {
     quantum_ = std::max(quantum_, (GetLane(MinOfLanes(kI32, smallest)) >> 23) - 150);
   }
 
-  double bound_;  // none is larger
-  int quantum_;   // each is a multiple of 2^quantum
+  double bound_;  // no accumulator is larger in magnitude
+  int quantum_;   // every accumulator is a multiple of 2^quantum_
 };
 
 template <int Duos>
@@ -157,7 +167,8 @@ class Fp4Kernel : public Kernel {
             tile.template AlignSteps<kLongStep / kGroupSize>(datapath_, sums);
           }
         });
-    // A NaN scale makes the norm NaN, and must do the same to every output that it takes part in.
+    // The tiles read a NaN scale as a finite number. Only the row's norm shows the NaN, so it is
+    // spread here to every output that uses the row.
     constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
     for (int64_t r = 0; r < rows; ++r) {
       if (std::isnan(tiles.a_sizes().norm_squared[r]))

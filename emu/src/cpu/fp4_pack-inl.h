@@ -1,4 +1,5 @@
-// Turns FP4 codes and scales into bytes for dot products, a panel and a chunk of K at a time.
+// Turns FP4 codes and scales into bytes for the processor's integer dot products, one panel at a
+// time. A panel is a chunk of K for kLanes rows, one row in each lane (kernel.h).
 #if defined(FPEMU_CPU_FP4_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_FP4_PACK_INL_H
 #undef FPEMU_CPU_FP4_PACK_INL_H
@@ -17,14 +18,19 @@
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
 
-// Doubled, an E2M1 value is an integer of at most 12, so a group's sum of products fits in 16 bits.
-// Duo d of a step is its groups d and d + 2, in the low and the high half of a lane. With blocks of
-// 32, both duos have the same scales.
+// Doubled, an E2M1 value is an integer in [-12, 12], so the sum of a group's 16 products fits in 16
+// bits, and a 32-bit lane has room for two groups. Such a pair is a duo. A step of 64 elements has
+// two duos:
+//            low half of the lane        high half of the lane
+//   duo 0    group 0 (elements 0-15)     group 2 (elements 32-47)
+//   duo 1    group 1 (elements 16-31)    group 3 (elements 48-63)
+// With one scale per 32 elements, both duos therefore have the same pair of scales.
 inline constexpr int kDuos = kGroups / 2;
 inline constexpr int kDuoWords = 2 * kGroupSize / 4;
 
-// Adds up the products of a duo's words. With VNNI, even words hold four elements of the low group
-// and odd words four of the high one. Elsewhere each word holds two of either.
+// Adds up the products of a duo. A word is 32 bits and holds four elements, one in each byte. VNNI
+// sums all four bytes, so there even words hold four elements of the low group and odd words four
+// of the high group. On other targets each word holds two elements of each group.
 class DuoSum {
  public:
   // An implicit constructor would not be compiled for the target.
@@ -55,30 +61,34 @@ inline constexpr int kDigitBits = 5;
 
 // One step of one panel.
 struct Fp4Step {
-  // The doubled elements. The instructions want one side unsigned, so A's are 12 too large.
+  // The doubled elements. The dot-product instructions want one operand unsigned, so 12 is added to
+  // each element of A.
   HWY_ALIGN int32_t words[kDuos * kDuoWords][kLanes];
-  HWY_ALIGN int32_t offsets[kDuos][kLanes];      // B's sums times -12, which undoes that
+  HWY_ALIGN int32_t offsets[kDuos][kLanes];      // -12 * each group's sum; B's cancel the 12
   HWY_ALIGN int32_t multipliers[kDuos][kLanes];  // the scales, in quanta of their row
 };
 
-// What only the slower paths need of a step.
+// The data of a step that only the slower methods of Fp4Tile read.
 struct Fp4Details {
   HWY_ALIGN double units[kGroups][kLanes];     // half of each scale
   HWY_ALIGN int32_t exponents[kDuos][kLanes];  // of the scales
   HWY_ALIGN int32_t nonzero[kDuos][kLanes];    // a bit for each element; none if the scale is zero
 };
 
-// Blocks that are all zero have no say in any of these figures.
+// A chunk of kLanes rows. A row's quantum is a power of two that divides all its factors in the
+// chunk. Groups of zeros are left out of the quanta, exponents and norms, whatever their scales.
 struct Fp4Panel {
   Fp4Step steps[kChunkSteps];
   Fp4Details details[kChunkSteps];
   HWY_ALIGN float quanta[kLanes];  // powers of two
   HWY_ALIGN double double_quanta[kLanes];
-  // One bit for each step. In a narrow one, the product of any two multipliers fits in 16 bits, and
-  // any step sum in an f32. In a medium one, multipliers fit in two digits and step sums in an
-  // int32. In both, the product of two quanta is a normal f32. The rest are wide.
+  // The spread of a step's scales decides how cheaply the step can be summed. Bit s is for step s.
+  //   narrow  the product of two multipliers fits in 16 bits, and the step's sum in an f32
+  //   medium  a multiplier fits in two digits of kDigitBits, and the step's sum in an int32
+  //   wide    any other step, which is summed in doubles
+  // In narrow and medium steps, the product of two quanta is also a normal f32.
   unsigned narrow_steps;
-  unsigned medium_steps;  // the narrow ones too
+  unsigned medium_steps;  // includes the narrow steps
   int lowest_quantum;     // as an exponent
   int highest_exponent;
   double largest_norm;  // of a row within the chunk
@@ -106,7 +116,7 @@ class Fp4Packer {
   }
 
   int steps() const { return stager_.steps(); }
-  // Over everything packed so far. A NaN scale shows only here.
+  // Each row's norm and quantum over all chunks packed so far. A NaN scale shows only in the norm.
   RowSizes sizes() const { return {norm_squared_.data(), quantum_.data()}; }
 
  private:
@@ -114,8 +124,8 @@ class Fp4Packer {
   static constexpr int kLargestMedium = (1 << (2 * kDigitBits)) - 1;
   static constexpr int kLargestQuantum = 63;  // as an exponent, of either sign
 
-  // Writes a duo's words and offsets from the two words of codes of each group. Returns the sums of
-  // the squares.
+  // Writes a duo's words and offsets. `low` and `high` are its two groups, each as two words of
+  // eight codes. Returns each group's sum of squared doubled elements, in its half of the lane.
   HWY_INLINE Ints ConvertElements(const Ints* low, const Ints* high, int duo, Fp4Step& step) const {
     const auto twelves = Set(kI8, 12);
     const auto shift = Set(kI8, role_ == Role::kA ? 12 : 0);
@@ -150,7 +160,8 @@ class Fp4Packer {
     return BitCast(kI32, Or(bits, hn::ShiftRight<18>(bits)));
   }
 
-  // significand * 2^(exponent - 3) for E4M3. E8M0's NaN becomes finite.
+  // The scales as f32: significand * 2^(exponent - 3) for E4M3, and 2^exponent for E8M0. A NaN
+  // scale becomes finite.
   template <bool E4m3>
   static HWY_INLINE Floats ScaleValues(Ints significands, Ints exponents) {
     const Ints field = E4m3 ? exponents + Set(kI32, 124) : exponents + Set(kI32, 127);
@@ -219,7 +230,7 @@ class Fp4Packer {
       return most ? Max(low, high) : Min(low, high);
     };
     const Ints smallest = lanes(lowest, false);
-    // From a scale's exponent to that of the doubled element's unit.
+    // Doubling the elements costs one bit, and an E4M3 scale has three fraction bits.
     const Ints quanta = smallest + Set(kI32, E4m3 ? -4 : -1);
     SetMultipliers(smallest, quanta, squares, panel);
     panel.lowest_quantum = GetLane(MinOfLanes(kI32, quanta));
@@ -236,7 +247,8 @@ class Fp4Packer {
     }
   }
 
-  // Shifts the significands that Convert left in the multipliers, and sorts the steps.
+  // Convert leaves each scale's significand in `multipliers`. This shifts it left by the distance
+  // to the row's `smallest` exponent, and then classes each step as narrow, medium or wide.
   HWY_INLINE void SetMultipliers(Ints smallest, Ints quanta, const Ints (*squares)[kDuos],
                                  Fp4Panel& panel) const {
     const auto power = [](Shorts shift) HWY_ATTR {
@@ -260,8 +272,9 @@ class Fp4Packer {
       for (int d = 0; d < kDuos; ++d) {
         const auto load = [&](const int32_t(*duos)[kLanes])
                               HWY_ATTR { return BitCast(kI16, Load(kI32, duos[d])); };
-        // A group of zeros may get any multiplier, but must not spoil the rest of its block.
-        // A shift that is held back makes the step wide in any case.
+        // The shift is clamped, which is harmless. Only a group of zeros lies below `base`, and its
+        // multiplier does not matter. A non-zero group that reaches the upper limit makes the step
+        // wide, and wide steps use no multipliers.
         const Shorts shift =
             Min(Max(load(details.exponents) - base, Zero(kI16)), Set(kI16, 2 * kDigitBits));
         const Shorts part = hn::ShiftRight<1>(shift);
@@ -275,7 +288,8 @@ class Fp4Packer {
         coarse_norm_squared =
             coarse_norm_squared + DotPairs(squares[s][d], BitCast(kI32, coarse * coarse));
       }
-      // By the Cauchy-Schwarz inequality, no step sum exceeds the larger of two such squares.
+      // By the Cauchy-Schwarz inequality, a step's sum is at most the larger of the two rows'
+      // squared norms, so each operand can be checked alone.
       const bool medium = AllFalse(kI16, largest > Set(kI16, kLargestMedium)) &&
                           AllTrue(kI32, coarse_norm_squared < Set(kI32, 1 << 25));
       const bool narrow = medium && AllFalse(kI16, largest > Set(kI16, kLargestNarrow)) &&

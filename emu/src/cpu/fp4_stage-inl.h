@@ -1,4 +1,5 @@
-// Brings FP4 codes and scales from any layout into vectors that hold one row in each lane.
+// Staging: copies FP4 codes and scales from any layout into a fixed order, from which they load as
+// vectors with one row in each lane. kernel.h defines chunk and panel.
 #if defined(FPEMU_CPU_FP4_STAGE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_FP4_STAGE_INL_H
 #undef FPEMU_CPU_FP4_STAGE_INL_H
@@ -56,12 +57,13 @@ class Stager {
         lines_[line_count_++] = offsets_[i];
       }
     }
-    // Rows seldom start on a cache line.
+    // Rows seldom start on a cache line, so the last byte may lie in one more line.
     lines_[line_count_++] = offsets_[count_ / run_ - 1] + run_ - 1;
   }
 
-  // Leaves pieces of 16 bytes, kLanes rows each, for LoadWords. The first `pieces` are filled up
-  // with zeros.
+  // Copies the selected bytes of kLanes rows in the order that LoadWords reads: bytes 0-15 of every
+  // row (the first piece), then bytes 16-31 of every row, and so on. Missing rows and columns in
+  // the first `pieces` pieces become zeros.
   void Stage(int64_t first_row, int pieces, uint8_t* to) const {
     const auto rows =
         static_cast<int>(std::clamp<int64_t>(std::ssize(rows_) - first_row, 0, kLanes));
@@ -71,7 +73,7 @@ class Stager {
     Copy<1>(first_row, rows, to);
   }
 
-  // The processor cannot foresee the jumps from row to row.
+  // The hardware prefetcher cannot foresee the jumps from row to row.
   HWY_INLINE void Prefetch(Range rows) const {
     for (int64_t r = rows.first; r < std::min(rows.end(), std::ssize(rows_)); ++r) {
       if (r > rows.first && rows_[r] - rows_[r - 1] < kLine / 2) continue;
@@ -140,7 +142,8 @@ class Fp4Stager {
     scales_.Select({elements.first / block_, elements.count / block_});
   }
 
-  // Asks for the share of a panel that goes with one step. All at once would stall the processor.
+  // Prefetching a whole panel at once would stall the processor, so each step prefetches a few of
+  // the panel's rows.
   HWY_INLINE void Prefetch(int64_t first_row, int step) const {
     constexpr int kRows = std::max(kLanes / kChunkSteps, 1);
     if (step * kRows >= kLanes) return;

@@ -1,4 +1,5 @@
-// The steps of one chunk of FP4 on one tile of outputs.
+// Runs the steps of one chunk of FP4 on one tile of outputs. kernel.h defines chunk, tile, panel,
+// lead, grid and quantum; fp4_pack-inl.h defines duos, and narrow, medium and wide steps.
 #if defined(FPEMU_CPU_FP4_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_FP4_TILE_INL_H
 #undef FPEMU_CPU_FP4_TILE_INL_H
@@ -19,17 +20,19 @@ inline constexpr int kTilePanels = 2;
 inline constexpr int kTileColumns = kTilePanels * kLanes;
 inline constexpr int kVectors = kTileRows * kTilePanels;
 
-// Some rows of a panel of A against two panels of B. Vector v is row v / 2 against panel v % 2.
+// Four rows of a panel of A against two panels of B. Vector v holds the outputs of row v / 2
+// against panel v % 2: vectors 0 and 1 are the first row, 2 and 3 the second, and so on.
 //
-// `Duos` is 1 where both sides have blocks of 32, so that a step's duos can be added up before they
-// are scaled.
+// `Duos` is the number of duos that are scaled separately. It is 1 where both operands have one
+// scale per 32 elements, since a step's two duos then share their scales and are added first.
 template <int Duos>
 class Fp4Tile {
  public:
   Fp4Tile(const Fp4Panel& a, int first_lane, const Fp4Panel* b, int steps, int64_t stride)
       : a_(a), b_(b), first_lane_(first_lane), steps_(steps), stride_(stride) {}
 
-  // C = RZ32(C + the step's exact sum), for each step. The thread must round toward zero.
+  // Algorithm G where aligning drops no bits: each step adds its exact sum to C and cuts the result
+  // to f32. The thread must round toward zero.
   HWY_NOINLINE void CutSteps(float* HWY_RESTRICT sums) const {
     const unsigned narrow = narrow_steps();
     Floats quanta[kVectors];
@@ -56,7 +59,8 @@ class Fp4Tile {
     for (int v = 0; v < kVectors; ++v) Store(c[v], kFloat, sums + Offset(v));
   }
 
-  // Adds every step's sum. A product takes part in at most kGroups additions for each step.
+  // For the exact sum: adds every step to `totals` in doubles. Certify's error bound relies on a
+  // product going through at most kGroups additions for each step.
   HWY_NOINLINE void AddSteps(double* HWY_RESTRICT totals) const {
     const auto add = [&](int v, Doubles lower, Doubles upper) HWY_ATTR {
       double* total = totals + Offset(v);
@@ -82,8 +86,8 @@ class Fp4Tile {
     }
   }
 
-  // The same as CutSteps for steps of 96. Three packed steps make two of those, which share the
-  // middle one.
+  // CutSteps for the long steps of 96 elements. Three packed steps of 64 make two long steps: the
+  // first takes groups 0 and 1 of the middle packed step, and the second takes groups 2 and 3.
   HWY_NOINLINE void CutLongSteps(float* HWY_RESTRICT sums) const {
     Floats c[kVectors];
     for (int v = 0; v < kVectors; ++v) c[v] = Load(kFloat, sums + Offset(v));
@@ -125,7 +129,7 @@ class Fp4Tile {
     Doubles totals[kVectors][2];
     for (int i = 0; i < 2 * kVectors; ++i)
       totals[i / 2][i % 2] = Widen(Load(kFloat, sums + Offset(i / 2)), i % 2);
-    // A long step reaches into two packed steps, whose sums lie here by their parity.
+    // A long step spans two packed steps, so the sums of packed step s are kept in duos[s % 2].
     Ints duos[2][kDuos][kVectors];
     int summed = 0;
     for (int first = 0; first < steps_ * kGroups; first += Groups) {
@@ -167,7 +171,7 @@ class Fp4Tile {
     return a_.medium_steps & b_[0].medium_steps & b_[1].medium_steps;
   }
 
-  // ConvertSum for an f32 accumulator.
+  // ConvertSum (step.h) for an f32 accumulator.
   static HWY_INLINE Doubles CutToF32(Doubles sum) {
     const Doubles subnormal =
         Trunc(sum * Set(kDouble, 0x1p149)) * Set(kDouble, 0x1p-149) + Zero(kDouble);
@@ -216,7 +220,7 @@ class Fp4Tile {
     for (int v = 0; v < kVectors; ++v) results[v] = sums[v].Result();
   }
 
-  // Adds the step's sums, in quanta.
+  // Adds the sums of step s to `sums`, in units of A's quantum times B's quantum.
   HWY_INLINE void AddNarrowStep(int s, Ints* sums) const {
 #pragma GCC unroll 2
     for (int d = 0; d < Duos; ++d) {
@@ -232,7 +236,8 @@ class Fp4Tile {
     }
   }
 
-  // In quanta. A's multipliers are taken a digit at a time, so that their products fit in 16 bits.
+  // The sum of a medium step, in the same units. A's multipliers are split into two digits, so that
+  // each digit times a multiplier of B fits in 16 bits.
   HWY_INLINE Ints MediumSum(const Ints (*duos)[kVectors], int s, int v) const {
     Ints low = Zero(kI32);
     Ints high = Zero(kI32);
@@ -284,7 +289,7 @@ class Fp4Tile {
   }
 
   // The largest nominal exponent among the chunk's groups [first, end) that have a non-zero
-  // product. Both are even.
+  // product, and at least min_exponent. `first` and `end` must be even.
   HWY_INLINE Ints Lead(const Datapath& datapath, int first, int end, int v) const {
     const int lane = first_lane_ + v / 2;
     Ints largest = Set(kI32, datapath.min_exponent);

@@ -1,5 +1,7 @@
-// A single FP4 row against many. Each element is used once, so nothing is packed: the rows of a
-// panel stream through from end to end, and whether the result holds is decided afterwards.
+// FP4 matrix times vector: one row of A against many rows of B. Each element of B is used once, so
+// packing would not pay, and kLanes rows (a panel) at a time stream through all of K. The loop
+// assumes that aligning drops no bits, and checks that afterwards from the range of the scales and
+// the largest sum.
 #if defined(FPEMU_CPU_FP4_VECTOR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_FP4_VECTOR_INL_H
 #undef FPEMU_CPU_FP4_VECTOR_INL_H
@@ -18,7 +20,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
 
-// The exponents of some non-zero scales lie in [lowest, highest].
+// The range of the exponents of the scales added so far. A NaN scale puts `highest` out of range.
 struct ScaleRange {
   int lowest = 127;
   int highest = -127;
@@ -54,7 +56,8 @@ class Fp4Vector {
     }
   }
 
-  // Writes the sums to `sums`. False if the shortcut did not hold for all of them.
+  // Writes the sums to `sums`. Returns false if the check fails for any panel; the caller must then
+  // discard all the sums.
   bool Run(float* sums) {
     for (int64_t c = 0; c < block_.b.rows.count; c += kLanes) {
       const bool holds = format_ == kNvfp4   ? RunPanel<true, 16>(c, sums + c)
@@ -67,9 +70,11 @@ class Fp4Vector {
 
  private:
   struct Group {
-    int8_t doubled[4][4];  // the even and the odd elements of the first eight, then of the rest
-    int32_t offset;        // undoes the 12 that makes the other operand unsigned
-    float scale;           // a quarter of it, as both operands are doubled
+    // Twice the values, in the order in which B's nibbles are unpacked: elements 0 2 4 6, then
+    // 1 3 5 7, 8 10 12 14 and 9 11 13 15.
+    int8_t doubled[4][4];
+    int32_t offset;  // undoes the 12 that makes the other operand unsigned
+    float scale;     // a quarter of the scale, as both operands are doubled
   };
 
   void AddGroup(const uint8_t* codes, const FloatFormat& scale_format, uint8_t scale_code) {
@@ -97,8 +102,8 @@ class Fp4Vector {
     Doubles totals[2] = {Zero(kDouble), Zero(kDouble)};
     Doubles largest = Zero(kDouble);
     auto highest_code = Zero(kU8);
-    auto lowest_code = Set(kU8, 255);  // less one, so that zero has no say
-    Ints misread = Zero(kI32);         // e8m0's code 0 is taken for zero here
+    auto lowest_code = Set(kU8, 255);  // of code - 1, so that code 0 wraps and is ignored
+    Ints misread = Zero(kI32);         // set where e8m0's 2^-127 was wrongly read as 0
     const Group* group = groups_.data();
     StagedChunk chunk;
     for (size_t next = 1; next <= chunks_.size(); ++next) {
@@ -146,8 +151,9 @@ class Fp4Vector {
     ScaleRange rows;
     rows.Add(Unpack(format_.scale, std::ranges::max(codes[0])));
     rows.Add(Unpack(format_.scale, std::min(std::ranges::min(codes[1]) + 1, 254)));
-    // The f32 terms are exact this far from the ends of the range. The rest is the condition of
-    // AlignmentCutsNothing, over all of K; the exact sum only needs the total to fit in a double.
+    // The terms were formed in f32, which is exact while the exponents stay within [-120, 100]. The
+    // last two tests are those of AlignmentCutsNothing (fp4_kernel.cc), over all of K. For the
+    // exact sum, the running total only has to fit in a double.
     const int quantum = rows.lowest + range_.lowest - datapath_.fraction_bits();
     const int highest = rows.highest + range_.highest;
     constexpr int kGridBits = 35;

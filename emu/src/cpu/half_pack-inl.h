@@ -1,4 +1,5 @@
-// FloatPacker's work in vectors, for the usual case: f16 or bf16 that is contiguous one way.
+// A SIMD version of FloatPacker (float_pack.h) for the usual case: f16 or bf16 that is contiguous
+// along K or across the rows.
 #if defined(FPEMU_CPU_HALF_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_HALF_PACK_INL_H
 #undef FPEMU_CPU_HALF_PACK_INL_H
@@ -18,7 +19,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {
 
-// Gives the tags of algorithm T. The value of an infinity or a NaN means nothing.
+// Writes values, and the exponent tags of algorithm T (float_pack.h). An infinity or a NaN shows
+// only in its tag; its value is meaningless.
 class HalfPacker {
  public:
   HalfPacker(const Side& side, const Reading& reading)
@@ -36,7 +38,8 @@ class HalfPacker {
       in_pieces_ &= i % kPiece == 0 || offsets_[i] == offsets_[i - 1] + 2;
   }
 
-  // False if it has no quick way. Lanes past the last row repeat it.
+  // Returns false if the format or the layout needs FloatPacker. Lanes past the last row repeat the
+  // last row.
   bool Pack(int64_t first_row, float (*values)[kLanes], int32_t (*tags)[kLanes]) const {
     if (offsets_.empty()) return false;
     const uint8_t* rows[kLanes];
@@ -56,7 +59,8 @@ class HalfPacker {
       return true;
     }
     if (!in_pieces_) return false;
-    // Staged a row at a time, as rows that are a power of two apart share a cache set.
+    // Rows that are a power of two apart share a cache set, so each row is first copied whole.
+    // `tags` serves as the buffer.
     auto* staged = reinterpret_cast<uint8_t*>(tags);
     const size_t piece_bytes = kPiece * sizeof(tags[0]);
     for (int r = 0; r < kLanes; ++r) {
@@ -76,7 +80,7 @@ class HalfPacker {
  private:
   static constexpr int kPiece = 8;  // elements in 16 bytes
 
-  // From the low half of each lane.
+  // Decodes the code in the low 16 bits of each lane.
   HWY_INLINE void Decode(Ints codes, float* values, int32_t* tags) const {
     const FloatFormat& format = is_f16_ ? kF16 : kBf16;
     const Ints magnitude = And(codes, Set(kI32, 0x7FFF));

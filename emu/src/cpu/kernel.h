@@ -1,4 +1,15 @@
-// What the CPU engine asks of a SIMD kernel.
+// What the CPU engine asks of a SIMD kernel. The kernels share these words:
+//   block    the rectangle of outputs that one call of a kernel computes
+//   tile     the part of a block that an inner loop works on: a few vectors of outputs
+//   chunk    the stretch of K that is packed at one time
+//   panel    a chunk of as many operand rows as a vector has 32-bit lanes, one row in each lane
+//   factor   an element times its scale
+//   step     the products that the hardware adds to the accumulator C at once (step.h)
+//   lead     the largest exponent among a step's terms. A product counts with its nominal
+//            exponent, the sum of its factors' exponents: 1.5 * 1.5 has 0, although it exceeds 2
+//   grid     the multiples of 2^(lead - F), where F is Datapath::grid_bits
+//   cut      to round toward zero
+//   quantum  a power of two that divides every value of a row or a tile
 #pragma once
 
 #include <hwy/aligned_allocator.h>
@@ -13,7 +24,8 @@
 
 namespace fpemu::cpu {
 
-// Blocks are padded to whole tiles of every target, whose sizes divide these.
+// So that kernels need no edge cases, a block's rows and columns are padded to these multiples. The
+// tile sizes of every SIMD target divide them.
 inline constexpr int64_t kRowMultiple = 16;
 inline constexpr int64_t kColumnMultiple = 32;
 
@@ -28,8 +40,9 @@ struct Side {
   Range rows;
 };
 
-// The work of one accumulator of the path, for a block of outputs. Every algorithm is symmetric in
-// its operands, so `a` is simply the one whose rows are the block's rows.
+// The work of one accumulator of the path (path.h), for a block of outputs. Output (r, c) is
+// sums[r * stride + c], from row r of `a` and row c of `b`. Every algorithm is symmetric in its
+// operands, so the engine may pass the problem's B as `a`.
 struct Block {
   Side a;
   Side b;
@@ -73,15 +86,17 @@ class Kernel {
  public:
   virtual ~Kernel() = default;
 
-  // Turns each of block.sums from the accumulator's first value into its last. Where a kernel
-  // cannot prove that it has the reference's bits, it writes NaN, and the reference takes over.
+  // Adds the products of the block's slices to block.sums, which holds the starting accumulators.
+  // Where a kernel cannot prove that it has the reference's bits, it writes NaN, and the caller
+  // computes that output with the reference.
   virtual void Accumulate(const Block& block, Scratch& scratch) const = 0;
 
-  // In a block. More rows share the packing of B, but need more of the cache.
+  // The most rows that a block should have. A taller block reuses each packed panel of B more
+  // often, but needs more of the cache.
   virtual int64_t most_rows() const { return 256; }
 };
 
-// Each is null where it does not cover the datapath, or the processor has no vectors.
+// Each returns null if its kernel does not cover the datapath, or the processor has no SIMD.
 std::unique_ptr<Kernel> MakeFp4Kernel(const Datapath& datapath, const Path& path);
 std::unique_ptr<Kernel> MakeCutKernel(const Datapath& datapath, const Path& path);
 std::unique_ptr<Kernel> MakeAlignedKernel(const Datapath& datapath, const Path& path);
@@ -105,7 +120,8 @@ struct EpilogueLine {
   const float* bias;
 };
 
-// Finish (epilogue.h) on `count` outputs, whose alphas are rounded already. `codes` is padded too.
+// Applies Finish (epilogue.h) to `count` outputs. The alphas must already be rounded to
+// epilogue.alpha, and `codes` must be padded like the arrays of `line`.
 void FinishLine(const Epilogue& epilogue, const EpilogueLine& line, int64_t count, uint32_t* codes);
 
 }  // namespace fpemu::cpu

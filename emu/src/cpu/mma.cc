@@ -33,7 +33,8 @@ constexpr OpcodeRow kOpcodes[] = {
     {"sm120", Opcode::kMmaSync, "sm120"},
 };
 
-// A row of an instruction's operand has 32 bytes, in which FP4 beside a wider format takes a byte.
+// The instruction's usual K: as many elements as fill a row of 32 bytes. Beside a wider format, an
+// FP4 element takes a whole byte.
 int UsualDepth(const MmaForm& form) { return 32 / form.a.item_bytes(); }
 
 // Null if the instruction does not come in this depth.

@@ -21,12 +21,14 @@ constexpr int kChunk = 256;
 constexpr int kPanelSize = kChunk * kLanes;
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 
-// A tile is two vectors wide: two panels of floats, or one of doubles.
+// A tile of outputs is two vectors wide. A panel is kLanes rows of an operand, so that makes two
+// panels of floats, or one of doubles.
 template <typename T>
 constexpr int kTilePanels = std::is_same_v<T, float> ? 2 : 1;
 
-// Floats continue the chain in `totals`. Doubles start from zero, which shortens the longest chain
-// of roundings.
+// The unit `fp32` is one chain of fused multiply-adds, so floats continue from `totals`. Doubles
+// start each chunk from zero: a product then goes through fewer roundings, which tightens Certify's
+// error bound.
 template <typename T>
 HWY_NOINLINE void AddProducts(const T* a, const T* b, int count, T* totals, int64_t stride) {
   constexpr bool kChains = std::is_same_v<T, float>;

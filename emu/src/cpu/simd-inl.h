@@ -39,8 +39,8 @@ using Shorts = hn::Vec<hn::ScalableTag<int16_t>>;
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Doubles = hn::Vec<hn::ScalableTag<double>>;
 
-// The lanes of a vector hold different outputs, since the chain along K is serial. A panel is as
-// many rows of an operand as a vector has 32-bit lanes.
+// Each step along K needs the result of the step before, so the lanes of a vector hold different
+// outputs. A panel is kLanes rows of an operand, one in each 32-bit lane.
 inline constexpr int kLanes = HWY_LANES(int32_t);
 
 // The two 16-bit halves of each lane, with their signs.
@@ -57,7 +57,8 @@ HWY_INLINE Ints JoinHalves(Ints low, Ints high) {
 #endif
 }
 
-// Undoes InterleaveLower and InterleaveUpper of 32-bit lanes, and gives their first argument.
+// The low 32 bits of each double, in the order that undoes an interleave: given
+// InterleaveLower(x, y) and InterleaveUpper(x, y) of 32-bit lanes, returns x.
 HWY_INLINE Ints LowWords(Doubles lower, Doubles upper) {
   const Floats x = BitCast(kFloat, lower);
   const Floats y = BitCast(kFloat, upper);
@@ -71,10 +72,12 @@ HWY_INLINE Ints LowWords(Doubles lower, Doubles upper) {
 #endif
 }
 
-// Where LoadWords wants the 16 bytes of row r, in a piece of kLanes rows.
+// A piece is 16 bytes from each of kLanes rows. This is the byte offset of row r in a piece, chosen
+// so that LoadWords needs no shuffle across 128-bit blocks. With 8 lanes the rows lie in the order
+// 0 4 1 5 2 6 3 7.
 constexpr int PieceSlot(int r) { return (r % 4 * kLanes / 4 + r / 4) * 16; }
 
-// Lane r of words[i] becomes bytes 4i to 4i + 3 of row r's piece.
+// Transposes a piece: lane r of words[i] becomes bytes 4i to 4i + 3 of row r, for i from 0 to 3.
 HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
   const auto load = [&](int i)
                         HWY_ATTR { return BitCast(kI32, Load(kU8, piece + i * 4 * kLanes)); };
@@ -140,7 +143,7 @@ HWY_INLINE Ints DotQuads(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-// Toward zero. Unlike ConvertTo, it spends nothing on values out of range.
+// Converts toward zero. Unlike ConvertTo, this spends no instructions on values out of range.
 HWY_INLINE Ints CutToInts(Floats v) {
 #if FPEMU_X86 && HWY_TARGET <= HWY_AVX3
   return Ints{_mm512_cvttps_epi32(v.raw)};
