@@ -13,8 +13,8 @@ namespace {
 // What the model does for one output.
 enum Gain : uint8_t { kNothing, kMendedUnknown, kMended, kRightBits };
 
-// The region's outputs against the faulty kernel's, judged as any output is. Outputs that the model
-// cannot know have no say.
+// Judges the kernel's outputs in a region against the model, in the same way as any output. Outputs
+// that are unwritten, or that depend on bytes outside the tensors, are ignored.
 judge::Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine,
                               Confirmation& outcome) {
   Arithmetic arithmetic = model.arithmetic;

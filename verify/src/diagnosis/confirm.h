@@ -1,4 +1,5 @@
-// Emulating a fault on the whole output.
+// Tests a fault that fitted a sample of outputs (a grid, see grid.h) by emulating it on the whole
+// output.
 #pragma once
 
 #include <span>
@@ -11,21 +12,25 @@ namespace fpemu::diagnosis {
 struct Confirmation {
   std::vector<uint8_t> marks;  // kOutOfBound for each output that the model fails to explain
   int64_t failing = 0;
-  std::vector<Position> anchors;  // some of those
-  int64_t unknown = 0;            // others that differ, but depend on bytes outside the tensors
-  int64_t misses = 0;             // outputs without the model's bits
-  int64_t mended = 0;             // outputs that were out of bound, and that the model explains
-  // Those of them that no grid holds.
+  // A sample of the failing outputs, around which the next grid can be built.
+  std::vector<Position> anchors;
+  // Outputs that differ from the model's, but depend on bytes outside the tensors. They do not
+  // count as failing.
+  int64_t unknown = 0;
+  int64_t misses = 0;  // outputs without the model's bits
+  int64_t mended = 0;  // outputs that were out of bound, and that the model explains
+  // The mended outputs that lie in no grid. The fault was chosen on the grids, so only these
+  // outputs are independent evidence.
   int64_t fresh = 0;
-  // Those of them whose inputs all lie within the tensors.
+  // The fresh outputs whose inputs all lie within the tensors.
   int64_t fresh_and_known = 0;
-  // Others that no grid holds, and whose bits a 16-bit partial sum gives but the exact sum does
-  // not.
+  // Evidence for 16-bit partial sums: outputs that lie in no grid and within the bound, and whose
+  // bits the model gives but the exact sum does not.
   int64_t fresh_bits = 0;
   // The model explains outputs that are finite, not zero and not all alike.
   bool informative = false;
-  // Its bound would not cover a gain of 2% as well. A wider bound excuses outputs, and explains
-  // none.
+  // The model's error bound is too narrow to hide a gain of 2%. A wider bound would let outputs
+  // pass without explaining them.
   bool tight = false;
 };
 

@@ -1,4 +1,7 @@
-// Tries single faults, then pairs. A grid of outputs sifts them; the whole output confirms one.
+// Searches for the fault behind the bad outputs: single faults first, then pairs. Candidates are
+// sifted on a grid, a small sample of outputs (grid.h), and the survivors are emulated on the whole
+// output. Anchors are the bad outputs that a grid is built around. A lead is a fault that explains
+// part of the error, and so may be one of a pair.
 #include "diagnosis/diagnose.h"
 
 #include <algorithm>
@@ -25,19 +28,22 @@ std::vector<FaultRef> Fitted(const Bench& bench,
   return Share(faults);
 }
 
-// Wide enough for any honest kernel with a fault on top. What passes it is then judged in full.
+// The tolerance on the grid. It must pass the right fault whatever legitimate arithmetic the kernel
+// uses. It can afford to be wide, since Confirm applies the real bound afterwards.
 judge::Bound SiftingBound(const Model& model, double widest_rate) {
+  constexpr int kOperandHalfUlps = 4;  // allowed for rounding the operands
   const std::optional<FloatFormat>& rounded = model.arithmetic.preparation.operand_format;
   return judge::Bound(model.epilogue(), model.problem.k)
       .WithRate(std::max(widest_rate, judge::WorstF32Rate(model.problem.k)) +
-                4 * judge::HalfUlp(rounded.value_or(kF32)));
+                kOperandHalfUlps * judge::HalfUlp(rounded.value_or(kF32)));
 }
 
-// Whether the errors are a good part of how much the outputs differ from each other.
+// Whether the errors are large compared with the variation among the correct outputs.
 bool IsScrambled(const Bench& bench) {
+  constexpr double kScrambledShare = 0.01;  // of the variance of the correct outputs
   const Eigen::ArrayXd& right = bench.prediction().values;
   const double errors = (bench.grid().got() - right).square().sum();
-  return !(errors < 0.01 * (right - right.mean()).square().sum());
+  return !(errors < kScrambledShare * (right - right.mean()).square().sum());
 }
 
 class Detective {
@@ -79,6 +85,8 @@ class Detective {
 
  private:
   static constexpr int kMostConfirmations = 24;
+  static constexpr double kLeastProgress = 0.015;  // that makes a fault a lead
+  static constexpr int kMissesPerRank = 4;         // so that a stray miss seldom changes the order
 
   Bench NewBench(const std::vector<Position>& anchors, const Hypothesis& start,
                  std::span<const uint8_t> marks) {
@@ -92,29 +100,40 @@ class Detective {
   }
 
   static bool Holds(const Confirmation& outcome) {
+    // Outputs that depend on bytes outside the tensors cannot refute a fault, so the more there
+    // are, the more other outputs the fault must explain.
+    constexpr int kFewestFresh = 4;
+    constexpr int kUnknownPerFresh = 16;
     return outcome.failing == 0 &&
            (outcome.unknown == 0 ||
-            outcome.fresh_and_known >= std::max<int64_t>(4, outcome.unknown / 16));
+            outcome.fresh_and_known >=
+                std::max<int64_t>(kFewestFresh, outcome.unknown / kUnknownPerFresh));
   }
 
-  // Whether it may hold only because it asks too little.
+  // Whether a hypothesis may hold only because the test was too weak to refute it.
   bool IsDoubtful(const Hypothesis& hypothesis, const Confirmation& outcome) const {
     if (!std::ranges::all_of(hypothesis.faults, &Fault::provable)) return true;
     if (outcome.informative && !outcome.tight) return true;
     // One of two faults can excuse what the other leaves, just by reading out of bounds.
     if (hypothesis.faults.size() > 1 && outcome.unknown > 0) return true;
-    // The room that a fitted figure gets can hide a small fault, which then shows in the last bits.
+    // A fitted parameter widens the bound by its own uncertainty, the slack, which can hide a small
+    // second fault. In a 16-bit output that fault still shows as many wrong last bits.
+    constexpr double kMostF32Slack = 1e-4;
+    constexpr int kOutputsPerMiss = 10;
     const double slack = hypothesis.Apply(base_).slack;
     const Problem& problem = comparison_.problem();
-    return problem.out_format == kF32 ? slack > 1e-4
-                                      : slack > 0 && outcome.misses > problem.outputs() / 10;
+    return problem.out_format == kF32
+               ? slack > kMostF32Slack
+               : slack > 0 && outcome.misses > problem.outputs() / kOutputsPerMiss;
   }
 
-  // The simplest of those that fit the grid and hold on the whole output.
+  // The first hypothesis that fits the grid and holds on the whole output. Fewer misses go first,
+  // then the order of `scored`, which is simplest first. Later ones that hold become its rivals.
   std::optional<Explanation> Settle(const Bench& bench, std::vector<Scored> scored) {
     std::erase_if(scored, [&](const Scored& x) { return !x.Fits(bench.grid()); });
-    std::ranges::stable_sort(scored, {}, [](const Scored& x) { return x.misses / 4; });
+    std::ranges::stable_sort(scored, {}, [](const Scored& x) { return x.misses / kMissesPerRank; });
     constexpr int kMostTries = 5;
+    constexpr int kMostRefuted = 4;
     std::optional<Explanation> found;
     int tries = 0;
     for (const Scored& candidate : scored) {
@@ -133,7 +152,8 @@ class Detective {
       if (tries++ == kMostTries || confirmations_ >= kMostConfirmations) break;
       Confirmation outcome = Emulate(hypothesis);
       if (!Holds(outcome)) {
-        if (!found && refuted_.size() < 4) refuted_.push_back({hypothesis, std::move(outcome)});
+        if (!found && refuted_.size() < kMostRefuted)
+          refuted_.push_back({hypothesis, std::move(outcome)});
       } else if (!found && IsDoubtful(hypothesis, outcome)) {
         if (!fallback_) fallback_ = {hypothesis, std::move(outcome), true};
       } else if (found) {
@@ -150,7 +170,8 @@ class Detective {
   std::optional<Explanation> OneMore(const Bench& bench) {
     if (progress_) progress_("trying known faults", 0);
     std::vector<FaultRef> faults = Fitted(bench, {FitPrecision});
-    // A misused alpha says more than the factor that it amounts to.
+    // Naming a misused alpha helps more than naming the factor that it amounts to, so the
+    // catalogue's gain faults go before the fitted gain.
     const auto others = std::ranges::find_if(
         catalogue_, [](const FaultRef& fault) { return fault->aspects != kGain; });
     faults.insert(faults.end(), catalogue_.begin(), others);
@@ -184,11 +205,12 @@ class Detective {
     Append(faults, catalogue_);
     Append(faults, placed_);
     std::vector<Scored> scored = bench.Try(faults, true);
-    // A free factor is part of the distance, so a fault that is only a factor cannot lower it.
+    // The distance ignores an overall factor, so a fault that is only a factor cannot lower it. The
+    // share of mended cells therefore counts as progress too.
     const auto progress = [&](const Scored& x) {
       return bench.prediction().distance - x.distance + x.mended;
     };
-    std::erase_if(scored, [&](const Scored& x) { return !(progress(x) > 0.015); });
+    std::erase_if(scored, [&](const Scored& x) { return !(progress(x) > kLeastProgress); });
     std::ranges::stable_sort(scored, std::greater(), progress);
     std::vector<Scored> leads;
     for (const Scored& x : scored) {
@@ -201,8 +223,8 @@ class Detective {
     return leads;
   }
 
-  // A pair was found from `lead`: another fault may do as well in its place. One from the catalogue
-  // goes before a fitted one.
+  // `found` is a pair that was reached from `lead`. Looks for a fault that does as well in the
+  // lead's place, and prefers a fault from the catalogue to a fitted lead.
   Explanation WithRivalsOf(const FaultRef& lead, Explanation found, const Grid& grid) {
     const FaultRef& other = found.hypothesis.faults[found.hypothesis.faults[0] == lead ? 1 : 0];
     const Bench reverse(grid, base_, {{other}}, {});
@@ -225,19 +247,27 @@ class Detective {
     return found;
   }
 
-  // Follows each fault that explains part of the error to a second one.
+  // Looks for a pair: takes each lead in turn, and searches for a second fault on top of it.
   std::optional<Explanation> Two(const Bench& bench) {
     constexpr int kMostLeads = 10;
+    constexpr int kNearestLeads = 5;
+    constexpr double kMostlyMended = 0.5;
+    // Distances are logarithms: a drop of 1.2 makes the typical error about 3.3 times smaller.
+    constexpr double kSuspectDrop = 1.2;
+    // The first kRestartTurns leads each queue up to kRestartLeads second faults as new leads.
+    constexpr int kRestartTurns = 3;
+    constexpr int kRestartLeads = 2;
+    constexpr double kRestartDrop = 0.1;
     fitted_ = Fitted(bench, {FitGain, FitKRange, FitFusedScales, FitScaleShift, FitValueTable});
     std::deque<Scored> leads;
     for (const Explanation& partial : refuted_) leads.push_back({partial.hypothesis, 0, 0, 1});
-    const std::vector<Scored> nearest = Leads(bench, 5);
+    const std::vector<Scored> nearest = Leads(bench, kNearestLeads);
     const auto others = std::ssize(leads);
     leads.insert(leads.end(), nearest.begin(), nearest.end());
     for (const FaultRef& fault : Unwritten())
       leads.insert(fault->provable ? leads.begin() + others : leads.end(), {{{fault}}, 0, 0, 1});
-    if (!nearest.empty() &&
-        (nearest[0].mended > 0.5 || nearest[0].distance < bench.prediction().distance - 1.2))
+    if (!nearest.empty() && (nearest[0].mended > kMostlyMended ||
+                             nearest[0].distance < bench.prediction().distance - kSuspectDrop))
       suspect_lead_ = nearest[0].hypothesis;
     std::vector<FaultRef> followed;
     for (int turn = 0; turn < kMostLeads && !leads.empty(); leads.pop_front()) {
@@ -248,7 +278,7 @@ class Detective {
       ++turn;
       // Where the lead explains most of the grid, the second fault must be sought elsewhere.
       std::optional<Confirmation> outcome;
-      if (lead.mended > 0.5 && confirmations_ < kMostConfirmations)
+      if (lead.mended > kMostlyMended && confirmations_ < kMostConfirmations)
         outcome = Emulate(lead.hypothesis);
       if (outcome && outcome->anchors.empty()) {
         if (!Holds(*outcome)) continue;
@@ -260,9 +290,13 @@ class Detective {
                                    : Bench(bench.grid(), base_, lead.hypothesis, {});
       if (std::optional<Explanation> found = OneMore(second))
         return WithRivalsOf(lead.hypothesis.faults[0], *found, bench.grid());
-      // A fit made beside another fault is rough: start again from that other fault.
-      for (const Scored& pair : turn <= 3 ? Leads(second, 2) : std::vector<Scored>{}) {
-        if (pair.distance > second.prediction().distance - 0.1 && pair.mended < 0.5) continue;
+      // The lead was fitted with the second fault still in the data, so it may be inexact. Queue
+      // the best second faults as leads of their own.
+      for (const Scored& pair :
+           turn <= kRestartTurns ? Leads(second, kRestartLeads) : std::vector<Scored>{}) {
+        if (pair.distance > second.prediction().distance - kRestartDrop &&
+            pair.mended < kMostlyMended)
+          continue;
         const FaultRef& added =
             pair.hypothesis.faults[pair.hypothesis.faults[0] == lead.hypothesis.faults[0] ? 1 : 0];
         leads.insert(leads.begin() + 1, {{{added}}});
@@ -301,8 +335,8 @@ class Detective {
   std::vector<FaultRef> fitted_;  // on the latest bench
   std::optional<std::vector<FaultRef>> unwritten_;
   std::vector<Grid> used_;
-  std::vector<Explanation> refuted_;     // they fitted a grid, but not the whole output
-  std::optional<Explanation> fallback_;  // the first doubtful one
+  std::vector<Explanation> refuted_;     // fitted a grid, but not the whole output
+  std::optional<Explanation> fallback_;  // the first explanation that held but is doubtful
   std::optional<Hypothesis> suspect_lead_;
   int confirmations_ = 0;
 };

@@ -16,8 +16,8 @@ struct Diagnosis {
   std::optional<Settings> loss;
 };
 
-// The comparison has the bad outputs marked kOutOfBound. `widest_rate` is that of the loosest
-// honest arithmetic.
+// `comparison` must have the bad outputs marked kOutOfBound. `widest_rate` is the error rate
+// (judge::Bound) of the least accurate arithmetic that a correct kernel may use.
 Diagnosis Diagnose(const Case& input, judge::Comparison& comparison, double widest_rate,
                    Engine& engine, const Progress& progress);
 

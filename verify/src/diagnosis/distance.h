@@ -8,7 +8,8 @@
 
 namespace fpemu::diagnosis {
 
-// How far a grid's outputs are from those that other sums would give. Lower is nearer.
+// Scores candidate sums by how far the outputs that they would give are from the kernel's, on a
+// sample of outputs (grid.h). Lower is nearer.
 class Distance {
  public:
   Distance(const Grid& grid, const Model& model, const Prediction& prediction)
@@ -23,7 +24,8 @@ class Distance {
     }
   }
 
-  // `sum(branch, cell)` gives the sums. One overall factor is free, as a second fault may add it.
+  // `sum(branch, cell)` gives the candidate sums. A second fault may scale all outputs, so the
+  // distance is measured after fitting one overall factor.
   template <typename Sum>
   double operator()(const Sum& sum) const {
     double xx = 0;

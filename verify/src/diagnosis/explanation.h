@@ -11,7 +11,7 @@ struct Explanation {
   Hypothesis hypothesis;
   Confirmation outcome;
   bool doubtful = false;
-  std::vector<std::string> rivals;  // the ids of others that reproduce the output as well
+  std::vector<std::string> rivals;  // the ids of other faults that also reproduce the output
 };
 
 Diagnosis DiagnosisOf(const Case& input, int64_t outputs, const Explanation& found);

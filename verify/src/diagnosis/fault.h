@@ -1,4 +1,5 @@
-// The catalogue. Each family of faults is one file with one function.
+// The catalogue of known kernel bugs, or faults. A fault is an edit to a Model (model.h). Each
+// family of faults has a file in faults/.
 #pragma once
 
 #include <functional>
@@ -36,14 +37,14 @@ enum Aspect : uint32_t {
 };
 
 struct Fault {
-  // One for each operand that it strikes. One with no id is reported as a finding.
+  // One cause for each operand that the fault affects. A cause with no id is reported as a finding.
   std::vector<Cause> causes;
   uint32_t aspects = 0;  // faults are applied in this order
   std::function<void(Model&)> apply;
-  bool common = false;     // an audit tries it
-  bool provable = true;    // reproducing the output confirms it
+  bool common = false;     // audits try this fault
+  bool provable = true;    // reproducing the output is enough to confirm the fault
   Metadata redescription;  // the settings under which the kernel would be right
-  std::string doubt;       // why this output, although it is reproduced, does not confirm it
+  std::string doubt;       // if set, why reproducing this output does not confirm the fault
 
   bool LosesPrecision() const { return (aspects & ~(kPrecision | kAlphaPrecision)) == 0; }
 };
@@ -56,14 +57,16 @@ struct Target {
   std::vector<size_t> operands;
   std::string title;  // "A", "B", "B1", "A and B"
 
-  // From the aspect of A's data or scales.
+  // The aspects of this target's data or scales, given the aspect for A. For the target B,
+  // Aspects(kScalesOfA) is kScalesOfB.
   uint32_t Aspects(Aspect of_a) const;
 };
 
 std::vector<Target> Targets(const Model& model);
-// Of A, B and both, those whose scales the kernel reads from memory.
+// Of the targets A, B and both, the ones whose scales the kernel reads from memory.
 std::vector<Target> ScaledTargets(const Model& model);
-// The cause once for A and once for B, as far as the target has them. `prefix` is "sf" or "".
+// A copy of `cause` for A and a copy for B, where the target includes them, with "{}" in the text
+// replaced by the operand's title. `prefix` is "sf" if the scales are at fault, and otherwise "".
 std::vector<Cause> ForOperands(const Model& model, const Target& target, const std::string& prefix,
                                const Cause& cause);
 
@@ -79,7 +82,8 @@ void AddOverrunFaults(const Model& model, Faults& faults);
 void AddShardFaults(const Model& model, Faults& faults);
 void AddScaleIndexFaults(const Model& model, Faults& faults);
 
-// Faults with a parameter, which is fitted to the grid on top of `model`.
+// The Fit functions add faults that have a parameter, such as a factor or a range of K. They fit it
+// to a sample of outputs (grid.h), on top of whatever faults `model` already has.
 struct Fitting {
   const Grid& grid;
   const Model& model;
@@ -99,15 +103,17 @@ void AddRowOffsetFaults(const judge::Comparison& comparison, const Model& model,
 // An offset that wraps to below the tensor, which no dump can reproduce.
 std::optional<Cause> SuspectOffsetOverflow(const judge::Comparison& comparison, const Model& model);
 
-// Instances of those, for the fits and for audits.
+// Single faults with given parameters, for the fits and for audits.
 Fault PowerOfTwoFault(double gain);
 Fault FusedScaleFault(const std::string& operand, const std::string& text,
                       const std::function<void(const Position&, EpilogueInputs&)>& change);
-// The simplest reading of a factor that is known to this relative error.
+// The simplest fault that multiplies the outputs by `gain`, to within the relative `error`: a power
+// of two, else an alpha rounded to 16 bits, else a wrong global scale.
 Fault GainFault(const Model& model, double gain, double error);
-// Granules [first, end) count `weight` times.
+// The products from k = first * kGranule up to end * kGranule count `weight` times: 0 if the kernel
+// skips them, and 2 if it adds them twice.
 Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight);
-// The settings `steps` declare the loss.
+// A loss of precision, given as the settings that would declare it.
 Fault LossFault(const Problem& problem, const Settings& steps);
 
 }  // namespace fpemu::diagnosis

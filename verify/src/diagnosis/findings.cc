@@ -123,8 +123,9 @@ void Investigate(judge::Comparison& comparison, const Model& model, const judge:
   if (const std::optional<Finding> finding = FindNonFinite(comparison))
     findings.push_back(*finding);
 
-  // The fits need a rectangle of outputs that the fault struck alike: the rows and the columns
-  // that are bad where one bad output's column and row cross them.
+  // The fits need a rectangle of outputs that the fault affected alike. If the bad outputs are
+  // sparse, pick one, and keep the rows that are bad in its column and the columns that are bad in
+  // its row.
   const Position centre = comparison.Pick(judge::kOutOfBound, 1).front();
   Scene scene = {comparison, model, bound, centre.batch, geometry.rows(), geometry.columns()};
   if (geometry.count() <
@@ -146,7 +147,8 @@ void Investigate(judge::Comparison& comparison, const Model& model, const judge:
     return finding->residual.value_or(0) < 0.1;
   };
   if (add(FindOtherFormat(scene)) || add(FindGain(scene)) || add(FindMisplacement(scene))) return;
-  // Scales of one row are block weights too, but say more.
+  // Wrong scales in one row also look like wrong block weights. Scales are the more specific
+  // finding, so they are tried first.
   const bool one_line = scene.rows.size() == 1 || scene.columns.size() == 1;
   if (one_line && problem.n > 1 && problem.m > 1 && add(FindUsedScales(scene))) return;
   if (add(FindBlockWeights(scene))) return;

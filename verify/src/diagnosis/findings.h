@@ -1,5 +1,5 @@
-// What can be learnt of a fault that is in no catalogue. Each method is a function that reports
-// only what explains outputs it was not fitted to.
+// What can be learnt of a fault that is not in the catalogue. To rule out chance fits, each Find
+// function reports a pattern only if it also explains outputs that it was not fitted to.
 #pragma once
 
 #include <optional>
@@ -19,7 +19,7 @@ struct Scene {
   std::vector<int64_t> rows;
   std::vector<int64_t> columns;
 
-  // About `cells` outputs from those rows and columns.
+  // A sample (grid.h) of about `cells` outputs from `rows` and `columns`, as square as they allow.
   Grid Square(int64_t cells) const;
   Grid Take(int64_t row_count, int64_t column_count) const;
 };
@@ -33,7 +33,7 @@ std::optional<Finding> FindGain(const Scene& scene);
 std::optional<Finding> FindMisplacement(const Scene& scene);
 // How often each block of K was counted.
 std::optional<Finding> FindBlockWeights(const Scene& scene);
-// The range of K in which an operand was something else.
+// The range of K in which the kernel read an operand wrongly.
 std::optional<Finding> FindBadSlice(const Scene& scene);
 // The scales that the kernel used for one row of an operand.
 std::optional<Finding> FindUsedScales(const Scene& scene);

@@ -37,7 +37,7 @@ std::vector<int64_t> Significant(const Regression& fit) {
   return indices;
 }
 
-// Every position of those blocks.
+// Every position along K in `blocks`, each of which is `block` elements long.
 std::vector<int64_t> Positions(const std::vector<int64_t>& blocks, int64_t block, int64_t k) {
   std::vector<int64_t> positions;
   for (const int64_t i : blocks) {
@@ -46,7 +46,8 @@ std::vector<int64_t> Positions(const std::vector<int64_t>& blocks, int64_t block
   return positions;
 }
 
-// What is left of the errors, one to a column, when those columns of `values` have had their say.
+// The share of the squared errors that is left after fitting each column of `errors` as a linear
+// combination of the columns of `values`.
 double Unspanned(const Eigen::MatrixXd& values, const Eigen::MatrixXd& errors) {
   Eigen::MatrixXd normal = values.transpose() * values;
   normal.diagonal().array() += 1e-12 * normal.diagonal().maxCoeff() + 1e-300;
@@ -78,7 +79,8 @@ std::optional<Finding> BadSliceOf(const Scene& scene, bool in_b) {
         first / width);
   }
   std::ranges::sort(slices);
-  // The best few together, as long as chance alone would leave a good part.
+  // Add slices, best first. Enough positions would fit any error, so stop once a fit by chance
+  // would leave less than a quarter of the error.
   std::vector<int64_t> chosen;
   for (const auto& [left, slice] : slices) {
     chosen.insert(std::ranges::upper_bound(chosen, slice), slice);

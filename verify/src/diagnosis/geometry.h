@@ -11,15 +11,15 @@ namespace fpemu::diagnosis {
 
 class Geometry {
  public:
-  // Of the outputs that have the mark kOutOfBound.
+  // The bad outputs are those with the mark kOutOfBound.
   Geometry(const Problem& problem, std::span<const uint8_t> marks);
 
   int64_t count() const { return count_; }
-  // Those that hold any, in order.
+  // The batches, rows and columns that hold a bad output, in ascending order.
   const std::vector<int64_t>& batches() const { return batches_; }
   const std::vector<int64_t>& rows() const { return rows_; }
   const std::vector<int64_t>& columns() const { return columns_; }
-  // Whether they fill whole tiles, or all of a few runs of rows and columns.
+  // Whether the bad outputs mostly fill whole tiles, or one rectangle.
   bool blocky() const;
 
   // "rows 32-63 and every column", "columns 8-15 modulo 16" or "3 tiles of 32 x 32, at ..."
@@ -37,8 +37,8 @@ class Geometry {
   std::vector<int64_t> batches_;
   std::vector<int64_t> rows_;
   std::vector<int64_t> columns_;
-  int64_t tile_ = 0;             // the largest square tile that they fill, if any
-  std::vector<Position> tiles_;  // their first outputs
+  int64_t tile_ = 0;             // side of the largest tiles that bad outputs fill, or 0
+  std::vector<Position> tiles_;  // the first output of each such tile
 };
 
 }  // namespace fpemu::diagnosis

@@ -13,7 +13,8 @@ void AddOnce(std::vector<int64_t>& indices, int64_t index) {
   if (std::ranges::count(indices, index) == 0) indices.push_back(index);
 }
 
-// Fills up from all over [0, size), the last index first: ragged edges are where faults live.
+// Adds indices from all over [0, size) until there are `count`. The last index comes first, since
+// faults often show only at a ragged edge.
 void FillUp(std::vector<int64_t>& indices, int64_t count, int64_t size) {
   for (int64_t i = 0; std::ssize(indices) < count && i < 8 * count; ++i) {
     AddOnce(indices, size - 1 - static_cast<int64_t>(std::fmod(0.6180339887 * i, 1) * size));
@@ -68,7 +69,7 @@ Grid::Grid(const Problem& problem, const judge::Bound& bound, int64_t batch,
 
 Grid Grid::Around(const Problem& problem, const judge::Bound& bound,
                   std::span<const Position> anchors, int64_t cells) {
-  // The later batch, since a wrong batch stride spares the first.
+  // Prefer a late batch: a wrong batch stride leaves the first batch correct.
   const int64_t batch = anchors.empty() ? 0 : anchors[anchors.size() * 2 / 3].batch;
   std::vector<Position> here;
   std::ranges::copy_if(anchors, std::back_inserter(here),
@@ -80,7 +81,8 @@ Grid Grid::Around(const Problem& problem, const judge::Bound& bound,
   const int64_t m = std::min({problem.m, most, cells / n});
   std::vector<int64_t> rows;
   std::vector<int64_t> columns;
-  // Every other anchor stays outside, and a quarter of the lines are taken regardless.
+  // Every other anchor is left out, for confirming. At least a quarter of the rows and columns are
+  // chosen without regard to the anchors.
   for (size_t i = 0; 2 * i < here.size(); ++i) {
     const Position& at = here[(here.size() - 1) / 2 * 2 - 2 * (i * 13 % ((here.size() + 1) / 2))];
     if (std::ssize(rows) < m - m / 4) AddOnce(rows, at.row);
@@ -106,7 +108,7 @@ Position Grid::At(int64_t cell) const {
 }
 
 void Grid::Pin(const Model& model) {
-  // The first is the unchanged case, which is always needed again.
+  // The first model pinned is the case without faults, which is always needed again, so it stays.
   if (pinned_.size() > model.operands.size())
     pinned_.erase(pinned_.begin() + std::ssize(model.operands), pinned_.end());
   for (size_t operand = 0; operand < model.operands.size(); ++operand)

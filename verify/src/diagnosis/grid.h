@@ -1,4 +1,7 @@
-// Some rows by some columns of one batch: the outputs on which faults are tried and fitted.
+// Emulating every fault on the whole output would be too slow, so faults are tried and fitted on a
+// grid: the outputs where some rows of one batch cross some columns. These outputs are its cells,
+// numbered down the columns: for rows {3, 9} and columns {0, 5}, cells 0 to 3 are [3, 0], [9, 0],
+// [3, 5] and [9, 5]. This grid has nothing to do with the alignment grid of step.h.
 #pragma once
 
 #include <Eigen/Core>
@@ -11,7 +14,7 @@
 
 namespace fpemu::diagnosis {
 
-// Rows of an operand, one to a column, so that each is contiguous.
+// Decoded rows of an operand. Each is a column of `values`, which makes it contiguous in Eigen.
 struct DecodedRows {
   Eigen::MatrixXd values;
   Eigen::VectorXd norms;
@@ -26,7 +29,7 @@ struct Prediction {
   Eigen::ArrayXd spread;               // the size that a sum of such products typically has
   std::vector<char> hit;               // the kernel's output agrees, give or take rounding
   std::vector<char> known;             // no read left its tensor
-  std::vector<char> usable;            // written, finite in both, and from known inputs
+  std::vector<char> usable;            // written, known, and finite in kernel and model alike
 
   int64_t hits = 0;
   int64_t misses = 0;  // cells with unknown inputs count as neither
@@ -40,10 +43,11 @@ class Grid {
   Grid(const Problem& problem, const judge::Bound& bound, int64_t batch, std::vector<int64_t> rows,
        std::vector<int64_t> columns);
 
-  // About `cells` outputs that include some of `anchors`, but leave others out to confirm with.
+  // A grid of about `cells` outputs around `anchors`, a sample of the bad outputs. Some anchors are
+  // left out, so that a fault can be confirmed on outputs that it was not fitted to.
   static Grid Around(const Problem& problem, const judge::Bound& bound,
                      std::span<const Position> anchors, int64_t cells);
-  // The first rows and columns, which hold the first anchors.
+  // A smaller grid of the first rows and columns. Around() puts the anchors there.
   Grid Corner(int64_t rows, int64_t columns) const;
 
   int64_t batch() const { return batch_; }
@@ -56,7 +60,8 @@ class Grid {
   const Problem& problem() const { return problem_; }
   const judge::Bound& bound() const { return bound_; }
 
-  // Keeps the model's decoded operands, for all models that share them. Not while threads read.
+  // Caches the model's decoded operands, for every model that shares them. Must not be called while
+  // other threads use the grid.
   void Pin(const Model& model);
   std::shared_ptr<const DecodedRows> Decode(const Model& model, size_t operand) const;
   Prediction Predict(const Model& model) const;
@@ -85,7 +90,7 @@ class Grid {
 // Combine (epilogue.h) on other sums.
 double ValueWith(const Epilogue& epilogue, EpilogueInputs inputs, double sum, double sum2);
 
-// Up to `count` of `indices`, from all over.
+// Up to `count` of `indices`, spread over the whole list.
 std::vector<int64_t> Spread(const std::vector<int64_t>& indices, int64_t count);
 std::vector<int64_t> Indices(int64_t count);
 

@@ -74,7 +74,8 @@ Bench::Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uin
   }
 }
 
-// Where the order allows, it builds on the starting point's operands, which are decoded already.
+// Faults apply in the order of their aspects. If the new fault comes last, it is applied to the
+// starting model, whose operands are already decoded.
 Model Bench::ModelOf(const FaultRef& fault) const {
   const Hypothesis both = start_.With(fault);
   return both.faults.back() == fault ? Hypothesis{{fault}}.Apply(model_) : both.Apply(base_);
@@ -82,12 +83,14 @@ Model Bench::ModelOf(const FaultRef& fault) const {
 
 Scored Bench::Score(const Hypothesis& hypothesis, const Model& model, const Fault& added) const {
   const Prediction prediction = grid_.Predict(model);
-  // The grid does not model narrow partials: they were fitted to single bits.
+  // Predict does not model 16-bit partial sums, so its misses mean nothing for such a model.
+  // FitPrecision has already matched that fault to the bits of single outputs.
   const bool narrow = model.arithmetic.path != base_.arithmetic.path;
   if (added.LosesPrecision() || narrow)
     return {hypothesis, narrow ? 0 : prediction.misses, prediction.distance,
             added.LosesPrecision() ? 1.0 : 0.0};
-  // Unknown inputs excuse misses only where enough is left to judge by.
+  // A cell with unknown inputs is normally no miss. But if under a tenth of the cells are known,
+  // that would let any fault pass, so then every cell that differs counts.
   if (10 * std::ranges::count(prediction.known, 1) < grid_.size() &&
       prediction.hits < grid_.size()) {
     return {hypothesis, grid_.size() - prediction.hits, prediction.distance, 0};

@@ -1,4 +1,5 @@
-// One or two faults together, and how they fare on a grid.
+// A hypothesis is one fault or two together. A Bench scores hypotheses on a sample of outputs (a
+// grid, see grid.h).
 #pragma once
 
 #include <memory>
@@ -25,15 +26,17 @@ struct Scored {
   Hypothesis hypothesis;
   int64_t misses = 0;
   double distance = 0;
-  double mended = 0;  // the share of the suspect cells that it explains
+  double mended = 0;  // the share of the bench's suspect cells that the hypothesis explains
 
   bool Fits(const Grid& grid) const { return mended >= 0.9 && misses * 16 <= grid.size(); }
 };
 
-// A grid with the outputs on it that some starting point fails to explain.
+// A grid, a starting hypothesis (which may have no faults), and the suspects: the cells that the
+// starting hypothesis fails to explain.
 class Bench {
  public:
-  // `marks` says which those are; if it is empty, the grid's own tolerance does.
+  // The suspects are the cells marked kOutOfBound in `marks`, which covers the whole output. If
+  // `marks` is empty, they are the cells outside the grid's own tolerance.
   Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uint8_t> marks);
 
   const Grid& grid() const { return grid_; }
@@ -41,10 +44,11 @@ class Bench {
   const Prediction& prediction() const { return prediction_; }
   Fitting fitting() const { return {grid_, model_, prediction_}; }
 
-  // The starting point with each of the faults that it admits. Unless `all`, only those that
-  // survive a first look at a few cells.
+  // Scores the starting hypothesis plus one fault, for each fault that it admits. Unless `all` is
+  // set, a fault that fails a quick test on four cells is dropped.
   std::vector<Scored> Try(const std::vector<FaultRef>& faults, bool all) const;
-  // The pairs of these faults that survive such a look. Those that come first are tried first.
+  // Scores the pairs of `faults` that pass a quick test on a few cells. The number of pairs tried
+  // is limited, so the likeliest faults should come first.
   std::vector<Scored> TryPairs(const std::vector<FaultRef>& faults) const;
 
  private:

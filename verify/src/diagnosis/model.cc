@@ -7,7 +7,8 @@
 namespace fpemu::diagnosis {
 namespace {
 
-// The memory that holds a matrix in some layout. It need not exist.
+// The memory that would hold a matrix in some layout. Nothing is copied: each offset is mapped to
+// an item of the case's own tensor.
 class Buffer {
  public:
   Buffer(const Stored& stored, const Layout& layout)

@@ -14,11 +14,12 @@
 
 namespace fpemu::diagnosis {
 
-// Faults along K are resolved to this many elements.
+// Faults along K are located to within a granule of this many elements.
 inline constexpr int kGranule = 8;
 
-// Fills `items` from the start of a row, and on past its end if there are more of them. Returns
-// false if some lay outside the tensor, where a dump cannot say what the kernel found; they are 0.
+// Fills `items` from the start of a row, and reads on past the row's end if `items` is longer.
+// Returns false if a read falls outside the tensor: a dump cannot say what the kernel found there,
+// and the item becomes 0.
 using RowSource = std::function<bool(int64_t batch, int64_t row, std::span<uint32_t> items)>;
 
 // Data or scales, as the case has them.
@@ -30,8 +31,9 @@ struct Stored {
   int64_t rows = 0;
   int64_t columns = 0;
 
-  // Reads `layout`'s own buffer, padding included, or else a buffer that holds the matrix in
-  // `written`. The offsets are those of `read`, modulo `wrap` if that is not zero.
+  // Models a kernel that reads at the offsets of `read` from a buffer stored in the layout
+  // `written`. If `written` is the case's own layout, the buffer has the case's padding; otherwise
+  // the padding is zero. A non-zero `wrap` is a power of two at which the offsets wrap around.
   RowSource Read(const Layout& written, const Placement& read, int64_t wrap = 0) const;
   RowSource ReadRightly() const;
 };
@@ -42,12 +44,14 @@ struct OperandModel {
   Stored stored_scales;
   RowSource codes;
   RowSource scales;
-  // Position k holds element order[k % size] of its group of that size; -1 is a zero.
+  // Reorders each group of order.size() elements: position i gets the group's element order[i], or
+  // a zero for -1. For example, {1, 0} swaps the nibbles of each FP4 byte. Empty for index order.
   std::vector<int> order;
   // Where not empty, the values of all codes, in place of the format's.
   std::vector<double> element_values;
   std::vector<double> scale_values;
-  // Where set, the block whose scale position k gets. It is asked once for each run of positions.
+  // If set, gives the block whose scale position k uses. It is called once for each `block_run`
+  // positions.
   std::function<int64_t(int64_t k)> block_of;
   int block_run = kGranule;
   std::optional<Operand> untouched;  // the case's own, until a fault edits it
@@ -75,12 +79,12 @@ struct Model {
   std::function<bool(const Position&)> unwritten;
   double slack = 0;  // the relative error of fitted figures
 
-  // A copy of the operand that takes its place.
+  // Models share their operands, so this replaces the operand with a private copy to change.
   OperandModel& Edit(size_t operand);
   void Adjust(const std::function<void(const Position&, EpilogueInputs&)>& change);
 
-  // Of one row: a code for each position, and a code for each block. They clear `known` if a read
-  // leaves its tensor.
+  // One row's element codes by position, and its scale codes by block. Both functions clear `known`
+  // if a read leaves the tensor.
   std::vector<uint32_t> Codes(size_t index, int64_t batch, int64_t row, bool& known) const;
   std::vector<uint32_t> ScaleCodes(size_t index, int64_t batch, int64_t row, bool& known) const;
   ModelRow Row(size_t index, int64_t batch, int64_t r) const;

@@ -7,7 +7,8 @@
 namespace fpemu::diagnosis {
 namespace {
 
-// Whether the operand, as the kernel reads it, is still one of its format.
+// Whether the operand's own format can still express what the faulty kernel reads. If not, the
+// region holds the values as f32.
 bool KeepsFormat(const Model& model, size_t index) {
   const OperandModel& operand = *model.operands[index];
   const auto plain = [](float weight) { return weight == 0 || weight == 1; };
@@ -60,7 +61,7 @@ Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
           {scales.tensor, RowMajor(rows.count, blocks)}};
 }
 
-// For a matrix that is indexed as the output is.
+// Makes a matrix that is indexed like the output start at the window's first output.
 void MoveOrigin(std::optional<Matrix>& matrix, const Window& window) {
   if (!matrix) return;
   matrix->tensor.data +=

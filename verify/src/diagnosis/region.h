@@ -6,11 +6,13 @@
 
 namespace fpemu::diagnosis {
 
-// A window of a model as a problem of its own, which any engine can run.
+// A region is a window of the output, recast as a problem of its own whose operands hold what the
+// faulty kernel would read. Any engine can then emulate the fault.
 struct Region {
   Window window;
   Problem problem;
-  // By batch of the window, then by row or column: no read left its tensor.
+  // Non-zero for each row of A, or of B, that was read without leaving its tensors. The index is
+  // batch * count + row, counted within the window.
   std::vector<char> known_rows;
   std::vector<char> known_columns;
 

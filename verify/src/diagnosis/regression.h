@@ -1,4 +1,6 @@
-// Least squares on a grid's outputs, with features that add to the sums.
+// Least squares on a sample of outputs (grid.h). Each sum is modelled as the predicted sum plus a
+// linear combination of features. For example, if feature i is the sum over block i of K, a
+// coefficient of -1 means that the kernel skipped that block.
 #pragma once
 
 #include <Eigen/Core>

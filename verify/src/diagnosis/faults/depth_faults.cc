@@ -159,7 +159,8 @@ void FitKRange(const Fitting& fitting, Faults& faults) {
       if (d < 0.999 * best.distance) best = {d, first, end, weight};
     }
   };
-  // The roundest come first, and win ties.
+  // Ranges that start or end at multiples of large powers of two are the likeliest, so they come
+  // first and win ties.
   for (int64_t length = std::bit_floor<uint64_t>(granules); length > 0; length /= 2) {
     for (int64_t g = length; g < granules; g += 2 * length) {
       consider(g, granules);
@@ -169,7 +170,7 @@ void FitKRange(const Fitting& fitting, Faults& faults) {
   for (int64_t length = std::bit_floor<uint64_t>(granules); length > 1; length /= 2) {
     for (int64_t g = length; g + length < granules; g += length) consider(g, g + length);
   }
-  // Then each end of the best moves to where it fits best.
+  // Refine the best range by moving one end at a time.
   for (int round = 0; round < 2 && best.weight != 1; ++round) {
     for (int64_t g = 0, end = best.end; g < end; ++g) consider(g, end);
     for (int64_t g = granules, first = best.first; g > first; --g) consider(first, g);

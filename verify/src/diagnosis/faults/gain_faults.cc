@@ -48,7 +48,7 @@ class GainFit {
     if (noise > 0) points_.push_back({(got - bias) / x, std::pow((got - bias) / noise, 2)});
   }
 
-  // From the points within a share `window` of the median.
+  // Fits the gain, leaving out ratios that differ from the median by more than window * |median|.
   void Solve(double window) {
     if (points_.empty()) return;
     std::ranges::sort(points_);
@@ -116,7 +116,8 @@ struct Segment {
   GainFit fit;
 };
 
-// Runs of columns with one factor each, from a few rows of the batch. None if it is not like that.
+// Splits a batch into runs of columns that each have one factor, judging by a few rows. Returns
+// nothing if the runs are too many or too short, or a factor is zero.
 std::optional<std::vector<Segment>> SegmentBatch(const Fitting& fitting, int64_t batch) {
   constexpr int64_t kShortest = 4;
   constexpr size_t kMostSegments = 16;
@@ -175,7 +176,7 @@ Fault GainFault(const Model& model, double gain, double error) {
   if (IsNear(gain, error, NearestPower(gain))) return PowerOfTwoFault(NearestPower(gain));
   const EpilogueInputs inputs = EpilogueInputsAt(model.problem, 0, 0, 0);
   for (const FloatFormat& format : {kBf16, kF16}) {
-    // Where the gate is wide open, a dual GEMM's alphas act as one factor too.
+    // For large gate values the activation is linear, so a dual GEMM's alphas act as one factor.
     double rounded = 1;
     for (const float alpha : {inputs.alpha, inputs.alpha1, inputs.alpha2})
       rounded *= double{RoundTo(format, alpha)} / alpha;
@@ -209,7 +210,7 @@ void FitGain(const Fitting& fitting, Faults& faults) {
     fit.Add(fitting.grid, fitting.prediction, cell);
   fit.Solve(4 * Resolution(fitting.grid.problem()));
   if (fit.gain == 0 || !std::isfinite(fit.gain) || IsNear(fit.gain, fit.error, 1)) return;
-  // Offered also when it is only near: a second fault may blur it.
+  // A second fault may blur the gain, so a power of two is offered even if it is only near.
   const double power = NearestPower(fit.gain);
   if (power != 1 && std::abs(fit.gain / power - 1) < 0.25) faults.push_back(PowerOfTwoFault(power));
   if (IsNear(fit.gain, fit.error, power)) return;

@@ -13,7 +13,7 @@ namespace {
 struct Misreading {
   const Layout* written;
   Placement read;
-  std::string text;  // after "B's scales"
+  std::string text;  // completes a sentence that starts "B's scales"
   std::string fix;
   const Layout* described = nullptr;  // the layout to declare, if the kernel is right
   bool common = false;

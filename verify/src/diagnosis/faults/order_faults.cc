@@ -81,7 +81,8 @@ void AddOrderFaults(const Model& model, Faults& faults) {
     if (!std::ranges::all_of(target.operands, packed)) continue;
     const bool both = target.title == "A and B";
     for (const Order& order : Orders(model.problem.k)) {
-      // An order that keeps each element under its scale is harmless in both, and mirrors B's in A.
+      // An order that stays within a block keeps each element under its scale. In both operands it
+      // changes nothing, and in A alone it looks like the inverse order in B, so both are skipped.
       const bool in_block = std::ssize(order.elements) <= model.operands[1]->format.block;
       if (in_block && (both || (target.title == "A" && packed(1)))) continue;
       Fault fault = {ForOperands(model, target, "",

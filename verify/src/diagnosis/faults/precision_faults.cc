@@ -1,4 +1,4 @@
-// Lost precision beside another fault. On its own it is found by judge/lossy.h.
+// Lost precision beside another fault. On its own it is found by judge/loss/lossy.h.
 #include "diagnosis/fault.h"
 #include "diagnosis/grid.h"
 #include "fpemu/emu/reference.h"

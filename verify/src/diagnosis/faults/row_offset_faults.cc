@@ -1,4 +1,5 @@
-// Right up to one row: its offset overflows, or that of its tile is left out.
+// Faults that leave the output correct up to some row: the row's offset overflows, or the kernel
+// forgets to add the first row of the tile.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -75,7 +76,8 @@ void AddRowOffsetFaults(const judge::Comparison& comparison, const Model& model,
       const Placement placement = Place(*held.layout, held.rows, held.columns);
       const size_t start = faults.size();
       const int64_t crossed = Crossed(placement, line, held.columns);
-      // Beside another fault, the first bad row says nothing: the largest limit is tried anyway.
+      // With a second fault present the first bad row says nothing, so the largest power of two
+      // within the tensor is always tried too.
       const int64_t largest = std::bit_floor<uint64_t>(placement.batch_stride * held.batches - 1);
       for (const int64_t wrap : std::set{crossed, largest}) {
         if (wrap < kSmallest) continue;
@@ -95,7 +97,8 @@ void AddRowOffsetFaults(const judge::Comparison& comparison, const Model& model,
       }
       const auto [batch, tile] = line;
       if (batch > 0 || tile == 0 || tile > 256 || tile % 16 != 0) continue;
-      // Where both fit, it is the likelier one, unless an integer type has that many bits.
+      // If both faults fit, a forgotten tile offset is likelier than an overflow and goes first,
+      // unless the overflow is that of a 16-bit integer.
       const bool is_short = crossed == 1 << 15 || crossed == 1 << 16;
       faults.insert(is_short ? faults.end() : faults.begin() + static_cast<int64_t>(start),
                     FirstTileFault(model, target, scales, tile));

@@ -74,7 +74,7 @@ void FitFor(const Fitting& fitting, const Target& target, Faults& faults) {
     return std::abs(ratio / factor - 1) <= 5 * factor_error;
   };
   if (shares(1) || 2 * std::ranges::count_if(ratios, shares) <= std::ssize(ratios)) factor = 1;
-  // Before an activation it would not be a factor of the output.
+  // In a dual GEMM the factor would go through the activation, so it is no gain of the output.
   if (factor != 1 && fitting.model.problem.dual()) return;
 
   // Each value becomes the simplest that its error allows.
