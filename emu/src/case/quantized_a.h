@@ -11,7 +11,7 @@ Tensor RowsToQuantize(const Case& input);
 // Puts codes and scales, each with the batch first, in the place of A.
 void ReplaceA(Case& input, const Tensor& codes, const Tensor& scales);
 
-// Both steps, with the quantizer between them.
+// RowsToQuantize, then the quantizer, then ReplaceA.
 void QuantizeA(Case& input);
 
 }  // namespace fpemu::cases

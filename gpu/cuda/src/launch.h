@@ -17,7 +17,8 @@ void Repack(const Region& from, uint8_t* to, int64_t pitch, cudaStream_t stream)
 
 enum class Operands : uint8_t { kNvfp4, kMxfp4, kBf16ByMxfp4, kF16 };
 
-// A block's scale byte is that of the exponent of its largest bf16 magnitude plus `carry`, less 2.
+// How a kernel chooses an MXFP4 scale: it adds `carry` to the bits of the block's largest bf16
+// magnitude, and the scale byte is the sum's exponent field minus 2.
 struct ScaleRule {
   uint32_t carry = 0;
   uint32_t top = 255;  // where a finite magnitude carries into the exponent of infinity
@@ -28,14 +29,16 @@ struct RowStep {
   int64_t scales = 0;
 };
 
-// The tensor cores take B, the large operand in inference, on their side of 16 rows, and A on their
-// side of 8. So M costs nothing below 8, and B goes from its loads straight into registers.
+// The instructions are 16 x 8, and the kernels swap the operands: B, the large operand in
+// inference, takes the side of 16 rows, and A the side of 8. A small M is then padded only to 8,
+// and B goes from its loads straight into registers.
 struct Product {
   Operands operands = Operands::kNvfp4;
   int k = 0;
   ScaleRule rule;
-  // A lane's rows of B are the halves of its fragments. Each bit of their number adds one of these.
-  // In a dual GEMM the first leads to `up`, which lies as B does.
+  // A lane reads one row of B for each half of each of its fragments. To reach row i from row 0,
+  // add steps[bit] for each set bit of i: row 5 is at steps[0] + steps[2]. In a dual GEMM, steps[0]
+  // leads from the gate's matrix to `up`, which has the same layout.
   RowStep steps[3];
   Rows b;
   Rows a;
@@ -56,7 +59,7 @@ struct WarpTile {
   int m = 0;
   int n = 0;
 
-  // Their partial sums must fit in shared memory, and their operands in registers.
+  // The warps' partial sums must fit in shared memory, and their operands in registers.
   constexpr int MaxWarps() const { return m * n <= 256 ? 16 : m * n <= 1024 ? 8 : 4; }
   constexpr bool operator==(const WarpTile&) const = default;
 };
@@ -65,7 +68,7 @@ inline constexpr WarpTile kLargeTile = {32, 64};
 // Quantizing A takes more time and registers than widening it, so that kernel has its own tiles.
 inline constexpr WarpTile kQuantizingTiles[] = {{8, 32}, {16, 32}, {16, 64}};
 
-// `ways` warps take turns along K, four pieces at a time.
+// `ways` warps take turns along K, four pieces at a time. A piece is LaneWidth elements.
 void MmaGemm(const Product& product, WarpTile tile, int ways, cudaStream_t stream);
 
 // A batch of matrices of 16-bit numbers whose rows are contiguous, aligned to 16 bytes.
@@ -96,7 +99,7 @@ struct RawOperand {
   Region scales;
 };
 
-// Dot (path.h) for every output, into row-major `sums`.
+// Dot (dot.h) for every output, into row-major `sums`.
 void ScalarSums(const Datapath& datapath, const Path& path, const RawOperand& a,
                 const RawOperand& b, int k, const Strided<const float>& acc, const Output& shape,
                 float* sums, Scratch& scratch);

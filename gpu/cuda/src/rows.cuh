@@ -1,5 +1,6 @@
 // How a lane reads an operand, for every kernel. A row is cut into pieces of kWidth elements, which
-// 4 or 8 neighbouring lanes take in turns. Each reader offers:
+// 4 or 8 neighbouring lanes take in turns: with 4 lanes, lane 1 reads piece 1 in the first turn,
+// piece 5 in the second, and so on. Each reader offers:
 //
 //   At(rows, batch, row, piece)       the lane's place: its piece of the first turn
 //   Advance(rows, place, first)       from there, its piece of the turn that begins at `first`
@@ -178,7 +179,8 @@ struct Fp4Reader {
 using Nvfp4Reader = Fp4Reader<16, false>;
 using Mxfp4Reader = Fp4Reader<32, true>;
 
-// Up to 2, a scale times 2^126 fits in bf16, and one multiplication does.
+// For scales of at most 2. The scale times 2^126 then fits in bf16, so Widen needs only one
+// multiplication.
 struct ModerateMxfp4Reader : Mxfp4Reader {
   __device__ static Scale ScaleOf(const Piece& piece, const ScaleRule& = {}) {
     return {Twice((piece.scales + 126) << 7)};
@@ -267,9 +269,10 @@ struct QuantizingReader : HalfReader<32> {
     return {WidenE8m0(byte), max(Twice((254 - byte) << 7), Twice(0x40))};
   }
 
-  // To `scale` times an e2m1 number. An element is below 7 times its scale, so nothing needs
-  // clamping. At 96 times its binade, neighbouring bf16 numbers are as far apart as e2m1's are at
-  // the element, and ties go the same way.
+  // Rounds a pair to the nearest `scale` times an e2m1 number, by adding and subtracting 96 times
+  // the element's binade (the power of two at or below it, but at least `scale`). At that size,
+  // neighbouring bf16 numbers are as far apart as e2m1's are at the element, and ties go the same
+  // way. An element is below 7 times its scale, so nothing needs clamping.
   __device__ static uint32_t Round(uint32_t pair, uint32_t scale) {
     constexpr uint32_t k96 = Twice(0x42C0);
     const uint32_t binade = Larger(pair & Twice(0x7F80), scale);
@@ -303,9 +306,10 @@ __device__ void WithQuickest(bool moderate, Use use) {
   use(typename Readers::Moderate()...);
 }
 
-// Calls use(load(first)) for `first` = begin, begin + stride, ... below `end`. The caller has made
-// the first load. With `Early`, each other one is under way while the one before it is used. Then
-// there is one beyond the end, since under a condition the compiler would move it behind the use.
+// Calls use(load(first)) for `first` = begin, begin + stride, ... below `end`. `next` is the first
+// load, which the caller has made. With `Early`, each load is issued before the previous turn is
+// used, to hide its latency. One load then goes past `end`, since the compiler would move a
+// conditional load down behind the use.
 template <bool Early, typename Turn, typename Load, typename Use>
 __device__ void ForEachTurn(Turn next, int begin, int stride, int end, Load load, Use use) {
 #pragma unroll 1

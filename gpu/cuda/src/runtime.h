@@ -15,7 +15,7 @@ namespace fpemu::cuda {
 // Throws an Error that says what failed while `doing` ("copying the output").
 void Check(cudaError_t status, const char* doing);
 
-// Fails, with what is missing, unless there is at least one.
+// Fails, with what is missing, unless there is at least one device.
 int DeviceCount();
 
 struct Card {

@@ -22,14 +22,14 @@ __device__ inline uint32_t CastPair(const Output& out, float low, float high) {
                                                 : CastPair<false>(low, high);
 }
 
-// A lane's outputs: number i is at (m + Down(i), n + Across(i)). Four make a fragment, or two for
-// the dual GEMM.
+// A lane's outputs: number i is at (m + Down(i), n + Across(i)). A fragment has four: (m, n),
+// (m + 1, n), (m, n + 8) and (m + 1, n + 8). In the dual GEMM it has only the first two.
 template <bool Dual>
 struct Corner {
   static constexpr int Down(int i) { return i / (Dual ? 2 : 4) * 8 + i % 2; }
   static constexpr int Across(int i) { return Dual ? 0 : i / 2 % 2 * 8; }
 
-  // Calls visit(i, item) for those of the first N that exist.
+  // Calls visit(i, item) for each of the first N outputs that lies inside the matrix.
   template <int N, typename T, typename U, typename Visit>
   __device__ void ForEach(const Strided<U>& tensor, Visit visit) const {
     T* first = static_cast<T*>(tensor.data) + tensor.Offset(batch, m, n);

@@ -22,7 +22,7 @@ class Divisor {
         shift_(std::bit_width(value_ - 1)),
         factor_(((uint64_t{1} << 31 << shift_) + value_ - 1) / value_) {}
 
-  // Leaves the remainder.
+  // Returns number / value, and leaves the remainder in `number`.
   __device__ unsigned TakeFrom(unsigned& number) const {
     const unsigned quotient = __umulhi(2 * number, factor_) >> shift_;
     number -= quotient * value_;
@@ -35,7 +35,8 @@ class Divisor {
   unsigned factor_;
 };
 
-// Tiles are visited down bands of tile rows, so that those in flight share operands in L2.
+// So that the tiles in flight share operands in L2, they are visited in bands of 16 tile rows,
+// column by column: (0, 0) to (15, 0), then (0, 1) to (15, 1), and so on.
 class Tiling {
  public:
   Tiling(const Output& out, int tile_m, int tile_n)

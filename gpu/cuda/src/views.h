@@ -28,7 +28,8 @@ struct BitAxis {
   }
 };
 
-// Where the pieces of a row lie, within 4 GiB. The pattern repeats every 8 pieces.
+// Where the pieces of a row lie, within 4 GiB. A piece is what one lane loads at a time (rows.cuh).
+// The pattern repeats every 8 pieces: piece 13 is at strides[0] + strides[2] + strides[3].
 struct PieceAxis {
   uint32_t strides[4] = {};  // of 1, 2, 4 and 8 pieces
 

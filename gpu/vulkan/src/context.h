@@ -26,14 +26,14 @@ struct Adapter {
   bool rounds_to_nearest = false;  // guarantees it for f32 if a shader asks
 };
 
-// Discrete GPUs first, processors last. Fails, with what is missing, unless there is one.
+// Discrete GPUs first, processors last. Fails, with what is missing, if there is no adapter.
 std::vector<Adapter> Adapters();
 
-// What problems are cut to fit.
+// Problems are cut into pieces that stay within these limits.
 struct Limits {
   int64_t buffer_bytes = 1000 << 20;  // every device allows 1 GiB
   int64_t groups = 65535;             // along each axis of a dispatch; no device allows fewer
-  // Of one submission, counted as Dispatch::work: a small share of any watchdog's patience.
+  // The most Dispatch::work in one submission, so that it ends long before a GPU watchdog fires.
   int64_t work = int64_t{1} << 35;
 
   int64_t linear_items() const { return groups * kLinearGroup; }

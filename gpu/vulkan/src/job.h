@@ -16,7 +16,7 @@ struct Task {
   const Recipe* a_recipe = nullptr;
 };
 
-// Windows that a Job can take, with their inputs.
+// Splits a window into pieces small enough that one Job can hold a piece and its inputs.
 std::vector<Window> Pieces(const Problem& problem, const Window& window, const Limits& limits);
 
 class Job {

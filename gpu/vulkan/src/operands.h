@@ -17,7 +17,7 @@ inline uint64_t AddressOf(const Matrix& matrix) {
 
 // A matrix on the device whose item (0, 0, 0) would lie at `address`.
 Matrix MatrixAt(uint64_t address, DType dtype, const Placement& placement);
-// One that holds just the box, in row-major order from `address` on.
+// A matrix on the device that holds just the box, in row-major order from `address` on.
 Matrix BoxAt(uint64_t address, DType dtype, const Window& box);
 
 // Calls `visit` with each input of the problem and the box of it that the window's outputs need.
@@ -49,7 +49,7 @@ class Lines {
   Lines(Arena& arena, const Operand& operand, Range batches, Range rows);
 
   const Operand& operand() const { return operand_; }
-  // Makes the table for these elements of a row, in which a negative one is padding.
+  // Uploads the table that locates these elements within a row. A negative index is padding.
   uint64_t UploadColumns(Arena& arena, const std::vector<int64_t>& elements) const;
   Side SideOf(int64_t batch, int64_t row, uint64_t columns) const;
 

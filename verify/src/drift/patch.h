@@ -1,4 +1,5 @@
-// A sample of outputs as small products of their own, which the fast engine can run.
+// A drift study works on a sample of outputs, taken in patches. Each patch becomes a small product
+// of its own, which the fast engine can run.
 #pragma once
 
 #include <vector>
@@ -26,11 +27,11 @@ std::vector<Patch> SamplePatches(const Problem& problem, int64_t products);
 // The patch as a problem of its own.
 Problem ExtractPatch(const Problem& problem, const Patch& patch);
 
-// The bare sums of one branch of such a problem, over the first `depth` elements of K.
+// The bare sums of one branch of an extracted patch, over the first `depth` elements of K.
 std::vector<float> PatchSums(const Problem& extracted, size_t branch, int64_t depth,
                              const Arithmetic& arithmetic, Engine& engine);
 
-// The values of an operand of such a problem, in row-major order.
+// The values of an operand of an extracted patch, in row-major order.
 std::vector<double> OperandValues(const Operand& operand, int64_t rows, int64_t k);
 
 }  // namespace fpemu::drift

@@ -23,11 +23,11 @@ class Sources {
   bool complete() const { return missing_.empty() && found_; }
   // Whether the case has a tensor such as `a_source`.
   bool given() const { return given_; }
-  // What to say if the case gives only some of them.
+  // What to say if the case gives only some of the sources.
   std::optional<std::string> Warning() const;
 
-  // Of operand 0, which is A, or of a branch's B, in row-major order. None if the operand is its
-  // own source.
+  // Some rows of an operand's source, in row-major order. Operand 0 is A, and the branches' B
+  // follow. None if the operand is its own source.
   std::optional<std::vector<double>> Rows(size_t operand, int64_t batch,
                                           const std::vector<int64_t>& rows) const;
   // The whole result of the sources, by batch, row and column.

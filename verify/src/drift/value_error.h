@@ -17,7 +17,8 @@ class ValueRun {
 
   int64_t size() const { return values_.items(); }
   void Read(int64_t first, int64_t count, float* values) const;
-  // How many of `x`, which stand for the elements from `first` on, no code could have reached.
+  // Counts clipped values: how many of `x`, the originals of the elements from `first` on, exceed
+  // the largest magnitude that their block's scale allows.
   int64_t Beyond(int64_t first, int64_t count, const float* x) const;
 
  private:

@@ -16,11 +16,12 @@ class CallMaker {
   explicit CallMaker(const CallableKernel& kernel);
 
   const Preset& preset() const { return preset_; }
-  // With the preset's, and both formats.
+  // The kernel's settings, completed with the preset's settings and both formats.
   const Settings& settings() const { return settings_; }
   // Of the tensor "a", or of any other operand.
   BlockFormat FormatOf(const std::string& role) const;
-  // What the formats and layouts, and unless `own_multiples` the library, need of M, N and K.
+  // What M, N and K must be multiples of, to suit the formats, the layouts and the library. With
+  // `own_multiples`, the library's requirements are left out.
   std::array<int64_t, 3> Multiples(bool own_multiples = false) const;
 
   // Linear tensors [L, R, C] for the sizes M, N, K and L.

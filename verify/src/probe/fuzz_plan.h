@@ -46,7 +46,8 @@ class FuzzPlan {
 
   Attempt Draw(int trial) const;
   TensorMap Inputs(const Attempt& attempt, size_t group) const;
-  // The boldest come first.
+  // Smaller attempts to try when shrinking a failure. Along each dimension, the smallest come
+  // first.
   std::vector<Attempt> Smaller(const Attempt& attempt) const;
 
  private:

@@ -22,7 +22,7 @@ class LayoutGuess {
   const Tensor& Bytes(size_t reading);
   // The bytes after the end of each row, where the layout's library fills them for kernels to read.
   std::vector<uint8_t> PaddingAlongK(size_t reading) const;
-  // Of all readings that give the same bytes as this one.
+  // The names of all readings that give the same bytes as `reading`.
   std::vector<std::string> Names(size_t reading);
 
  private:

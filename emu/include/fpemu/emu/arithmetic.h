@@ -46,7 +46,7 @@ struct Arithmetic {
 // What the case declares, with defaults for the rest.
 Arithmetic ArithmeticOf(const Settings& settings);
 inline Arithmetic ArithmeticOf(const Case& input) { return ArithmeticOf(input.settings); }
-// The settings that declare it: `unit`, `k_slice`, and whatever else is not the default.
+// The settings that declare an arithmetic: `unit`, `k_slice`, and whatever else is not the default.
 Settings SettingsOf(const Arithmetic& arithmetic);
 
 // An arithmetic applied to the formats of a problem: all that an engine needs besides the data.
@@ -62,7 +62,7 @@ struct Plan {
 Epilogue EpilogueOf(const Problem& problem, const Arithmetic& arithmetic);
 // None if the arithmetic cannot run the problem.
 std::optional<Plan> TryPlan(const Problem& problem, const Arithmetic& arithmetic);
-// Fails with the reason instead.
+// As TryPlan, but fails with the reason if the arithmetic cannot run the problem.
 Plan MakePlan(const Problem& problem, const Arithmetic& arithmetic);
 
 }  // namespace fpemu

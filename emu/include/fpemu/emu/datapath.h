@@ -14,7 +14,7 @@
 
 namespace fpemu {
 
-// docs/units.md defines the lettered ones.
+// docs/units.md defines the algorithms that are named by letters.
 enum class Algorithm : uint8_t { kExact, kFp32, kT, kG, kH, kR, kR8, kW, kX4, kX8 };
 
 // How an element and its scale become the factor that the unit multiplies.

@@ -35,7 +35,7 @@ struct Window {
   Range columns;
 
   int64_t size() const { return batches.count * rows.count * columns.count; }
-  // Of the rows of all its batches.
+  // A line is one row of one batch. Lines are numbered through all the window's batches.
   int64_t lines() const { return batches.count * rows.count; }
   Position LineStart(int64_t line) const {
     return {batches.first + line / rows.count, rows.first + line % rows.count, columns.first};
@@ -45,7 +45,7 @@ struct Window {
 Window WholeOutput(const Problem& problem);
 // Covers the output with windows of bounded size and work.
 std::vector<Window> Windows(const Problem& problem);
-// Covers it with windows of at most this size.
+// Covers the output with windows of at most this size.
 std::vector<Window> Tile(const Problem& problem, int64_t batches, int64_t rows, int64_t columns);
 
 class Engine {

@@ -23,7 +23,8 @@ struct GroupedName {
 std::optional<GroupedName> ParseGroupedName(std::string_view name);
 
 bool IsGrouped(const Case& input);
-// In order. A shared vector `alpha` with one number for each group is dealt out.
+// One case for each group, in order. If a shared `alpha` has one number for each group, each case
+// gets its own number.
 std::vector<Case> SplitGroups(const Case& input);
 // An expert that got no rows.
 bool IsEmptyGroup(const Case& group);

@@ -12,7 +12,8 @@ namespace fpemu {
 
 bool HasHostSteps(const Arithmetic& arithmetic);
 
-// The problem as the matrix unit sees it. It needs an arithmetic with no preparation.
+// The problem as the matrix unit sees it, with the preparation already applied. Run the result
+// under an arithmetic that has no preparation.
 Problem Prepared(const Problem& problem, const Preparation& preparation);
 
 // Whether alpha is a factor for each row of A times a factor for each row of B.

@@ -18,8 +18,8 @@ enum class Holding : uint8_t {
   kAsSet,
   kColumnMajor,     // K x N by shape, N x K in memory
   kMatrix,          // tiled scales in their padded shape
-  kMatrixFlipped,   // the transposed view of that
-  kStripes,         // tiled data, with 16 rows to a row
+  kMatrixFlipped,   // the transposed view of kMatrix
+  kStripes,         // tiled data; each row of the tensor holds 16 matrix rows
   kSixDimensional,  // GPU MODE's view
   kSpare,           // a linear copy of a tensor that also comes in its tiled form
 };

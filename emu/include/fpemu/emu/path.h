@@ -8,8 +8,10 @@
 
 namespace fpemu {
 
-// K is cut into slices, which are dealt in turn to accumulators. Each accumulator starts from zero,
-// the first from `acc`, and yields a partial sum. The partials are added in order.
+// Describes split-K and its relatives. K is cut into slices, which are dealt in turn to
+// accumulators: with k_slice = 64 and k_ways = 2, the first accumulator sums k = 0-63, 128-191, ...
+// and the second 64-127, 192-255, ... The first accumulator starts from `acc` and the others from
+// zero. Each yields a partial sum, and the partials are added in order. dot.h defines the sum.
 struct Path {
   int64_t k_slice = 0;  // 0: one slice
   int64_t k_ways = 0;   // the number of accumulators; 0: one for each slice
@@ -19,8 +21,9 @@ struct Path {
   int k_width = 0;
   FloatFormat partial = kF32;  // each partial is rounded to this...
   FloatFormat total = kF32;    // ...and so is each sum of partials
-  // What is left of a slice after whole tiles of this length comes first, in steps of its own, as
-  // in CUTLASS 2. 0: it comes last. Only for algorithm T, and not with k_width.
+  // CUTLASS 2 sums the incomplete tile of K first, in steps of its own. This is the tile's length:
+  // with k_residue = 32, a slice of 80 goes as 0-15, 16-47, 48-79. 0: the incomplete tile comes
+  // last. Only for algorithm T, and not with k_width.
   int k_residue = 0;
 
   constexpr int64_t SliceLength(int64_t k) const {

@@ -8,10 +8,12 @@
 
 namespace fpemu {
 
-// One in the metadata, as from a dictionary of torch.save, becomes a tensor unless there is one.
+// Turns each alpha in the file's metadata, as from a dictionary of torch.save, into a tensor,
+// unless the file already has a tensor of that name.
 void TakeScalarsFromMetadata(TensorFile& file);
 
-// ReadTensorSources with those, and with arguments such as alpha=0.5, which override the files.
+// ReadTensorSources, plus the alphas in the metadata and in arguments such as alpha=0.5. Such an
+// argument overrides the files.
 TensorFile ReadWithScalars(const std::vector<std::string>& arguments,
                            std::vector<std::string> strict_keys);
 

@@ -1,6 +1,10 @@
 // One step of each accumulation algorithm, in integers. This is the definition: every fast path
 // must give these bits. `A` and `B` are anything that yields an Unpacked factor from [k]. The
 // accumulator `c` and the result are codes of the datapath's accumulator format.
+//
+// A step is the products that the hardware adds to `c` at once. A product's nominal exponent is the
+// sum of its factors' exponents. The lead is the largest exponent among the terms, and the grid is
+// the multiples of 2^(lead - grid_bits). To cut is to round toward zero.
 #pragma once
 
 #include <bit>
@@ -47,7 +51,7 @@ class NonFinite {
  private:
   enum : uint8_t { kPlus = 1, kMinus = 2, kBoth = 3 };
 
-  // ...when the other factor is not finite.
+  // Whether x times a factor that is not finite is NaN.
   static constexpr bool MakesNan(const Unpacked& x) {
     return x.kind == Kind::kNan || (x.kind == Kind::kFinite && x.significand == 0);
   }
@@ -77,7 +81,7 @@ constexpr uint32_t AlignedStep(const Datapath& datapath, const A& a, const B& b,
   specials.Add(c);
   int lead =
       c.significand != 0 && c.exponent > datapath.min_exponent ? c.exponent : datapath.min_exponent;
-  // Any non-zero product has a say, also one that its group cancels.
+  // Every non-zero product counts toward the lead, even if its group sums to zero.
   for (int64_t k = first; k < first + count; ++k) {
     const Unpacked x = a[k];
     const Unpacked y = b[k];
@@ -263,7 +267,7 @@ FPEMU_HOST_DEVICE uint32_t FusedSteps(const Datapath& datapath, const A& a, cons
   return Encode(datapath.accumulator, sum);
 }
 
-// One step of any algorithm but kExact, on at most unit.step products.
+// One step of any algorithm but kExact, on at most datapath.step products.
 template <typename A, typename B>
 FPEMU_HOST_DEVICE uint32_t Step(const Datapath& datapath, const A& a, const B& b, int64_t first,
                                 int count, uint32_t c) {

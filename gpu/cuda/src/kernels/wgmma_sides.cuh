@@ -1,6 +1,7 @@
-// The ways in which B reaches wgmma. A stage is four instructions: Prepare comes before it is known
-// to be full, Multiply for each instruction, and Refill while they run. The main loop takes kPhases
-// stages at a time, so `phase` is known at compile time.
+// A side is one way for B to reach wgmma. A pipeline stage is four instructions. The main loop
+// calls Prepare before it waits for the stage's data, Multiply for each instruction, and Refill
+// while the instructions run. The loop takes kPhases stages at a time, so `phase` is known at
+// compile time. rows.cuh defines pieces and turns.
 #pragma once
 
 #include "hopper.cuh"
@@ -51,7 +52,8 @@ struct StepwiseSide : SharedSide<false> {
   }
 };
 
-// The offsets of a warp's turns. They are 8 pieces apart, or 4: then two strides alternate.
+// The offsets of a warp's turns along K. With two ways the turns are 8 pieces apart. With one way
+// they are 4 pieces apart, and two strides alternate, since a layout repeats only every 8 pieces.
 class Walk {
  public:
   Walk() = default;
@@ -176,10 +178,10 @@ class RegisterSide {
   Walk scales_;
   typename Reader::Place places_[2] = {};
   int left_[2] = {};  // pieces
-  // Of the scales' addresses in the three turns under way, the oldest lowest.
+  // The low byte of the scales' address in each of the three turns under way, the oldest lowest.
   uint32_t low_bytes_[2] = {};
   typename Reader::Piece now_[2];
-  uint32_t fragments_[kPhases][4][4];  // a stage's stay untouched while the next are made
+  uint32_t fragments_[kPhases][4][4];  // per phase: wgmma reads one while the next is made
 };
 
 }  // namespace fpemu::cuda

@@ -10,7 +10,7 @@
 
 namespace fpemu::cuda {
 
-// A warp's own shared memory.
+// A warp's own shared memory, through which its results pass on their way out.
 union Exit {
   float4 sums[4][32];
   uint4 codes[4][32];
@@ -36,8 +36,9 @@ __device__ inline void StoreEight(const Output& out, int batch, int m, int n, co
   *reinterpret_cast<uint4*>(static_cast<uint16_t*>(to.data) + to.Offset(batch, m, 0) + n) = codes;
 }
 
-// Two warps have sums of the same outputs. Each is left, at the front, with the totals of one half
-// of the rows. After that it may use the other's exits, which it alone has read.
+// With K split two ways, two warps hold partial sums of the same outputs. They swap halves through
+// shared memory, so that each has the totals of half the rows in the first half of `sums`.
+// Afterwards a warp may reuse `other`, since no other warp reads that memory.
 template <int N>
 __device__ void AddWays(float (&sums)[N], int warp, int lane, Exit* own, const Exit* other) {
   const auto meet = [&] { asm volatile("bar.sync %0, 64;" ::"r"(1 + warp % 4) : "memory"); };

@@ -9,7 +9,8 @@
 
 namespace fpemu::cuda {
 
-// A quad takes the four pieces of one turn of a row.
+// A quad is four neighbouring lanes. It takes one turn of a row: four pieces, one for each lane
+// (rows.cuh).
 struct WideA {
   static constexpr int kQuadsOfWarp = 8;
 
@@ -19,7 +20,9 @@ struct WideA {
   Divisor per_row{1};
 };
 
-// This warp is number `warp` of `warps`. 2^Extra makes up for B's shortfall.
+// This warp is number `warp` of `warps`. B is widened to 2^-kShortfall times its values, so A is
+// multiplied by 2^Extra to make up for that. `strip` is the warp's shared memory, in which the
+// values are reordered.
 template <typename Reader, int Extra>
 __device__ void WriteWideA(const Product& p, const WideA& to, int warp, int warps, int lane,
                            uint4 (&strip)[WideA::kQuadsOfWarp][16]) {

@@ -37,7 +37,7 @@ struct AuditReport {
   int64_t outputs = 0;
   int64_t tried = 0;
   std::vector<UnnoticedFault> unnoticed;
-  // The inputs of the case's shape that expose most of them, if any do.
+  // The generated inputs, of the case's shape, that expose the most unnoticed faults, if any do.
   std::optional<GenerateOptions> better_inputs;
   bool has_sources = false;
   // Set if the test compares with the product of `a_source` and `b_source`: a right kernel's

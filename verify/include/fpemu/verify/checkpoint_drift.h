@@ -14,7 +14,7 @@ namespace fpemu {
 
 // Between original values x and their approximations q.
 struct ValueError {
-  int64_t elements = 0;   // where both are finite; all else is about these
+  int64_t elements = 0;   // where both are finite; the sums cover only these
   int64_t nonfinite = 0;  // where either is NaN or infinite
   int64_t changed = 0;    // q is not x
   int64_t clipped = 0;    // x is beyond the largest value that its block's scale allows
@@ -72,7 +72,7 @@ CheckpointDrift MeasureRecipes(const Checkpoint& checkpoint,
 CheckpointDrift CompareCheckpoints(const Checkpoint& original, const Checkpoint& other,
                                    const Progress& progress = {});
 
-// Opens the checkpoints, and runs the one of those two that fits.
+// Opens the checkpoints. Runs CompareCheckpoints if there is an `other_path`, else MeasureRecipes.
 CheckpointDrift MeasureDrift(const std::string& path, const std::optional<std::string>& other_path,
                              const std::vector<std::string>& recipes,
                              const Progress& progress = {});

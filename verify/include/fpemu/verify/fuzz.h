@@ -35,7 +35,7 @@ struct FuzzFailure {
 
 struct FuzzResult {
   std::map<Verdict, int> verdicts;  // of the trials that passed
-  int unstable = 0;                 // those of them whose bits changed between runs
+  int unstable = 0;                 // passing trials whose bits changed between runs
   int inconclusive = 0;             // trials that got no verdict, and so prove nothing
   std::optional<FuzzFailure> failure;
 };

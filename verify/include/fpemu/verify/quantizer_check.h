@@ -25,16 +25,16 @@ struct QuantizerReport {
   // `rounding` means a kernel with approximate reciprocals, whose near-ties may go either way.
   Verdict verdict = Verdict::kWrong;
   std::string format;
-  // All that reproduce the bytes. If there are none, the rest describes `closest`.
+  // Every recipe that reproduces the bytes. If none does, the fields below describe `closest`.
   std::vector<std::string> recipes;
   std::string closest;
-  std::vector<std::string> data_layouts;  // all that read the same
+  std::vector<std::string> data_layouts;  // every layout that gives the same bytes
   std::vector<std::string> scale_layouts;
   int64_t blocks = 0;
   int64_t open_blocks = 0;         // differ where the library leaves the bytes undefined
   int64_t near_tie_blocks = 0;     // differ only in near-ties
   int64_t differing_blocks = 0;    // differ otherwise
-  int64_t unexplained_blocks = 0;  // those of them that no other recipe explains either
+  int64_t unexplained_blocks = 0;  // differing blocks that no other recipe explains either
   // NaN scales in the padding along K. A kernel multiplies them by zeros, so one makes it `wrong`.
   int64_t nan_padding = 0;
   std::vector<UnexplainedBlock> examples;

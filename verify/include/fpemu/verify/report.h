@@ -40,7 +40,7 @@ struct UlpBucket {
   int64_t least = 0;
   int64_t most = 0;
   int64_t count = 0;
-  int64_t toward_zero = 0;  // those of them that are smaller in magnitude
+  int64_t toward_zero = 0;  // how many of `count` are smaller in magnitude than exact
 };
 
 // Against the exact sum, taken through the epilogue in f32. Errors are over finite outputs.
@@ -113,7 +113,8 @@ struct Report {
   FloatFormat out_format = kF32;
 
   int64_t outputs = 0;
-  int64_t telling = 0;    // those whose exact result is finite and not zero
+  // Outputs whose exact result is finite and not zero. Only these tell much about a kernel.
+  int64_t telling = 0;
   int64_t bit_equal = 0;  // against `arithmetic`
   int64_t out_of_bound = 0;
   Match arithmetic;
