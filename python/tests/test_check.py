@@ -79,7 +79,8 @@ def test_audit_gives_what_the_command_does(command, tmp_path):
     found = fpemu.audit(**case, cosine=0.9)
     assert found.to_dict() == json.loads(printed.stdout)
     assert not found
-    assert len(fpemu.audit(**found.better_inputs, cosine=0.9).unnoticed) < len(found.unnoticed)
+    still = [fault["text"] for fault in fpemu.audit(**found.better_inputs, cosine=0.9).unnoticed]
+    assert any(fault["text"] not in still for fault in found.unnoticed)
     with pytest.raises(fpemu.Error, match="either as rtol= and atol=, or as cosine="):
         fpemu.audit(**case)
 

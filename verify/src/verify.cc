@@ -60,7 +60,7 @@ class Verifier {
 
   Report Run() {
     std::optional<judge::FoundLoss> loss = judge::FindLoss(*hearing_, engine_, options_.progress);
-    if (loss && loss->IsAllowedBy(input_.settings)) {
+    if (loss && loss->hearing->passes() && loss->IsAllowedBy(input_.settings)) {
       hearing_ = std::move(loss->hearing);
       loss.reset();
     }
@@ -102,8 +102,8 @@ class Verifier {
 
   void ConcludeLossy(const judge::FoundLoss& loss) {
     const Drift& drift = hearing_->comparison().drift();
-    if (!loss.loss.BeyondChance() &&
-        std::abs(drift.bias) > judge::kProvenGain / 2 * drift.rms_exact) {
+    const bool large = std::abs(drift.bias) > judge::kProvenGain / 2 * drift.rms_exact;
+    if (!loss.hearing->passes() || (large && !loss.loss.BeyondChance())) {
       FailWithNoVerdict(
           fmt::format("the outputs are off by {}, which {} would explain, but too few of them "
                       "differ to tell that "

@@ -30,12 +30,10 @@ class Patterns {
     for (size_t i = 0; i < rest.size(); ++i) errors_[i] = errors_[i] == 0 ? 0 : rest[i];
   }
 
-  // Whether the errors are about as large as a few roundings to this format make them. Partial sums
-  // of MXFP4 have so few bits that a format may hold nearly all of them exactly.
+  // Whether the errors are about as large as a few roundings to this format make them.
   bool HasSizeOf(const FloatFormat& format) const {
     const double size = MeanSize(errors_) / HalfUlp(format);
-    const bool few_bits = problem_.a.format.scale == kE8M0 && problem_.out_format == format;
-    return size > (few_bits ? 0 : 0.01) && size < 4;
+    return size > (HasShortPartials() ? 0 : 0.01) && size < 4;
   }
 
   // A step strikes all outputs alike, and a fault often one row or one column.
@@ -67,8 +65,11 @@ class Patterns {
            all > 2 * off(observed.Less(observed.BestFactor(per_gain_), per_gain_));
   }
 
-  // A pattern needs many cells, and it drowns where all products have one sign.
-  bool CouldHide() const { return specimen_.size() < 1500 || MeanSize(per_gain_) > 1; }
+  // A pattern needs many cells that are off, and it drowns where all products have one sign.
+  bool CouldHide() const {
+    const int64_t off = specimen_.size() - std::ranges::count(errors_, 0);
+    return specimen_.size() < 1500 || MeanSize(per_gain_) > 1 || (HasShortPartials() && off < 200);
+  }
 
   // Rounding each partial leaves an error that does not depend on the order of the additions.
   std::optional<NarrowPath> RoundedPartials(const FloatFormat& format,
@@ -180,6 +181,11 @@ class Patterns {
   }
 
  private:
+  // Partial sums of MXFP4 have so few bits that f16 may hold nearly all of them exactly.
+  bool HasShortPartials() const {
+    return problem_.a.format == kMxfp4 && problem_.out_format == kF16;
+  }
+
   // The products whose factor from one operand, times its row's alpha, has this significand.
   struct ValueClass {
     double significand = 1;
@@ -313,7 +319,8 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
   if (specimen.has_few_sums()) {
     // All products then round alike, which looks like a small factor.
     if (!may_fold) return {};
-    return {{AlphaInOperands(kF16), kPlausible}, {AlphaInOperands(kBf16), kPlausible}};
+    return {{.steps = AlphaInOperands(kF16), .proof = kPlausible, .looks_like_a_factor = true},
+            {.steps = AlphaInOperands(kBf16), .proof = kPlausible, .looks_like_a_factor = true}};
   }
   const Patterns patterns(specimen);
   if (patterns.LieInOneLine()) return {};

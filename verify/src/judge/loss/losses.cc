@@ -138,7 +138,11 @@ class LossSearch {
     std::erase_if(found_,
                   [&](const Scored& x) { return x.cost > 1.1 * with_factor + kPriceOfAFactor; });
     // Where the sums are much alike, a wrong factor gives the same outputs as many a step does.
-    const double weight = specimen_.has_few_sums() ? 1 : 1.5;
+    // Outputs that share their sums count once.
+    std::set<PerBranch> sums;
+    for (const Cell& cell : specimen_.cells()) sums.insert(cell.sums());
+    const double weight =
+        specimen_.has_few_sums() ? static_cast<double>(sums.size()) / specimen_.size() : 1.5;
     for (Scored& x : found_)
       x.loss.evidence = std::min(x.loss.evidence, weight * (with_factor - x.cost));
     constexpr size_t kMostProposed = 3;

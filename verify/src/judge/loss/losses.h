@@ -24,6 +24,8 @@ struct Loss {
   bool usual = true;
   // The cause ids of other losses that give the same outputs.
   std::vector<std::string> alternatives;
+  // On constant inputs. If the loss could also hide a gain of 2%, the case has no verdict.
+  bool looks_like_a_factor = false;
 
   bool is_proven() const { return proof >= Proof::kPattern; }
   bool BeyondChance() const { return proof == Proof::kPattern || evidence >= (usual ? 16 : 28); }

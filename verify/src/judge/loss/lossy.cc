@@ -54,10 +54,13 @@ std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine,
   constexpr int64_t kTellingOutputs = 8;
   if (plain.problem().out_format != kF32) return std::nullopt;
   for (const FloatFormat& format : {kBf16, kF16}) {
-    const auto has = [&](const WorstOutput& x) {
-      return Decode(format, Encode(format, x.got)) == x.got;
+    const auto all_fit = [&](double WorstOutput::*value) {
+      return std::ranges::all_of(plain.comparison().drift().worst, [&](const WorstOutput& x) {
+        return Decode(format, Encode(format, x.*value)) == x.*value;
+      });
     };
-    if (!std::ranges::all_of(plain.comparison().drift().worst, has)) continue;
+    // A step that the case declares may give the right outputs 16 bits too.
+    if (!all_fit(&WorstOutput::got) || all_fit(&WorstOutput::exact)) continue;
     FoundLoss found = {{Settings().Set(key::kOutDtype, format), Loss::Proof::kReproduced}};
     try {
       found.hearing = Hearing::Of(With(plain.input(), found.loss.steps), engine, progress);
@@ -140,6 +143,7 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
   FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
   const Hearing& hearing = *found.hearing;
+  if (loss.looks_like_a_factor && hearing.outcome() == Hearing::Outcome::kUndecided) return found;
   if (!hearing.passes()) return std::nullopt;
   if (loss.proof == Loss::Proof::kNone || loss.proof == Loss::Proof::kReproduced) {
     // In f32, a sum in an unknown order has other bits, so the step must leave f32's errors only.
