@@ -158,7 +158,7 @@ TEST_CASE("the GEMV leaderboard's tensors") {
 TEST_CASE("other forms of the same case") {
   const Case plain = Made(6, 10, 64, {{"a_format", "f16"}});
   Case input = {plain.tensors,
-                Settings(Metadata{{"B-Layout", " Transposed "}, {"origin", "anything"}})};
+                Settings::FromMetadata({{"B-Layout", " Transposed "}, {"origin", "anything"}})};
   input.tensors["b"] = Contiguous(Permute(plain.tensors.at("b"), {1, 0}));
   CHECK(Same(Run(input), Run(plain)));
   // Raw codes, and values that were widened to be saved.

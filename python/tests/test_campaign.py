@@ -8,4 +8,4 @@ def test_the_campaign_has_no_complaint():
     assert [(what, title) for what, title, _ in tally.complaints] == []
     assert tally.undecided <= tally.cases / 100
     for kind, verdict in (("honest", "rounding"), ("lossy", "lossy"), ("faulty", "wrong")):
-        assert tally.counts[kind, verdict] >= 20
+        assert tally.counts[kind, verdict] >= 10

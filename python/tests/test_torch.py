@@ -283,10 +283,14 @@ def test_torchao_tensors_are_operands(swizzled):
 
     torch.manual_seed(0)
     x, w = torch.randn(128, 256), torch.randn(256, 256)
-    for quantized in (to_nvfp4, to_mx(torch.float4_e2m1fn_x2), to_mx(torch.float8_e4m3fn)):
+    for recipe, quantized in (
+        ("nv_torchao", to_nvfp4),
+        ("mx_torchao_floor", to_mx(torch.float4_e2m1fn_x2)),
+        ("mxfp8_e4m3_floor", to_mx(torch.float8_e4m3fn)),
+    ):
         a, b = quantized(x), quantized(w)
         out = a.dequantize(torch.float32) @ b.dequantize(torch.float32).T
         assert fpemu.verify(out, a, b)
         assert fpemu.verify(out, a, b.t())
         assert not fpemu.verify(out, a, quantized(w.T.contiguous()))
-        assert any("torchao" in name for name in fpemu.assert_quantized(x, a).recipes)
+        assert recipe in fpemu.assert_quantized(x, a).recipes

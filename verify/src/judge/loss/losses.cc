@@ -141,10 +141,12 @@ class LossSearch {
     // Outputs that share their sums count once.
     std::set<PerBranch> sums;
     for (const Cell& cell : specimen_.cells()) sums.insert(cell.sums());
-    const double weight =
-        specimen_.has_few_sums() ? static_cast<double>(sums.size()) / specimen_.size() : 1.5;
-    for (Scored& x : found_)
-      x.loss.evidence = std::min(x.loss.evidence, weight * (with_factor - x.cost));
+    const double share = static_cast<double>(sums.size()) / specimen_.size();
+    for (Scored& x : found_) {
+      const double advantage = share * (with_factor - x.cost);
+      x.loss.beats_a_factor = advantage >= kPriceOfAFactor / 2;
+      if (specimen_.has_few_sums()) x.loss.evidence = std::min(x.loss.evidence, advantage);
+    }
     constexpr size_t kMostProposed = 3;
     std::ranges::stable_sort(found_, {}, &Scored::price);
     std::vector<Loss> losses;

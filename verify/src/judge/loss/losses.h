@@ -24,6 +24,8 @@ struct Loss {
   bool usual = true;
   // The cause ids of other losses that give the same outputs.
   std::vector<std::string> alternatives;
+  // It gives the outputs clearly better than the best wrong factor does.
+  bool beats_a_factor = true;
   // On constant inputs. If the loss could also hide a gain of 2%, the case has no verdict.
   bool looks_like_a_factor = false;
 

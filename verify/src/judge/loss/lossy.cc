@@ -121,12 +121,14 @@ std::vector<Cause> FoundLoss::Causes() const {
                     hearing->found().misses == 0 ? "" : ", but for the order of the sums",
                     loss.BeyondChance() ? "" : " But too few of them differ to rule out chance.");
   }
+  if (loss.BeyondChance() && !loss.beats_a_factor)
+    text += " The sums are so alike that a small factor would look the same.";
   if (!loss.alternatives.empty())
     text += fmt::format(" These outputs cannot tell it from {}.", ListNames(loss.alternatives));
   for (Cause& cause : causes) {
     cause.alternatives.insert(cause.alternatives.end(), loss.alternatives.begin(),
                               loss.alternatives.end());
-    cause.confirmed = loss.is_proven() && loss.BeyondChance();
+    cause.confirmed = loss.is_proven() && loss.BeyondChance() && loss.beats_a_factor;
     cause.settings = loss.steps;
   }
   return causes;
