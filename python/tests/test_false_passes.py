@@ -146,3 +146,12 @@ def test_nan_in_the_padding_of_scales_under_a_global_scale():
         ("padding", "sfa", True)
     ]
     assert fpemu.verify(**fpemu.load(REPORTS / "nan-scale-padding-fixed.safetensors"))
+
+
+def test_a_gain_does_not_pass_for_another_split_of_a_13_bit_sum():
+    """On inputs of one sign, some split of K loses just the share that the gain leaves over."""
+    random = np.random.default_rng(0)
+    a, b = ((448 * random.random((rows, 10048))).astype(E4M3) for rows in (32, 64))
+    out = fpemu.emulate(a, b, alpha=1e-5, unit="h100", out_dtype="bf16")
+    gained = (out.astype(np.float32) * 1.02).astype(BF16)
+    assert fpemu.verify(gained, a, b, alpha=1e-5).verdict == "wrong"

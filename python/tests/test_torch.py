@@ -129,8 +129,11 @@ def test_fuzz_calls_scaled_mm_as_it_is():
 
 
 FORMATS_OF_SCALED_MM = ["nvfp4", "mxfp4", "mxfp8_e4m3", "e4m3"]
+# Earlier releases check less on the CPU, and their meta kernel miscounts the scales of MXFP4.
+NEEDS_CHECKS_ON_CPU = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs PyTorch 2.16")
 
 
+@NEEDS_CHECKS_ON_CPU
 @pytest.mark.parametrize("name", FORMATS_OF_SCALED_MM)
 def test_pytorchs_meta_kernel_takes_what_fuzz_gives(name):
     def kernel(*inputs, out_dtype):
@@ -147,9 +150,6 @@ def pytorch_accepts(*inputs, **options):
     except ValueError as error:
         return "CPU does not support swizzle" in str(error)
     return True
-
-
-NEEDS_CHECKS_ON_CPU = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs PyTorch 2.16")
 
 
 @NEEDS_CHECKS_ON_CPU

@@ -59,12 +59,14 @@ Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
     return (at.batch * whole.m + at.row) * whole.n + at.column;
   };
   double seen = 0;
+  double squares = 0;
   const std::vector<Window> windows = RegionWindows(model);
   for (size_t w = 0; w < windows.size(); ++w) {
     if (progress) progress("emulating a fault", static_cast<double>(w) / std::ssize(windows));
     const Window& window = windows[w];
     const Region region = MakeRegion(model, window);
     const judge::Comparison local = JudgeRegion(model, region, narrow, engine, outcome);
+    squares += std::pow(local.drift().rms_error, 2) * window.size();
     for (int64_t line = 0; line < window.lines(); ++line) {
       Position at = window.LineStart(line);
       for (int64_t c = 0, i = index(at); c < window.columns.count; ++c, ++i, ++at.column) {
@@ -95,6 +97,7 @@ Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
       }
     }
   }
+  outcome.rms_error = std::sqrt(squares / whole.outputs());
   outcome.informative &= comparison.DistinctInexact(2) == 2;  // not by the bias alone
   outcome.mended =
       std::ranges::count(explained, kMended) + std::ranges::count(explained, kMendedUnknown);

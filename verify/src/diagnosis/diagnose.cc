@@ -5,6 +5,7 @@
 #include "diagnosis/diagnose.h"
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 
 #include "diagnosis/explanation.h"
@@ -110,10 +111,29 @@ class Detective {
                 std::max<int64_t>(kFewestFresh, outcome.unknown / kUnknownPerFresh));
   }
 
+  // A small error that the hypothesis hardly reduces has been excused by a wide bound, not
+  // explained.
+  bool LeavesMuchOfASmallError(const Hypothesis& hypothesis, const Confirmation& outcome) const {
+    constexpr double kSmall = 0.005;  // of the outputs' RMS
+    const Drift& before = comparison_.drift();
+    const bool finite = std::ranges::all_of(
+        before.worst, [](const WorstOutput& x) { return std::isfinite(x.got); });
+    if (!finite || before.rms_error > kSmall * before.rms_exact || outcome.unknown > 0 ||
+        hypothesis.OnlyLosesPrecision() || hypothesis.Apply(base_).unwritten) {
+      return false;
+    }
+    // A 16-bit output keeps the error of its cast, so there the wrong last bits are counted too.
+    return comparison_.problem().out_format == kF32
+               ? outcome.rms_error > 0.2 * before.rms_error
+               : outcome.rms_error > 0.7 * before.rms_error &&
+                     4 * outcome.misses > comparison_.inexact();
+  }
+
   // Whether a hypothesis may hold only because the test was too weak to refute it.
   bool IsDoubtful(const Hypothesis& hypothesis, const Confirmation& outcome) const {
     if (!std::ranges::all_of(hypothesis.faults, &Fault::provable)) return true;
     if (outcome.informative && !outcome.tight) return true;
+    if (LeavesMuchOfASmallError(hypothesis, outcome)) return true;
     // One of two faults can excuse what the other leaves, just by reading out of bounds.
     if (hypothesis.faults.size() > 1 && outcome.unknown > 0) return true;
     // A fitted parameter widens the bound by its own uncertainty, the slack, which can hide a small

@@ -39,12 +39,19 @@ bool MayLoseScales(const Case& input, const Problem& problem, const Arithmetic& 
 
 // Where the products have one sign, each split of a 13-bit sum loses its own share. So one of the
 // hundreds that are searched can reproduce a few 16-bit outputs that only have a wrong factor.
-bool CouldBeAFactor(const Comparison& comparison, const Arithmetic& declared,
-                    const Arithmetic& found) {
+// On constant inputs there is one output to match, which even the few units can hit by chance.
+bool CouldBeAFactor(const Comparison& comparison, const Settings& settings,
+                    const Arithmetic& declared, const Arithmetic& found) {
   constexpr int64_t kOutputs = 1024;
-  return found.path != declared.path && found.path != Path{.k_slice = kPromotion} &&
-         HasShortSums(MakePlan(comparison.problem(), found).datapath) &&
-         FactorExplains(SpecimenOf(comparison, {}, kOutputs));
+  if (!HasShortSums(MakePlan(comparison.problem(), found).datapath)) return false;
+  const bool searched_path =
+      found.path != declared.path && found.path != Path{.k_slice = kPromotion};
+  const Drift& drift = comparison.drift();
+  const bool one_short_sum = !settings.Has(key::kUnit) && comparison.card() == nullptr &&
+                             comparison.problem().out_format != kF32 &&
+                             comparison.DistinctInexact(2) < 2 &&
+                             std::abs(drift.bias) > kProvenGain / 4 * drift.rms_exact;
+  return one_short_sum || (searched_path && FactorExplains(SpecimenOf(comparison, {}, kOutputs)));
 }
 
 // Whether `differs` holds for some finite output. As a rule the first output settles it.
@@ -112,8 +119,8 @@ void Hearing::Decide(Arithmetic declared, bool any_share) {
   }
   const Arithmetic& nearest = found_.best.arithmetic;
   const bool may_lose_scales = MayLoseScales(input_, problem(), nearest);
-  const bool reproduced =
-      found_.misses == 0 && found_.proven && !CouldBeAFactor(comparison_, declared, nearest);
+  const bool reproduced = found_.misses == 0 && found_.proven &&
+                          !CouldBeAFactor(comparison_, input_.settings, declared, nearest);
   outcome_ = Outcome::kBitExact;
   if (reproduced && !may_lose_scales) return;
 

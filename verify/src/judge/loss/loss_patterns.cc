@@ -62,13 +62,15 @@ class Patterns {
     const Observed observed(specimen_);
     const int64_t all = off(observed);
     return all >= kFewest &&
-           all > 2 * off(observed.Less(observed.BestFactor(per_gain_), per_gain_));
+           std::ranges::any_of(std::array{per_gain_, PerGainOfUp()}, [&](const ByCell& direction) {
+             return all > 2 * off(observed.Less(observed.BestFactor(direction), direction));
+           });
   }
 
-  // A pattern needs many cells that are off, and it drowns where all products have one sign.
+  // A pattern needs many cells, it drowns where most products have one sign, and partial sums that
+  // are not rounded leave none.
   bool CouldHide() const {
-    const int64_t off = specimen_.size() - std::ranges::count(errors_, 0);
-    return specimen_.size() < 1500 || MeanSize(per_gain_) > 1 || (HasShortPartials() && off < 200);
+    return specimen_.size() < 1500 || MeanSize(per_gain_) > 0.75 || HasShortPartials();
   }
 
   // Rounding each partial leaves an error that does not depend on the order of the additions.
@@ -210,6 +212,13 @@ class Patterns {
     return errors;
   }
 
+  // For a gain on a dual GEMM's second branch alone. All zeros for a single product.
+  ByCell PerGainOfUp() const {
+    ByCell values;
+    for (const Cell& cell : specimen_.cells()) values.push_back(cell.slopes[1] * cell.inputs.sum2);
+    return values;
+  }
+
   ByCell WithoutGain(const ByCell& errors) const {
     return Plus(errors, -Projection(errors, per_gain_), per_gain_);
   }
@@ -220,9 +229,7 @@ class Patterns {
     constexpr size_t kShortestLine = 8;
     values = WithoutGain(values);
     if (problem_.dual()) {
-      ByCell of_up;
-      for (const Cell& cell : specimen_.cells()) of_up.push_back(cell.slopes[1] * cell.inputs.sum2);
-      of_up = WithoutGain(of_up);
+      const ByCell of_up = WithoutGain(PerGainOfUp());
       values = Plus(values, -Projection(values, of_up), of_up);
     }
     for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
@@ -305,6 +312,14 @@ class Patterns {
   ByCell errors_;
 };
 
+// Atomics give equal sums different outputs, since each output's additions have their own order.
+bool EqualSumsDiffer(const Specimen& specimen) {
+  std::map<double, uint32_t> codes;
+  return std::ranges::any_of(specimen.cells(), [&](const Cell& cell) {
+    return codes.emplace(cell.value, cell.code).first->second != cell.code;
+  });
+}
+
 Settings AlphaInOperands(const FloatFormat& format) {
   return Settings().Set(key::kOperandDtype, format).Set(key::kAlphaIn, AlphaIn::kOperands);
 }
@@ -317,10 +332,19 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
   const bool may_fold =
       CanFoldAlpha(problem) && !settings.Has(key::kOperandDtype) && !settings.Has(key::kAlphaIn);
   if (specimen.has_few_sums()) {
-    // All products then round alike, which looks like a small factor.
-    if (!may_fold) return {};
-    return {{.steps = AlphaInOperands(kF16), .proof = kPlausible, .looks_like_a_factor = true},
-            {.steps = AlphaInOperands(kBf16), .proof = kPlausible, .looks_like_a_factor = true}};
+    std::vector<Loss> losses;
+    if (problem.out_format != kF32 && !settings.Has(key::kTotalDtype) &&
+        EqualSumsDiffer(specimen)) {
+      const Path narrow = {.partial = problem.out_format, .total = problem.out_format};
+      losses.push_back(
+          {NarrowPath{narrow, HasAlpha(problem) && !settings.Has(key::kAlphaIn)}.Steps(),
+           kPlausible});
+    }
+    // All products round alike, which looks like a small factor.
+    for (const FloatFormat& format : {kF16, kBf16}) {
+      if (may_fold) losses.push_back({AlphaInOperands(format), kPlausible});
+    }
+    return losses;
   }
   const Patterns patterns(specimen);
   if (patterns.LieInOneLine()) return {};
@@ -328,7 +352,8 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
   std::vector<Loss> losses;
   for (const FloatFormat& format : {kBf16, kF16}) {
     if (!patterns.HasSizeOf(format)) continue;
-    if (declared.path.total == kF32 && (problem.out_format == format || problem.dual())) {
+    if (declared.path.total == kF32 && (problem.out_format == format || problem.dual()) &&
+        !patterns.AreMostlyAFactor()) {
       // Atomics add into the output, so alpha has been applied by then.
       NarrowPath any_split = {{.partial = format, .total = format},
                               HasAlpha(problem) && !settings.Has(key::kAlphaIn)};
@@ -340,7 +365,7 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
         losses.push_back(
             {NarrowPath{{.partial = format}, any_split.scales_slices}.Steps(), kPattern});
         losses.push_back({any_split.Steps(), kPattern});
-      } else if (patterns.CouldHide() && !patterns.AreMostlyAFactor()) {
+      } else if (patterns.CouldHide()) {
         losses.push_back({any_split.Steps(), kPlausible});
       }
     }

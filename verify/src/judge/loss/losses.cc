@@ -341,7 +341,9 @@ class LossSearch {
             Score(epilogue, false, [&](size_t i) { return sums.inputs[i]; });
         if (!scored) continue;
         scored->loss.steps = Settings(sums.steps).Update(candidate.steps);
-        scored->price += kPriceOfAStep * steps;
+        // Where misses remain, a further step can mend a good part of them by chance.
+        const double by_chance = std::min(0.75 * scored->cost, kPriceOfAFactor);
+        scored->price += kPriceOfAStep * steps + by_chance * (steps - 1);
         // Within its range f16 rounds as TF32 does, and TF32 is far more common.
         if (scored->loss.steps.Get(key::kOperandDtype) == kF16 && WidestItem(problem_) == 4)
           scored->price += kPriceOfAStep + 0.05 * scored->cost;

@@ -26,8 +26,6 @@ struct Loss {
   std::vector<std::string> alternatives;
   // It gives the outputs clearly better than the best wrong factor does.
   bool beats_a_factor = true;
-  // On constant inputs. If the loss could also hide a gain of 2%, the case has no verdict.
-  bool looks_like_a_factor = false;
 
   bool is_proven() const { return proof >= Proof::kPattern; }
   bool BeyondChance() const { return proof == Proof::kPattern || evidence >= (usual ? 16 : 28); }

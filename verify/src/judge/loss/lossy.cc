@@ -30,8 +30,11 @@ bool HasLostLines(const Comparison& comparison) {
   const auto mostly = [](const std::vector<int64_t>& counts, int64_t length) {
     return length >= kShortestLine && 4 * std::ranges::max(counts) >= 3 * length;
   };
-  return 5 * zeros > comparison.telling() || mostly(in_row, problem.n) ||
-         mostly(in_column, problem.m);
+  if (5 * zeros > comparison.telling()) return true;
+  // Where rows repeat, one small sum that cancels to zero fills a whole column.
+  const Drift& drift = comparison.drift();
+  return mostly(in_row, problem.n) ||
+         (mostly(in_column, problem.m) && 16 * drift.max_error > drift.rms_exact);
 }
 
 // An overflow or an underflow can be reproduced, but it is no longer the right result.
@@ -145,8 +148,9 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
   FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
   const Hearing& hearing = *found.hearing;
-  if (loss.looks_like_a_factor && hearing.outcome() == Hearing::Outcome::kUndecided) return found;
-  if (!hearing.passes()) return std::nullopt;
+  const bool left_open =
+      loss.proof == Loss::Proof::kPlausible && hearing.outcome() == Hearing::Outcome::kUndecided;
+  if (!hearing.passes() && !left_open) return std::nullopt;
   if (loss.proof == Loss::Proof::kNone || loss.proof == Loss::Proof::kReproduced) {
     // In f32, a sum in an unknown order has other bits, so the step must leave f32's errors only.
     // In 16 bits, such a sum changes few outputs, and a small fault can look much like a step.
@@ -162,8 +166,11 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   // A bound that merely covers the errors has not explained them.
   constexpr double kLeastSpread = 0.25;
   const std::optional<Judgement>& judgement = hearing.judgement();
-  if (loss.proof == Loss::Proof::kPlausible && judgement && judgement->spread < kLeastSpread)
-    return std::nullopt;
+  const bool by_size = loss.proof == Loss::Proof::kPlausible || loss.proof == Loss::Proof::kPattern;
+  if (by_size && judgement && judgement->spread < kLeastSpread) {
+    if (loss.proof == Loss::Proof::kPlausible) return std::nullopt;
+    found.loss.proof = Loss::Proof::kPlausible;
+  }
   return found;
 }
 

@@ -25,7 +25,8 @@ struct FoundLoss {
 std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress& progress);
 
 // None unless the case passes with the loss declared, and the loss is known to be there. A loss
-// that `looks_like_a_factor` is also returned with a hearing that is undecided.
+// that is only plausible is also returned with a hearing that is undecided: the case then has no
+// verdict.
 std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engine,
                                  const Progress& progress);
 

@@ -145,7 +145,11 @@ class Examination {
     // Errors that are smaller than the output's last bit show in how many outputs they tip over.
     const double misses = Leftover(observed_).cells;
     const double most_misses = 1.5 * (misses + 4 * std::sqrt(misses) + 6);
-    while (observed_.ExpectedMisses(result_.level, scatter) > most_misses) result_.level *= 0.9;
+    // Where most sums are exact, taking out the gain leaves a scatter in cells that had no error.
+    while (std::min(observed_.ExpectedMisses(result_.level, scatter),
+                    observed_.ExpectedMisses(result_.level, measured_.errors.front())) >
+           most_misses)
+      result_.level *= 0.9;
   }
 
   // Over all cells, and over the suspects alone, which a fault in a few outputs stands out in.
@@ -282,6 +286,23 @@ class Examination {
     return true;
   }
 
+  static std::string TooFewFor13Bits() {
+    return "The FP8 units of Ada and Hopper keep 13 bits, and these outputs are too few to tell "
+           "their errors from a fault's. " +
+           DeclareTheSplitOr("check more outputs");
+  }
+
+  // A kernel that sums in f32 but loses a few products has errors as large as a 13-bit sum's. It
+  // takes a few dozen outputs to tell the two apart, and hundreds where both are mostly a factor.
+  bool CouldBeLostProducts() const {
+    constexpr double kLarge = 0.004;
+    if (family_.is_declared_unit) return false;
+    if (specimen_.size() < 64 && MeanSize(observed_.Excess()) > kLarge / 2 * MeanSize(per_gain_))
+      return true;
+    return specimen_.size() < 512 && specimen_.problem().out_format != kF32 &&
+           std::abs(gain_.best) > kLarge;
+  }
+
   // Where the products have one sign, a 13-bit sum loses a share that depends on how K is split,
   // and a wrong factor looks just the same. Only the share of a measured split then proves
   // anything.
@@ -289,6 +310,10 @@ class Examination {
     const double lean = LargestSize(measured_.gains);
     const bool scatters = lean * MeanSize(per_gain_) <= 2 * MeanSize(measured_.scatter.front());
     const bool few = specimen_.has_few_sums();
+    if (!few && CouldBeLostProducts()) {
+      Object(Test::kTooWide, TooFewFor13Bits());
+      return;
+    }
     if (scatters && !few && lean * result_.level < 0.01) return;
     // A factor this small hardly changes the output.
     const FloatFormat& output = specimen_.problem().out_format;
@@ -304,9 +329,7 @@ class Examination {
     }
     Object(
         Test::kTooWide,
-        few ? "The FP8 units of Ada and Hopper keep 13 bits, and these outputs are too few to tell "
-              "their errors from a fault's. " +
-                  DeclareTheSplitOr("check more outputs")
+        few ? TooFewFor13Bits()
             : fmt::format(
                   "The sums are {:.4g} times the exact ones. The FP8 units of Ada and Hopper keep "
                   "13 bits, and on these inputs lose up to {}, depending on how K is split. "

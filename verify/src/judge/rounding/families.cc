@@ -226,6 +226,8 @@ std::vector<Family> HonestFamilies(const Specimen& specimen, const Settings& set
       families.push_back(Emulated(kTruncating, unit.arithmetic()));
     }
   }
+  for (Family& family : coarse)
+    family.is_declared_unit = family.is_unit && settings.Has(key::kUnit);
   families.insert(families.end(), coarse.begin(), coarse.end());
   return families;
 }

@@ -31,8 +31,9 @@ struct Family {
   // for the family that needs no measuring.
   std::function<std::vector<SumErrors>(const Specimen&, int count)> run;
   int orders = 4;
-  bool is_unit = false;  // a matrix unit's own arithmetic
-  double half_ulp = 0;   // of the declared step
+  bool is_unit = false;           // a matrix unit's own arithmetic
+  bool is_declared_unit = false;  // and the case names that unit
+  double half_ulp = 0;            // of the declared step
 
   bool keeps_f32() const { return kind == Kind::kNearest || kind == Kind::kTruncating; }
 };

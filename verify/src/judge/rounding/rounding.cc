@@ -30,8 +30,10 @@ class RoundingJudge {
   Judgement Run(const Arithmetic& declared) {
     // Among hundreds of paths, one comes near to any output that is too small by a factor. That is
     // no evidence, unless the outputs vary and have enough bits to show more than the factor.
+    // A factor that is a good part of kProvenGain needs a path that reproduces every output.
     const bool narrow = declared.path.partial != kF32 || declared.path.total != kF32;
-    const bool telling = !specimen_.has_few_sums() && !FactorExplains(specimen_);
+    const bool telling = !specimen_.has_few_sums() && !FactorExplains(specimen_) &&
+                         std::abs(observed_.BestFactor(PerGain(specimen_))) < kProvenGain / 4;
     const std::vector<Family> families = HonestFamilies(
         specimen_, settings_, declared, narrow || telling ? options_.nearest : std::nullopt);
     const bool beyond_f32 =
