@@ -42,7 +42,7 @@ std::optional<Ran> Launch(TensorMap tensors, const Metadata& settings, bool prod
   // NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives addresses as numbers
   auto* const stream = reinterpret_cast<cuda::Stream>(stream_address);
   cuda::UseDevice(index);
-  for (auto& [name, tensor] : tensors) tensor.on_device = true;
+  for (auto& entry : tensors) entry.second.on_device = true;
   Ran ran;
   const auto launch = [&](const Case& input) {
     if (!production && (input.settings.Has(key::kARecipe) || HasHostSteps(ArithmeticOf(input))))

@@ -33,7 +33,7 @@ std::vector<int64_t> CandidateLines(const std::vector<int64_t>& anchored, int64_
 
 // The first `wanted` lines, passing over those whose outputs repeat an earlier line's while there
 // are others.
-std::vector<int64_t> UnlikeLines(std::vector<int64_t> lines, int64_t wanted,
+std::vector<int64_t> UnlikeLines(const std::vector<int64_t>& lines, int64_t wanted,
                                  const std::vector<int64_t>& across,
                                  const std::function<uint32_t(int64_t, int64_t)>& output) {
   constexpr size_t kCompared = 8;
