@@ -124,6 +124,8 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
     const bool moves_bits =
         std::abs(std::frexp(EpilogueInputsAt(problem, 0, 0, 0).alpha, &exponent)) != 0.5F;
     if (causes.size() == 1 && !moves_bits) causes.back().alternatives = {"narrow-partials"};
+    // A narrowed sum times a short alpha has few bits, with no cast after it.
+    if (problem.alpha && steps.Has(key::kSumDtype)) causes.back().alternatives = {"alpha-rounding"};
   }
   return causes;
 }

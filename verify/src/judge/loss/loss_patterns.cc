@@ -33,7 +33,7 @@ class Patterns {
   // Whether the errors are about as large as a few roundings to this format make them.
   bool HasSizeOf(const FloatFormat& format) const {
     const double size = MeanSize(errors_) / HalfUlp(format);
-    return size > (HasShortPartials() ? 0 : 0.01) && size < 4;
+    return size > (HasShortPartials() && format == problem_.out_format ? 0 : 0.01) && size < 4;
   }
 
   // A step strikes all outputs alike, and a fault often one row or one column.
@@ -183,9 +183,10 @@ class Patterns {
   }
 
  private:
-  // Partial sums of MXFP4 have so few bits that f16 may hold nearly all of them exactly.
+  // Partial sums of MXFP4 have so few bits that f16 may hold nearly all of them exactly. So may
+  // bf16, where a partial sum has only a block or two.
   bool HasShortPartials() const {
-    return problem_.a.format == kMxfp4 && problem_.out_format == kF16;
+    return problem_.a.format == kMxfp4 && (problem_.out_format == kF16 || problem_.k <= 1024);
   }
 
   // The products whose factor from one operand, times its row's alpha, has this significand.

@@ -135,13 +135,14 @@ class LossSearch {
     for (const Sums& sums : all) TryEpilogues(sums);
     TryPaths();
     const double with_factor = CostOfAWrongFactor(all.front());
-    std::erase_if(found_,
-                  [&](const Scored& x) { return x.cost > 1.1 * with_factor + kPriceOfAFactor; });
     // Where the sums are much alike, a wrong factor gives the same outputs as many a step does.
     // Outputs that share their sums count once.
     std::set<PerBranch> sums;
     for (const Cell& cell : specimen_.cells()) sums.insert(cell.sums());
     const double share = static_cast<double>(sums.size()) / specimen_.size();
+    std::erase_if(found_, [&](const Scored& x) {
+      return share * (x.cost - 1.1 * with_factor) > kPriceOfAFactor;
+    });
     for (Scored& x : found_) {
       const double advantage = share * (with_factor - x.cost);
       x.loss.beats_a_factor = advantage >= kPriceOfAFactor / 2;
@@ -341,8 +342,9 @@ class LossSearch {
             Score(epilogue, false, [&](size_t i) { return sums.inputs[i]; });
         if (!scored) continue;
         scored->loss.steps = Settings(sums.steps).Update(candidate.steps);
-        // Where misses remain, a further step can mend a good part of them by chance.
-        const double by_chance = std::min(0.75 * scored->cost, kPriceOfAFactor);
+        // By chance, a further step can mend an output or two, and a good part of many misses.
+        const double by_chance =
+            2 * MeanSize(baseline_) + std::min(0.75 * scored->cost, kPriceOfAFactor);
         scored->price += kPriceOfAStep * steps + by_chance * (steps - 1);
         // Within its range f16 rounds as TF32 does, and TF32 is far more common.
         if (scored->loss.steps.Get(key::kOperandDtype) == kF16 && WidestItem(problem_) == 4)

@@ -135,6 +135,11 @@ class Examination {
   void SetLevel(const Observed& rest) {
     if (!leans()) return;
     lean_ = observed_.Fit(measured_.lean);
+    // A few 16-bit outputs hide nearly all of a 13-bit sum's errors, and so do not show their
+    // level.
+    if (family_.kind == Family::Kind::kShortSums && specimen_.size() < 64 &&
+        !specimen_.has_few_sums() && specimen_.problem().out_format != kF32)
+      return;
     result_.level = std::clamp(2 * lean_.range.high, 0.0, 1.0);
     // Nor may one output err as the family does, where the kernel's other outputs err less.
     constexpr int64_t kManyCells = 256;
