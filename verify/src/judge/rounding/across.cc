@@ -135,11 +135,6 @@ class Examination {
   void SetLevel(const Observed& rest) {
     if (!leans()) return;
     lean_ = observed_.Fit(measured_.lean);
-    // A few 16-bit outputs hide nearly all of a 13-bit sum's errors, and so do not show their
-    // level.
-    if (family_.kind == Family::Kind::kShortSums && specimen_.size() < 64 &&
-        !specimen_.has_few_sums() && specimen_.problem().out_format != kF32)
-      return;
     result_.level = std::clamp(2 * lean_.range.high, 0.0, 1.0);
     // Nor may one output err as the family does, where the kernel's other outputs err less.
     constexpr int64_t kManyCells = 256;
@@ -240,6 +235,12 @@ class Examination {
   bool HasHonestGain() {
     Interval honest = GainsOfOrders();
     if (leans()) honest = {1.25 * std::min(honest.low, 0.0), std::max(honest.high, 0.0)};
+    // The gain is fitted to the outputs whose errors show through the cast, which may be few.
+    if (leans() && !specimen_.has_few_sums()) {
+      const double chance = 3 * MeanSize(measured_.scatter.front()) / MeanSize(per_gain_) /
+                            std::sqrt(std::max(1.0, Leftover(observed_).cells));
+      honest = {honest.low - chance, honest.high + chance};
+    }
     return gain_.range.Overlaps(honest) ||
            Object(Test::kGain,
                   fmt::format(
