@@ -1,6 +1,7 @@
 #include "fpemu/emu/host_steps.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "fpemu/emu/selection.h"
 #include "fpemu/formats/float_environment.h"

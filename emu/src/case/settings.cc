@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "case/setting_values.h"
 #include "fpemu/emu/like.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "diagnosis/region.h"
 #include "fpemu/emu/host_steps.h"

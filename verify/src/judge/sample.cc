@@ -1,6 +1,7 @@
 #include "judge/sample.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "fpemu/emu/reference.h"
 #include "fpemu/formats/parallel.h"

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include "fpemu/formats/names.h"
+
 #include "fpemu/verify/quantizer_check.h"
 #include "text.h"
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "fpemu/emu/reference.h"
 #include "judge/candidates.h"
