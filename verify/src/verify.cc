@@ -104,12 +104,11 @@ class Verifier {
     const Drift& drift = hearing_->comparison().drift();
     const bool large = std::abs(drift.bias) > judge::kProvenGain / 2 * drift.rms_exact;
     if (!loss.hearing->passes() || (large && !loss.loss.BeyondChance())) {
-      FailWithNoVerdict(
-          fmt::format("the outputs are off by {}, which {} would explain, but too few of them "
-                      "differ to tell that "
-                      "from a fault. Use inputs that vary.",
-                      Percent(std::abs(drift.bias) / drift.rms_exact),
-                      advice::Options(loss.loss.steps.values())));
+      FailWithNoVerdict(fmt::format(
+          "the outputs are off by {}, which {} would explain, but too few of them "
+          "differ to tell that "
+          "from a fault. Use inputs that vary.",
+          Percent(drift.rms_error / drift.rms_exact), advice::Options(loss.loss.steps.values())));
     }
     report_.verdict = Verdict::kLossy;
     report_.causes = loss.Causes();

@@ -148,8 +148,11 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
   FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
   const Hearing& hearing = *found.hearing;
-  const bool left_open =
-      loss.proof == Loss::Proof::kPlausible && hearing.outcome() == Hearing::Outcome::kUndecided;
+  // An output that is off by the whole proven gain stays wrong, whatever step could hide that much.
+  const Drift& drift = plain.comparison().drift();
+  const bool left_open = loss.proof == Loss::Proof::kPlausible &&
+                         hearing.outcome() == Hearing::Outcome::kUndecided &&
+                         drift.rms_error < 0.75 * kProvenGain * drift.rms_exact;
   if (!hearing.passes() && !left_open) return std::nullopt;
   if (loss.proof == Loss::Proof::kNone || loss.proof == Loss::Proof::kReproduced) {
     // In f32, a sum in an unknown order has other bits, so the step must leave f32's errors only.
