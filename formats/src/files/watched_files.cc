@@ -25,7 +25,8 @@ struct WatchList {
   std::mutex mutex;
   std::map<uintptr_t, WatchedFile> files;  // by the address of the mapping
   std::filesystem::path changed;           // a file that had changed when it was unmapped
-  struct sigaction earlier_handler = {};
+  struct sigaction earlier_bus_handler = {};
+  struct sigaction earlier_segv_handler = {};
 };
 
 // Never destroyed, since a static tensor may be unmapped after it would have been.
@@ -34,29 +35,35 @@ WatchList& TheWatchList() {
   return *list;
 }
 
+// Reading past a truncated file's end is a bus error. The rest of its last page turns into zeros,
+// and data that changes between two passes can send the second pass to any address.
 // The handler may take the lock, because no thread reads a mapping while it holds that lock.
-void OnBusError(int number, siginfo_t* info, void* /*context*/) {
+void OnFault(int number, siginfo_t* info, void* /*context*/) {
   WatchList& list = TheWatchList();
-  if (info->si_code == BUS_ADRERR) {
+  if (info->si_code > 0) {
     const std::lock_guard lock(list.mutex);
     const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
     for (const auto& [start, file] : list.files) {
-      if (address - start >= static_cast<uintptr_t>(file.status.st_size)) continue;
+      const bool past_its_end = number == SIGBUS && info->si_code == BUS_ADRERR &&
+                                address - start < static_cast<uintptr_t>(file.status.st_size);
+      if (!past_its_end && !ChangedInPlace(file.path, file.status)) continue;
       [[maybe_unused]] const ssize_t written =
           write(STDERR_FILENO, file.last_words.data(), file.last_words.size());
       _exit(2);
     }
   }
   // The signal is someone else's. A fault happens again on return, but one that was sent does not.
-  sigaction(number, &list.earlier_handler, nullptr);
+  sigaction(number, number == SIGBUS ? &list.earlier_bus_handler : &list.earlier_segv_handler,
+            nullptr);
   if (info->si_code <= 0) raise(number);
 }
 
 void InstallHandlers() {
   struct sigaction action = {};
-  action.sa_sigaction = OnBusError;
-  action.sa_flags = SA_SIGINFO;
-  sigaction(SIGBUS, &action, &TheWatchList().earlier_handler);
+  action.sa_sigaction = OnFault;
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  sigaction(SIGBUS, &action, &TheWatchList().earlier_bus_handler);
+  sigaction(SIGSEGV, &action, &TheWatchList().earlier_segv_handler);
   // A child must not inherit the lock from a thread that it does not have.
   const auto unlock = [] { TheWatchList().mutex.unlock(); };
   pthread_atfork([] { TheWatchList().mutex.lock(); }, unlock, unlock);

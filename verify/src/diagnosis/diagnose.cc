@@ -60,6 +60,8 @@ class Detective {
         anchors_(comparison.Pick(judge::kOutOfBound, kAnchors)) {}
 
   Diagnosis FindAny() {
+    // No output is bad if an input file changed between two passes, which the caller then reports.
+    if (anchors_.empty()) return {};
     catalogue_ = Share(Catalogue(input_, base_));
     Faults placed;
     AddRowOffsetFaults(comparison_, base_, placed);
