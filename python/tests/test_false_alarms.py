@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from campaign.kernels import narrowed, silu, silu_by_tanh, to_tf32
-from campaign.trials import declared_by
 from plain import BF16, case, gemm, operand, same_bits, values
 
 import fpemu
@@ -106,7 +105,7 @@ def test_a_16_bit_step_is_lossy_until_it_is_declared(name):
     report = fpemu.verify(out, **given)
     assert report.verdict == "lossy"
     assert all(cause.confirmed for cause in report.causes)
-    declared = {name.replace("-", "_"): value for name, value in declared_by(report).items()}
+    declared = report.causes[0].settings
     assert settings <= set(declared)
     assert fpemu.verify(out, **given, **declared)
     gained = (out.astype(np.float32) * 1.02).astype(out.dtype)

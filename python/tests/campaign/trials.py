@@ -36,10 +36,6 @@ def judge(out, case):
         return str(error)
 
 
-def declared_by(report):
-    return report.causes[0].settings
-
-
 def allclose_catches(faulty, twin, right):
     """At twice the tightest rtol that the twin passes. The atol is rtol, or that times the RMS."""
     for size in (1, np.sqrt(np.mean(right**2))):
@@ -91,7 +87,7 @@ def try_seed(seed, tally, with_model, show=False):
         if verdict == "wrong" and np.isfinite(out.astype(float)).all():
             complain("a lossy kernel is wrong")
         if verdict == "lossy":
-            again = judge(out, case | {"unit": None} | declared_by(report))
+            again = judge(out, case | {"unit": None} | report.causes[0].settings)
             if isinstance(again, str) or not again:
                 complain("declaring the loss does not help")
 

@@ -40,14 +40,14 @@ class Patterns {
   bool LieInOneLine() const {
     constexpr int64_t kFewest = 6;
     const ByCell excess = Observed(specimen_).Excess();
-    const auto bad = std::ranges::count_if(excess, [](double x) { return x != 0; });
+    const int64_t bad = Observed(specimen_).Misses();
     for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
-      std::map<int64_t, int64_t> by_line;
-      for (size_t i = 0; i < excess.size(); ++i)
-        by_line[specimen_.PositionOf(specimen_.cells()[i]).*axis] += excess[i] != 0 ? 1 : 0;
+      const std::vector<std::vector<size_t>> lines = specimen_.Lines(axis);
       int64_t most = 0;
-      for (const auto& [line, count] : by_line) most = std::max(most, count);
-      if (std::ssize(by_line) >= kFewest && most >= kFewest && 4 * most > 3 * bad) return true;
+      for (const std::vector<size_t>& line : lines)
+        most =
+            std::max(most, std::ranges::count_if(line, [&](size_t i) { return excess[i] != 0; }));
+      if (std::ssize(lines) >= kFewest && most >= kFewest && 4 * most > 3 * bad) return true;
     }
     return false;
   }
@@ -56,15 +56,10 @@ class Patterns {
   // that are off, the kernel has more likely lost some products of one sign.
   bool AreMostlyAFactor() const {
     constexpr int64_t kFewest = 16;
-    const auto off = [](const Observed& errors) {
-      return std::ranges::count_if(errors.Excess(), [](double x) { return x != 0; });
-    };
     const Observed observed(specimen_);
-    const int64_t all = off(observed);
-    return all >= kFewest &&
-           std::ranges::any_of(std::array{per_gain_, PerGainOfUp()}, [&](const ByCell& direction) {
-             return all > 2 * off(observed.Less(observed.BestFactor(direction), direction));
-           });
+    const int64_t all = observed.Misses();
+    return all >= kFewest && all > 2 * std::min(observed.MissesAfter(per_gain_),
+                                                observed.MissesAfter(PerGainOfUp(specimen_)));
   }
 
   // A pattern needs many cells, it drowns where most products have one sign, and partial sums that
@@ -213,13 +208,6 @@ class Patterns {
     return errors;
   }
 
-  // For a gain on a dual GEMM's second branch alone. All zeros for a single product.
-  ByCell PerGainOfUp() const {
-    ByCell values;
-    for (const Cell& cell : specimen_.cells()) values.push_back(cell.slopes[1] * cell.inputs.sum2);
-    return values;
-  }
-
   ByCell WithoutGain(const ByCell& errors) const {
     return Plus(errors, -Projection(errors, per_gain_), per_gain_);
   }
@@ -230,14 +218,11 @@ class Patterns {
     constexpr size_t kShortestLine = 8;
     values = WithoutGain(values);
     if (problem_.dual()) {
-      const ByCell of_up = WithoutGain(PerGainOfUp());
+      const ByCell of_up = WithoutGain(PerGainOfUp(specimen_));
       values = Plus(values, -Projection(values, of_up), of_up);
     }
     for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
-      std::map<int64_t, std::vector<size_t>> lines;
-      for (size_t i = 0; i < values.size(); ++i)
-        lines[specimen_.PositionOf(specimen_.cells()[i]).*axis].push_back(i);
-      for (const auto& [line, cells] : lines) {
+      for (const std::vector<size_t>& cells : specimen_.Lines(axis)) {
         double along = 0;
         double squares = 0;
         for (const size_t i : cells) {
@@ -313,12 +298,10 @@ class Patterns {
   ByCell errors_;
 };
 
-// Atomics give equal sums different outputs, since each output's additions have their own order.
-bool EqualSumsDiffer(const Specimen& specimen) {
-  std::map<double, uint32_t> codes;
-  return std::ranges::any_of(specimen.cells(), [&](const Cell& cell) {
-    return codes.emplace(cell.value, cell.code).first->second != cell.code;
-  });
+// Partial sums in `format`, added up in it. Atomics add into the output, so alpha has been applied
+// by then.
+NarrowPath AnySplit(const Problem& problem, const Settings& settings, const FloatFormat& format) {
+  return {{.partial = format, .total = format}, HasAlpha(problem) && !settings.Has(key::kAlphaIn)};
 }
 
 Settings AlphaInOperands(const FloatFormat& format) {
@@ -332,15 +315,12 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
   const Problem& problem = specimen.problem();
   const bool may_fold =
       CanFoldAlpha(problem) && !settings.Has(key::kOperandDtype) && !settings.Has(key::kAlphaIn);
+  std::vector<Loss> losses;
+  if (problem.out_format != kF32 && !settings.Has(key::kTotalDtype) &&
+      specimen.equal_sums_scatter()) {
+    losses.push_back({AnySplit(problem, settings, problem.out_format).Steps(), kPlausible});
+  }
   if (specimen.has_few_sums()) {
-    std::vector<Loss> losses;
-    if (problem.out_format != kF32 && !settings.Has(key::kTotalDtype) &&
-        EqualSumsDiffer(specimen)) {
-      const Path narrow = {.partial = problem.out_format, .total = problem.out_format};
-      losses.push_back(
-          {NarrowPath{narrow, HasAlpha(problem) && !settings.Has(key::kAlphaIn)}.Steps(),
-           kPlausible});
-    }
     // All products round alike, which looks like a small factor.
     for (const FloatFormat& format : {kF16, kBf16}) {
       if (may_fold) losses.push_back({AlphaInOperands(format), kPlausible});
@@ -348,16 +328,13 @@ std::vector<Loss> SuspectLosses(const Specimen& specimen, const Settings& settin
     return losses;
   }
   const Patterns patterns(specimen);
-  if (patterns.LieInOneLine()) return {};
+  if (patterns.LieInOneLine()) return losses;
   const Arithmetic declared = ArithmeticOf(settings);
-  std::vector<Loss> losses;
   for (const FloatFormat& format : {kBf16, kF16}) {
     if (!patterns.HasSizeOf(format)) continue;
     if (declared.path.total == kF32 && (problem.out_format == format || problem.dual()) &&
         !patterns.AreMostlyAFactor()) {
-      // Atomics add into the output, so alpha has been applied by then.
-      NarrowPath any_split = {{.partial = format, .total = format},
-                              HasAlpha(problem) && !settings.Has(key::kAlphaIn)};
+      const NarrowPath any_split = AnySplit(problem, settings, format);
       if (const std::optional<NarrowPath> narrow = patterns.RoundedPartials(format, settings)) {
         losses.push_back({narrow->Steps(), kPattern});
       } else if (patterns.SmallOutputsLackBits()) {

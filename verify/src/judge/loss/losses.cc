@@ -192,11 +192,9 @@ class LossSearch {
     double least = HUGE_VAL;
     for (const bool first_branch : {true, false}) {
       ByCell errors;
-      ByCell per_gain;
-      for (const Cell& cell : specimen_.cells()) {
+      for (const Cell& cell : specimen_.cells())
         errors.push_back((specimen_.Got(cell) - cell.value) / cell.scale);
-        per_gain.push_back(first_branch ? cell.per_gain() : cell.slopes[1] * cell.inputs.sum2);
-      }
+      const ByCell per_gain = first_branch ? PerGain(specimen_) : PerGainOfUp(specimen_);
       const auto factor = static_cast<float>(1 + Projection(errors, per_gain));
       double cost = 0;
       for (size_t i = 0; i < errors.size(); ++i) {

@@ -88,6 +88,29 @@ std::optional<FoundLoss> FindWidenedOutput(Hearing& plain, Engine& engine,
   return std::nullopt;
 }
 
+// One cause beats two. Unless the steps together give every bit, a step that the output passes
+// without was only standing in for the order of the sums.
+FoundLoss WithFewestSteps(Hearing& plain, FoundLoss found, Engine& engine,
+                          const Progress& progress) {
+  const Problem problem = Resolve(plain.input());
+  const size_t causes = CausesOfLoss(problem, found.loss.steps).size();
+  if (causes < 2 || found.hearing->outcome() == Hearing::Outcome::kBitExact) return found;
+  for (const auto& [name, value] : found.loss.steps.values()) {
+    Loss fewer = found.loss;
+    fewer.steps = {};
+    for (const auto& [other, text] : found.loss.steps.values()) {
+      if (other != name) fewer.steps.Set(other, text);
+    }
+    if (!name.ends_with("_dtype") || fewer.steps.Has(key::kAlphaIn) ||
+        CausesOfLoss(problem, fewer.steps).size() != causes - 1) {
+      continue;
+    }
+    std::optional<FoundLoss> simpler = TryLoss(plain, fewer, engine, progress);
+    if (simpler && simpler->hearing->passes()) return std::move(*simpler);
+  }
+  return found;
+}
+
 }  // namespace
 
 bool FoundLoss::IsAllowedBy(const Settings& settings) const {
@@ -144,6 +167,8 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   if (loss.proof != Loss::Proof::kPlausible && !loss.BeyondChance() &&
       (plain.passes() || !loss.usual))
     return std::nullopt;
+  // Nor must a step that does no better than a factor, which is how a 13-bit sum leans.
+  if (plain.passes() && !loss.beats_a_factor) return std::nullopt;
   const Case declared = With(plain.input(), loss.steps);
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
   FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
@@ -199,6 +224,7 @@ std::optional<FoundLoss> FindLoss(Hearing& plain, Engine& engine, const Progress
   };
   if (auto found =
           first_of(ProposeLosses(specimen(kOutputsToReproduce), settings, LossScope::kAll))) {
+    found = WithFewestSteps(plain, std::move(*found), engine, progress);
     // A step that changes few outputs shows only once the larger ones are declared.
     std::optional<FoundLoss> more = FindLoss(*found->hearing, engine, progress);
     if (!more) return found;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numeric>
 
 #include "fpemu/formats/advice.h"
@@ -113,8 +112,8 @@ class Examination {
       Object(Test::kLostProduct, *lost);
     } else if (family_.kind == Family::Kind::kShortSums) {
       RequireLittleRoom();
-    } else if (family_.kind == Family::Kind::kTruncating && specimen_.has_few_sums()) {
-      RequireKnownTruncation();
+    } else if (family_.keeps_f32() && family_.run && specimen_.has_few_sums()) {
+      RequireKnownOrder();
     }
     return result_;
   }
@@ -123,6 +122,8 @@ class Examination {
   bool leans() const {
     return family_.kind == Family::Kind::kTruncating || family_.kind == Family::Kind::kShortSums;
   }
+
+  double roundings() const { return static_cast<double>(family_.roundings); }
 
   bool Object(Test test, const std::string& objection) {
     result_.failed = test;
@@ -134,7 +135,9 @@ class Examination {
   // tenth of the lean may have a tenth of the scatter, with a margin, and no more.
   void SetLevel(const Observed& rest) {
     if (!leans()) return;
-    lean_ = observed_.Fit(measured_.lean);
+    constexpr int64_t kEnoughToSpareOne = 24;
+    lean_ = (observed_.Misses() >= kEnoughToSpareOne ? observed_.WithoutWorst() : observed_)
+                .Fit(measured_.lean);
     result_.level = std::clamp(2 * lean_.range.high, 0.0, 1.0);
     // Nor may one output err as the family does, where the kernel's other outputs err less.
     constexpr int64_t kManyCells = 256;
@@ -155,7 +158,8 @@ class Examination {
   // Over all cells, and over the suspects alone, which a fault in a few outputs stands out in.
   bool HasHonestSpread(const Observed& rest) {
     const ByCell excess = rest.Excess();
-    double honest = 0;
+    // The measured orders give equal sums equal errors, but atomics give each output its own.
+    double honest = specimen_.equal_sums_scatter() ? family_.half_ulp * std::sqrt(roundings()) : 0;
     for (const bool only_suspects : {false, true}) {
       const auto chosen = [&](const ByCell& values) {
         ByCell some;
@@ -185,31 +189,25 @@ class Examination {
   // The same in each row and each column, where a fault at a ragged edge stands out.
   bool HasHonestLines(const Observed& rest) {
     constexpr double kShortestLine = 16;
-    struct Line {
-      double cells = 0;
-      double errors = 0;
-      std::vector<double> honest;  // by order
-    };
     const ByCell excess = rest.Excess();
     for (const int64_t Position::*axis : {&Position::row, &Position::column}) {
-      std::map<std::pair<int64_t, int64_t>, Line> lines;
-      for (size_t i = 0; i < excess.size(); ++i) {
-        const Position at = specimen_.PositionOf(specimen_.cells()[i]);
-        Line& line = lines[{at.batch, at.*axis}];
-        ++line.cells;
-        line.errors += std::abs(excess[i]);
-        line.honest.resize(measured_.scatter.size());
-        for (size_t order = 0; order < line.honest.size(); ++order)
-          line.honest[order] += std::abs(measured_.scatter[order][i]);
-      }
-      for (const auto& [index, line] : lines) {
-        const double usual = line.cells * floor_.mean + result_.level * LargestSize(line.honest);
-        if (line.cells < kShortestLine || line.errors <= usual * (1.5 + 5 / std::sqrt(line.cells)))
+      for (const std::vector<size_t>& line : specimen_.Lines(axis)) {
+        const auto total = [&](const ByCell& values) {
+          double sum = 0;
+          for (const size_t i : line) sum += std::abs(values[i]);
+          return sum;
+        };
+        double honest = 0;
+        for (const ByCell& scatter : measured_.scatter) honest = std::max(honest, total(scatter));
+        const auto cells = static_cast<double>(line.size());
+        const double usual = cells * floor_.mean + result_.level * honest;
+        if (cells < kShortestLine || total(excess) <= usual * (1.5 + 5 / std::sqrt(cells)))
           continue;
-        return Object(Test::kSpread,
-                      fmt::format("in one {}, the errors are {:.2g} times those of any honest "
-                                  "arithmetic that resembles the output",
-                                  axis == &Position::row ? "row" : "column", line.errors / usual));
+        return Object(
+            Test::kSpread,
+            fmt::format("in one {}, the errors are {:.2g} times those of any honest "
+                        "arithmetic that resembles the output",
+                        axis == &Position::row ? "row" : "column", total(excess) / usual));
       }
     }
     return true;
@@ -227,7 +225,8 @@ class Examination {
   Interval GainsOfOrders() const {
     const auto [least, most] = std::ranges::minmax(measured_.gains);
     // Where all outputs round alike, so does every order, and a declared step can go either way.
-    const double step = family_.half_ulp * (specimen_.has_few_sums() ? 2 : 1);
+    const double step =
+        family_.half_ulp * (specimen_.has_few_sums() ? std::max(2.0, roundings() / 4) : 1);
     const double margin = most - least + step + floor_.most;
     return {least - margin, most + margin};
   }
@@ -328,8 +327,10 @@ class Examination {
     // One of many splits will give any single 16-bit output.
     const bool by_chance = few && output != kF32 && std::abs(gain_.best) > HalfUlp(output);
     if (as_measured && !by_chance && (!few || !scatters)) return;
-    if (few && !scatters && !as_measured) {
-      // All orders give the same sum, so the search has seen every honest one.
+    const double step = 2.5 * HalfUlp(output == kF16 ? kF16 : kBf16);
+    const Interval orders = GainsOfOrders();
+    if (few && !scatters && !gain_.range.Overlaps({orders.low - step, orders.high + step})) {
+      // All orders give the same sum, and no 16-bit step after it reaches this far.
       Object(Test::kGain, fmt::format("the sums are {:.5g} times the exact ones", 1 + gain_.best));
       return;
     }
@@ -343,15 +344,23 @@ class Examination {
                   1 + gain_.best, Percent(lean), DeclareTheSplitOr("use inputs of both signs")));
   }
 
-  // Where all sums are alike, truncation and lost products both only make the sum smaller.
-  void RequireKnownTruncation() {
-    const double one_product = 1 / static_cast<double>(specimen_.problem().k);
-    if (std::abs(observed_.BestFactor(per_gain_)) < one_product / 2) return;
-    if (MeanSize(observed_.Less(1, measured_.errors.front()).Excess()) <= floor_.mean) return;
-    Object(Test::kTooWide,
-           "The sums are all alike, and fall short by as much as some lost products or a long "
-           "run of truncations would take. " +
-               DeclareTheSplitOr("use inputs that vary"));
+  // Where all sums are alike, f32's errors all point one way, and can add up to whole products.
+  // Errors of that size prove nothing, unless they are exactly those of the indices' order.
+  void RequireKnownOrder() {
+    const double half_a_product = 0.5 / static_cast<double>(specimen_.problem().k);
+    const ByCell excess = observed_.Excess();
+    const ByCell unexplained = observed_.Less(1, measured_.errors.front()).Excess();
+    for (size_t i = 0; i < excess.size(); ++i) {
+      if (std::abs(excess[i]) < std::max(floor_.most, half_a_product * std::abs(per_gain_[i])) ||
+          std::abs(unexplained[i]) <= floor_.most) {
+        continue;
+      }
+      Object(Test::kTooWide,
+             "The sums are all alike, and are off by as much as some lost products or a long run "
+             "of roundings would make them. " +
+                 DeclareTheSplitOr("use inputs that vary"));
+      return;
+    }
   }
 
   const Specimen& specimen_;

@@ -34,6 +34,7 @@ struct Family {
   bool is_unit = false;           // a matrix unit's own arithmetic
   bool is_declared_unit = false;  // and the case names that unit
   double half_ulp = 0;            // of the declared step
+  int64_t roundings = 1;          // how often a 16-bit total is rounded
 
   bool keeps_f32() const { return kind == Kind::kNearest || kind == Kind::kTruncating; }
 };

@@ -138,9 +138,11 @@ std::optional<std::string> FindLostProduct(const Specimen& specimen, const Obser
   const ByCell per_gain = PerGain(specimen);
   const Observed rest = observed.Less(observed.BestFactor(per_gain), per_gain);
   const ByCell excess = rest.Excess();
-  const auto telling = std::ranges::count_if(excess, [](double x) { return x != 0; });
-  constexpr int64_t kFewestTelling = 12;
-  if (measured.errors.empty() || telling < kFewestTelling) return std::nullopt;
+  // The last product is one guess and not the best of K, so fewer outputs can show it.
+  constexpr int64_t kFewestForAnyK = 12;
+  constexpr int64_t kFewestForTheLast = 5;
+  const int64_t last = specimen.problem().k - 1;
+  if (measured.errors.empty() || rest.Misses() < kFewestForTheLast) return std::nullopt;
   const auto without_gain = [&](const ByCell& errors) {
     return Plus(errors, -Projection(errors, per_gain), per_gain);
   };
@@ -150,7 +152,8 @@ std::optional<std::string> FindLostProduct(const Specimen& specimen, const Obser
   // An honest sum loses a product too, if the product is smaller than the sum's last bit.
   const double honest = std::max(best[1].deviations, best[2].deviations);
   const bool agrees = best[0].deviations >= std::max(kBeyondChance, 1.8 * honest);
-  for (const int64_t k : {best[0].k, specimen.problem().k - 1}) {
+  for (const int64_t k : {best[0].k, last}) {
+    if (k != last && rest.Misses() < kFewestForAnyK) continue;
     const ByCell products = signs.Column(k);
     const double change = rest.BestFactor(products);
     // Too few outputs to agree beyond chance still tell if the product leaves nothing else over.

@@ -45,6 +45,12 @@ ByCell PerGain(const Specimen& specimen) {
   return values;
 }
 
+ByCell PerGainOfUp(const Specimen& specimen) {
+  ByCell values;
+  for (const Cell& cell : specimen.cells()) values.push_back(cell.slopes[1] * cell.inputs.sum2);
+  return values;
+}
+
 ByCell Plus(ByCell x, double factor, const ByCell& y) {
   for (size_t i = 0; i < x.size(); ++i) x[i] += factor * y[i];
   return x;
@@ -90,6 +96,22 @@ Observed Observed::Less(double factor, const ByCell& errors) const {
     rest.errors_[i].high -= factor * errors[i];
   }
   return rest;
+}
+
+Observed Observed::WithoutWorst() const {
+  const ByCell excess = Excess();
+  const auto worst = std::ranges::max_element(excess, {}, [](double x) { return std::abs(x); });
+  Observed rest = *this;
+  if (worst != excess.end()) rest.errors_[worst - excess.begin()] = {-HUGE_VAL, HUGE_VAL};
+  return rest;
+}
+
+int64_t Observed::Misses() const {
+  return std::ranges::count_if(Excess(), [](double excess) { return excess != 0; });
+}
+
+int64_t Observed::MissesAfter(const ByCell& direction) const {
+  return Less(BestFactor(direction), direction).Misses();
 }
 
 double Observed::ExcessAt(size_t cell, double prediction) const {
@@ -141,8 +163,7 @@ FittedFactor Observed::Fit(const ByCell& direction) const {
     return sum;
   };
   const double best = BestFactor(direction);
-  const ByCell left = Less(best, direction).Excess();
-  const auto outside = std::ranges::count_if(left, [](double x) { return x != 0; });
+  const int64_t outside = Less(best, direction).Misses();
   const double most = squares(best) * (1 + kDeviations * kDeviations /
                                                std::max<double>(1, static_cast<double>(outside)));
   const auto fits = [&](double factor) { return squares(factor) <= most; };

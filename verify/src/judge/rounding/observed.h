@@ -12,7 +12,10 @@ namespace fpemu::judge {
 // One number for each cell, in the cell's scales.
 using ByCell = std::vector<double>;
 
+// How far each output moves for a unit of gain: on all sums, or on those of a dual GEMM's second
+// branch alone. The second is all zeros for a single product.
 ByCell PerGain(const Specimen& specimen);
+ByCell PerGainOfUp(const Specimen& specimen);
 // x + factor * y
 ByCell Plus(ByCell x, double factor, const ByCell& y);
 // The factor on `direction` that comes nearest to `values`, by least squares.
@@ -33,6 +36,12 @@ class Observed {
 
   // The same with `factor` times `errors` taken away.
   Observed Less(double factor, const ByCell& errors) const;
+  // The same without the cell whose excess is largest, so that a fault there has no say in a fit.
+  Observed WithoutWorst() const;
+  // How many cells have an excess.
+  int64_t Misses() const;
+  // The same, once the best multiple of `direction` is taken away.
+  int64_t MissesAfter(const ByCell& direction) const;
   // By cell, the least error that the output can have.
   ByCell Excess() const;
   // By cell, the largest size that the error can have.

@@ -208,10 +208,8 @@ Specimen SpecimenOf(const Comparison& comparison, const RoundingOptions& options
 bool FactorExplains(const Specimen& specimen) {
   const Observed observed(specimen);
   const ByCell per_gain = PerGain(specimen);
-  const double gain = observed.BestFactor(per_gain);
-  const ByCell left = observed.Less(gain, per_gain).Excess();
-  return std::abs(gain) > HalfUlp(specimen.problem().out_format) / 2 &&
-         std::ranges::count(left, 0) + 2 >= specimen.size();
+  return std::abs(observed.BestFactor(per_gain)) > HalfUlp(specimen.problem().out_format) / 2 &&
+         observed.MissesAfter(per_gain) <= 2;
 }
 
 Judgement JudgeRounding(Comparison& comparison, const Settings& settings,

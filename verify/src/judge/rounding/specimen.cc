@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 
 #include "fpemu/emu/host_steps.h"
@@ -113,6 +114,7 @@ Specimen::Specimen(const Problem& whole, const Selection& selection, const Bound
   }
   std::set<std::array<double, 3>> seen;
   std::set<uint32_t> codes;
+  std::vector<Cell> all;
   std::vector<Cell> repeats;  // of a sum, but with an output that no other cell has
   // Suspects come first, so that no other output stands for one.
   for (const bool suspects : {true, false}) {
@@ -126,6 +128,7 @@ Specimen::Specimen(const Problem& whole, const Selection& selection, const Bound
       cell.inputs.sum = sums.front()[i];
       cell.inputs.sum2 = sums.back()[i];
       if (!Measure(cell)) continue;
+      all.push_back(cell);
       const std::array key = {Significand(cell.inputs.sum), Significand(cell.inputs.sum2),
                               Significand(cell.totals[0])};
       const bool new_code = codes.insert(cell.code).second;
@@ -139,6 +142,27 @@ Specimen::Specimen(const Problem& whole, const Selection& selection, const Bound
   constexpr int64_t kFewestSums = 16;
   has_few_sums_ = size() < kFewestSums;
   if (has_few_sums_) cells_.insert(cells_.end(), repeats.begin(), repeats.end());
+  equal_sums_scatter_ = ScatterAmong(all);
+}
+
+bool Specimen::ScatterAmong(const std::vector<Cell>& all) const {
+  constexpr int64_t kFewest = 8;
+  std::map<double, std::map<uint32_t, int64_t>>
+      codes;  // by right value, how often each was written
+  for (const Cell& cell : all) ++codes[cell.value][cell.code];
+  std::map<std::pair<bool, int64_t>, int64_t> by_line;
+  int64_t unusual = 0;
+  int64_t most_in_a_line = 0;
+  for (const Cell& cell : all) {
+    const auto usual = std::ranges::max_element(codes[cell.value], {},
+                                                [](const auto& entry) { return entry.second; });
+    if (usual->first == cell.code) continue;
+    const Position at = PositionOf(cell);
+    ++unusual;
+    most_in_a_line =
+        std::max({most_in_a_line, ++by_line[{true, at.row}], ++by_line[{false, at.column}]});
+  }
+  return unusual >= kFewest && (2 * most_in_a_line <= unusual || problem_.m == 1);
 }
 
 bool Specimen::Measure(Cell& cell) const {
@@ -171,6 +195,18 @@ bool Specimen::Measure(Cell& cell) const {
 Position Specimen::PositionOf(const Cell& cell) const {
   const int64_t line = cell.index / problem_.n;
   return {line / problem_.m, line % problem_.m, cell.index % problem_.n};
+}
+
+std::vector<std::vector<size_t>> Specimen::Lines(const int64_t Position::*axis) const {
+  std::map<std::pair<int64_t, int64_t>, std::vector<size_t>> by_index;
+  for (size_t i = 0; i < cells_.size(); ++i) {
+    const Position at = PositionOf(cells_[i]);
+    by_index[{at.batch, at.*axis}].push_back(i);
+  }
+  std::vector<std::vector<size_t>> lines;
+  lines.reserve(by_index.size());
+  for (auto& [index, line] : by_index) lines.push_back(std::move(line));
+  return lines;
 }
 
 const ScaledRow& Specimen::RowOfA(const Cell& cell) const {

@@ -50,8 +50,13 @@ class Specimen {
   int64_t size() const { return std::ssize(cells_); }
   // Whether there are too few different sums to show a pattern. Constant inputs give a single one.
   bool has_few_sums() const { return has_few_sums_; }
+  // Whether outputs that should be equal differ all over, as they do if each has its own order of
+  // additions. A fault would keep to a row or a column.
+  bool equal_sums_scatter() const { return equal_sums_scatter_; }
 
   Position PositionOf(const Cell& cell) const;
+  // The indices of the cells in each row, or in each column.
+  std::vector<std::vector<size_t>> Lines(const int64_t Position::*axis) const;
   const ScaledRow& RowOfA(const Cell& cell) const;
   const ScaledRow& RowOfB(const Cell& cell, size_t branch) const;
   double Got(const Cell& cell) const { return Decode(problem_.out_format, cell.code); }
@@ -60,12 +65,14 @@ class Specimen {
 
  private:
   bool Measure(Cell& cell) const;
+  bool ScatterAmong(const std::vector<Cell>& all) const;
 
   Problem problem_;
   Bound bound_;
   std::vector<std::vector<ScaledRow>> rows_;  // of A and of each branch, by batch and row
   std::vector<Cell> cells_;
   bool has_few_sums_ = false;
+  bool equal_sums_scatter_ = false;
 };
 
 }  // namespace fpemu::judge
