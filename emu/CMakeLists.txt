@@ -1,6 +1,7 @@
 fpemu_library(emu)
 target_link_libraries(fpemu_emu PUBLIC fpemu::formats PRIVATE OpenMP::OpenMP_CXX)
 fpemu_use_highway(fpemu_emu)
+add_subdirectory(ops)
 
 if(FPEMU_TESTS)
   add_library(fpemu_test_cases STATIC tests/support/cases.cc)

@@ -3,13 +3,14 @@
 
 #include "case_options.h"
 #include "command.h"
-#include "fpemu/emu/generate.h"
-#include "fpemu/emu/groups.h"
+#include "fpemu/emu/like.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/files.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/numbers.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/ops/emulate.h"
 #include "fpemu/verify/audit.h"
 #include "fpemu/verify/check.h"
 #include "progress_bar.h"
@@ -73,40 +74,41 @@ int RunAudit(const Arguments& arguments) {
 int RunEmulate(const Arguments& arguments) {
   const std::string output = arguments.Get("output").value();
   RefuseToOverwrite(output, arguments.All("case"));
-  const std::unique_ptr<Engine> engine = EngineOf(arguments);
-  Arithmetic arithmetic;
-  Evidence evidence = {};
-  const TensorMap outputs = ComputeOutputs(CaseOf(arguments), [&](const Case& input) {
-    const Problem problem = Resolve(input);
-    arithmetic = ArithmeticOf(input);
-    const Plan plan = MakePlan(problem, arithmetic);
-    arithmetic.widen_to = plan.widened_to;
-    evidence = plan.evidence;
-    return Emulate(problem, arithmetic, *engine, ProgressBar().progress());
-  });
-  WriteTensors(output, {outputs, {{"origin", "fpemu emulate: " + Describe(arithmetic)}}});
-  for (const auto& [name, out] : outputs) {
-    fmt::print("{}: \"{}\" is {}, by {} ({})\n", output, name, Describe(out), Describe(arithmetic),
-               Explain(evidence));
+  const Case input = CaseOf(arguments);
+  const ops::Emulation emulation =
+      ops::Emulate(input, *EngineOf(arguments), ProgressBar().progress());
+  const Op op = ops::OperationOf(input).op;
+  const bool multiplies = op == Op::kGemm || op == Op::kMoe;
+  std::string how = multiplies ? Describe(emulation.arithmetic) : "the operation " + Name(op);
+  if (emulation.steps && op != Op::kQuantize)
+    how += " with " + advice::Option(key::kRoundAt, emulation.steps->values().at("round_at"));
+  WriteTensors(output, {emulation.outputs, {{"origin", "fpemu emulate: " + how}}});
+  for (const auto& [name, out] : emulation.outputs) {
+    fmt::print("{}: \"{}\" is {}, by {} ({})\n", output, name, Describe(out), how,
+               Explain(emulation.evidence));
   }
   return kPassed;
 }
 
 int RunGenerate(const Arguments& arguments) {
-  const Shape shape = ParseShape(arguments.Get("shape").value());
-  if (shape.size() != 3)
-    Fail("--shape takes MxNxK, such as 128x4096x7168, not {}. For a batch add --batch.",
-         ToString(shape));
-  const GenerateOptions options = {WholeNumber(arguments, "batch", 1),
-                                   shape[0],
-                                   shape[1],
-                                   shape[2],
-                                   arguments.Get("profile").value_or("gaussian"),
-                                   static_cast<uint64_t>(WholeNumber(arguments, "seed", 0)),
-                                   arguments.Has("dual"),
-                                   SettingsOf(arguments)};
-  const Case input = Generate(options);
-  MakePlan(Resolve(input), ArithmeticOf(input));  // refuses settings that contradict each other
+  Shape shape = ParseShape(arguments.Get("shape").value());
+  const Settings settings = SettingsOf(arguments);
+  const Op op = SpelledOut(settings).Get(key::kOp).value_or(Op::kGemm);
+  const bool multiplies = op == Op::kGemm || op == Op::kMoe;
+  if (!multiplies && shape.size() == 2) shape.push_back(1);
+  if (shape.size() != 3) {
+    Fail("--shape takes {}, not {}.{}",
+         op == Op::kMoe ? "MxHxI, such as 128x7168x512"
+         : multiplies   ? "MxNxK, such as 128x4096x7168"
+                        : "MxN, such as 128x4096",
+         ToString(shape), op == Op::kGemm ? " For a batch add --batch." : "");
+  }
+  const Case input = ops::Generate(
+      {WholeNumber(arguments, "batch", 1), shape[0], shape[1], shape[2],
+       arguments.Get("profile").value_or("gaussian"),
+       static_cast<uint64_t>(WholeNumber(arguments, "seed", 0)), arguments.Has("dual"), settings,
+       WholeNumber(arguments, "experts", GenerateOptions().experts),
+       WholeNumber(arguments, "topk", GenerateOptions().topk), arguments.Has("residual")});
   const std::string output = arguments.Get("output").value();
   WriteTensors(output, {input.tensors, input.settings.values()});
   std::vector<std::string> tensors;
@@ -144,11 +146,16 @@ std::vector<Command> CaseCommands() {
       {"emulate", "Compute the bits that a unit gives, as the tensor `out`",
        WithCase({output, device}), RunEmulate},
       {"generate", "Make inputs for a kernel: realistic, a leaderboard's, or adversarial",
-       WithSettings({{"--shape", "MxNxK", "A is M x K and B is N x K", /*required=*/true},
+       WithSettings({{"--shape", "MxNxK",
+                      "A is M x K and B is N x K; MxHxI for moe, and MxN for the other operations",
+                      /*required=*/true},
                      output,
                      {"--profile", "NAME", ListNames(NamesOf(Profiles())) + " (default: gaussian)"},
                      {"--batch", "L", "The number of matrices (default: 1)"},
                      {"--dual", "", "Make b1 and b2 for a dual GEMM"},
+                     {"--experts", "E", "The experts of a MoE layer (default: 8)"},
+                     {"--topk", "COUNT", "The experts of each token (default: 2)"},
+                     {"--residual", "", "Make a residual for rmsnorm"},
                      {"--seed", "NUMBER", "Chooses other values (default: 0)"}}),
        RunGenerate},
       DriftCommand(),

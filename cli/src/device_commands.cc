@@ -42,7 +42,7 @@ std::vector<Command> DeviceCommands() {
   return {
       RunCommand(),
       {"selftest",
-       "Check the card's own matrix instructions against the model",
+       "Check the card's own matrix and approximate instructions against the model",
        {{"--device", "DEVICE", "cuda (default), or cuda:N"},
         {"--outputs", "COUNT", "How many outputs to compare, at least (default: 2e7)"},
         {"--seed", "NUMBER", "Chooses other inputs (default: 0)"}},

@@ -9,6 +9,7 @@
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/ops/operation.h"
 
 namespace fpemu::cli {
 namespace {
@@ -31,9 +32,21 @@ Table FormatTable() {
 
 Table RecipeTable() {
   Table table = {{"recipe", "format", ""}};
-  for (const Recipe& recipe : Recipes()) {
-    table.push_back(
-        {std::string(recipe.name), std::string(recipe.format.name), std::string(recipe.summary)});
+  for (const Recipe* recipe : AllRecipes()) {
+    table.push_back({std::string(recipe->name),
+                     std::string(recipe->floats.integers ? "int8" : recipe->format.name),
+                     std::string(recipe->summary)});
+  }
+  return table;
+}
+
+Table OperationTable() {
+  Table table;
+  for (const ops::Operation& operation : ops::Operations()) {
+    table.push_back({Name(operation.op), std::string(operation.summary)});
+    std::vector<std::string_view> stages;
+    for (const ops::Stage& stage : operation.stages) stages.push_back(stage.name);
+    table.push_back({"", fmt::format("  stages: {}", fmt::join(stages, ", "))});
   }
   return table;
 }
@@ -94,7 +107,7 @@ struct Subject {
 constexpr Subject kSubjects[] = {{"formats", FormatTable}, {"recipes", RecipeTable},
                                  {"layouts", LayoutTable}, {"units", UnitTable},
                                  {"devices", DeviceTable}, {"profiles", ProfileTable},
-                                 {"presets", PresetTable}};
+                                 {"presets", PresetTable}, {"operations", OperationTable}};
 
 int RunList(const Arguments& arguments) {
   const Table table = FindByName(kSubjects, "subject", arguments.Get("subject").value()).make();

@@ -56,17 +56,19 @@ int RunOnDevice(const Arguments& arguments) {
     Fail("run needs -o FILE to save the output, --check-with to check it, or both");
   if (output) RefuseToOverwrite(*output, arguments.All("case"));
   const Case input = CaseOf(arguments);
+  if (IsStacked(input))
+    Fail("the production kernels take groups with the prefixes 0., 1. and so on.");
   const KernelOptions options = {.portable = arguments.Has("portable"),
                                  .uniform = IsGrouped(input)};
   std::vector<CrossCheck> runs;
-  const TensorMap outputs = ComputeOutputs(input, [&](const Case& one) {
+  const TensorMap outputs = ComputeOutputs(input, [&](const Case& one) -> TensorMap {
     if (checker) {
       runs.push_back(RunAndCheck(one, device, *checker, options, output.has_value()));
-      return runs.back().out.value_or(Tensor());
+      return {{"out", runs.back().out.value_or(Tensor())}};
     }
     const KernelRun run = RunKernel(one, device, options);
     runs.push_back({run.kernel});
-    return run.out;
+    return {{"out", run.out}};
   });
   if (output) Save(*output, input, runs, outputs);
   return checker ? Summarize(input, runs, device, *checker) : kPassed;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
@@ -13,7 +14,9 @@ std::optional<UnitChoice> ChooseFor(const Problem& problem, const Unit& unit,
                                     const Arithmetic& arithmetic) {
   const auto seen = [&](const Operand& operand) {
     const std::optional<FloatFormat>& rounded = arithmetic.preparation.operand_format;
-    return rounded ? Unscaled(*rounded) : operand.format;
+    if (rounded) return Unscaled(*rounded);
+    const bool to_mx = arithmetic.preparation.scales_in_unit && FloatScaleBlock(problem) != 0;
+    return to_mx ? MxFormatOf(operand.format) : operand.format;
   };
   return Choose(unit, seen(problem.a), seen(problem.branches.front().b), arithmetic.accumulator,
                 arithmetic.widen_to);
@@ -27,6 +30,7 @@ Preparation PreparationOf(const Settings& settings) {
   if (preparation.folds_alpha)
     preparation.share_format = settings.Get(key::kAlphaDtype).value_or(kF32);
   preparation.adds_acc_last = settings.Get(key::kAccIn) == AccIn::kEpilogue;
+  preparation.scales_in_unit = settings.Get(key::kScaleOrder) == ScaleOrder::kUnit;
   if (preparation.a_multiplier && !preparation.folds_alpha)
     Fail("a_multiplier is A's share of alpha, so it needs {}",
          advice::Option(key::kAlphaIn, "operands"));
@@ -43,9 +47,25 @@ Preparation PreparationOf(const Settings& settings) {
   return preparation;
 }
 
+Promotion PromotionOf(const Problem& problem, const Arithmetic& arithmetic) {
+  const int64_t block = FloatScaleBlock(problem);
+  if (block == 0 || arithmetic.preparation.operand_format || arithmetic.preparation.scales_in_unit)
+    return {};
+  return {block, arithmetic.scale_order, arithmetic.fused_epilogue};
+}
+
 // Why the path does not suit the datapath; empty if it does.
-std::string PathObjection(const Datapath& datapath, const Arithmetic& arithmetic) {
+std::string PathObjection(const Problem& problem, const Datapath& datapath,
+                          const Arithmetic& arithmetic) {
   const Path& path = arithmetic.path;
+  if (const int64_t block = PromotionOf(problem, arithmetic).block;
+      block != 0 && path.k_slice % block != 0 &&
+      (block % path.k_slice != 0 || path.k_slice % 32 != 0 || arithmetic.scales_slices)) {
+    return fmt::format(
+        "k_slice is {}, but the scales change every {} elements. Use a multiple of that, or a "
+        "multiple of 32 that divides it.",
+        path.k_slice, block);
+  }
   const int block = std::max({datapath.a.format.block, datapath.b.format.block, 1});
   if (arithmetic.scales_slices && path.k_slice % block != 0) {
     return fmt::format("k_slice is {}, but slices that alpha multiplies must be whole blocks of {}",
@@ -70,6 +90,7 @@ std::string PathObjection(const Datapath& datapath, const Arithmetic& arithmetic
 
 Arithmetic ArithmeticOf(const Settings& settings) {
   const auto format = [&](Key<FloatFormat> step) { return settings.Get(step).value_or(kF32); };
+  const ScaleOrder order = settings.Get(key::kScaleOrder).value_or(ScaleOrder::kProduct);
   return {
       .unit = settings.Has(key::kUnit) ? settings.Get(key::kUnit) : &FindUnit("exact"),
       .widen_to = settings.Get(key::kWidenTo),
@@ -88,6 +109,8 @@ Arithmetic ArithmeticOf(const Settings& settings) {
       .intermediates = {format(key::kSumDtype), format(key::kProductDtype),
                         format(key::kSigmoidDtype), format(key::kActivationDtype),
                         format(key::kGateDtype), format(key::kUpDtype)},
+      .scale_order = order == ScaleOrder::kUnit ? ScaleOrder::kProduct : order,
+      .activation_form = settings.Get(key::kActivationForm).value_or(ActivationForms().front()),
   };
 }
 
@@ -123,6 +146,11 @@ Settings SettingsOf(const Arithmetic& arithmetic) {
   if (preparation.folds_alpha) settings.Set(key::kAlphaIn, AlphaIn::kOperands);
   if (preparation.a_multiplier) settings.Set(key::kAMultiplier, *preparation.a_multiplier);
   if (preparation.adds_acc_last) settings.Set(key::kAccIn, AccIn::kEpilogue);
+  if (arithmetic.scale_order != ScaleOrder::kProduct)
+    settings.Set(key::kScaleOrder, arithmetic.scale_order);
+  if (preparation.scales_in_unit) settings.Set(key::kScaleOrder, ScaleOrder::kUnit);
+  if (arithmetic.activation_form != ActivationForm{})
+    settings.Set(key::kActivationForm, arithmetic.activation_form);
   if (arithmetic.scales_slices) settings.Set(key::kAlphaIn, AlphaIn::kSlices);
   return settings;
 }
@@ -134,21 +162,36 @@ Epilogue EpilogueOf(const Problem& problem, const Arithmetic& arithmetic) {
                        .alpha = arithmetic.alpha_format,
                        .output = problem.out_format,
                        .rounding = arithmetic.out_rounding};
-  if (arithmetic.intermediates.any()) epilogue.intermediates = arithmetic.intermediates;
+  epilogue.activates = problem.activates;
+  if (problem.dual() || problem.activates) epilogue.form = arithmetic.activation_form;
+  // A step that takes alpha as a whole leaves the two scales no order.
+  if (problem.scale_a && arithmetic.alpha_format == kF32 && !arithmetic.scales_slices)
+    epilogue.scale_order = arithmetic.scale_order;
+  const bool other_function =
+      problem.dual() && problem.activation.function != Activation::Function::kSigmoid;
+  if (arithmetic.intermediates.any() || epilogue.activates || other_function ||
+      epilogue.form != ActivationForm{} || epilogue.scale_order != ScaleOrder::kProduct) {
+    epilogue.intermediates = arithmetic.intermediates;
+  }
   return epilogue;
 }
 
 std::optional<Plan> TryPlan(const Problem& problem, const Arithmetic& arithmetic) {
   const std::optional<UnitChoice> choice = ChooseFor(problem, *arithmetic.unit, arithmetic);
-  if (!choice || !PathObjection(choice->datapath, arithmetic).empty()) return std::nullopt;
-  return Plan{choice->datapath, arithmetic.path,    EpilogueOf(problem, arithmetic),
-              choice->evidence, choice->widened_to, arithmetic.scales_slices};
+  if (!choice || !PathObjection(problem, choice->datapath, arithmetic).empty()) return std::nullopt;
+  return Plan{choice->datapath,
+              arithmetic.path,
+              EpilogueOf(problem, arithmetic),
+              choice->evidence,
+              choice->widened_to,
+              arithmetic.scales_slices,
+              PromotionOf(problem, arithmetic)};
 }
 
 Plan MakePlan(const Problem& problem, const Arithmetic& arithmetic) {
   if (const std::optional<Plan> plan = TryPlan(problem, arithmetic)) return *plan;
   if (const std::optional<UnitChoice> choice = ChooseFor(problem, *arithmetic.unit, arithmetic)) {
-    throw Error(PathObjection(choice->datapath, arithmetic));
+    throw Error(PathObjection(problem, choice->datapath, arithmetic));
   }
   std::vector<std::string> able;
   for (const Unit& unit : Units()) {

@@ -6,6 +6,7 @@
 #include "fpemu/emu/selection.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/parallel.h"
+#include "promoted_sums.h"
 
 namespace fpemu {
 namespace {
@@ -20,7 +21,7 @@ class HostStepEngine : public Engine {
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
            std::span<uint32_t> codes) override {
-    if (!HasHostSteps(arithmetic)) return inner_->Run(problem, arithmetic, window, codes);
+    if (!HasHostSteps(problem, arithmetic)) return inner_->Run(problem, arithmetic, window, codes);
     const FloatEnvironment environment;
     MakePlan(problem, arithmetic);  // refuses in the terms of the whole case
     if (arithmetic.preparation != Preparation{})
@@ -49,6 +50,12 @@ class HostStepEngine : public Engine {
                          : Sums(SumsOnly(part, branch), arithmetic, arithmetic.path));
     }
     const Epilogue epilogue = MakePlan(part, arithmetic).epilogue;
+    if (!part.dual() && !part.alpha && !part.bias && !epilogue.intermediates) {
+      std::ranges::transform(sums.front(), codes.begin(), [&](float sum) {
+        return Cast(epilogue.output, sum, epilogue.rounding);
+      });
+      return;
+    }
     ForEachOutput(part, [&](int64_t i, EpilogueInputs inputs) {
       for (size_t branch = 0; arithmetic.scales_slices && branch < sums.size(); ++branch)
         inputs.*AlphaOf(part, branch) = 1;
@@ -84,8 +91,12 @@ class HostStepEngine : public Engine {
   }
 
   std::vector<float> Sums(const Problem& product, const Arithmetic& arithmetic, const Path& path) {
-    return RunSums(product, {arithmetic.unit, arithmetic.widen_to, arithmetic.accumulator, path},
-                   *inner_);
+    const Arithmetic bare = {arithmetic.unit, arithmetic.widen_to, arithmetic.accumulator, path};
+    if (const int64_t block = FloatScaleBlock(product); block != 0) {
+      return PromotedSums(product, bare, {block, arithmetic.scale_order, arithmetic.fused_epilogue},
+                          *inner_);
+    }
+    return RunSums(product, bare, *inner_);
   }
 
   template <typename Visit>
@@ -101,9 +112,10 @@ class HostStepEngine : public Engine {
 
 }  // namespace
 
-bool HasHostSteps(const Arithmetic& arithmetic) {
+bool HasHostSteps(const Problem& problem, const Arithmetic& arithmetic) {
   return arithmetic.preparation != Preparation{} || arithmetic.scales_slices ||
-         arithmetic.intermediates.any() || arithmetic.alpha_format == kTf32;
+         arithmetic.alpha_format == kTf32 || FloatScaleBlock(problem) != 0 ||
+         EpilogueOf(problem, arithmetic).intermediates;
 }
 
 std::unique_ptr<Engine> WithHostSteps(std::unique_ptr<Engine> inner) {

@@ -29,8 +29,11 @@ Operand RoundedOperand(Operand operand, int64_t batches, int64_t rows, int64_t k
   ParallelFor(batches * rows, [&](int64_t line, int /*thread*/) {
     const double times = RoundTo(preparation.share_format, factor(line / rows, line % rows));
     uint8_t* to = codes.data + line * k * bytes;
-    for (const Unpacked& x : reader.Read(line / rows, line % rows)) {
-      const auto value = static_cast<float>(ValueOf(x, fraction_bits) * times);
+    const std::vector<Unpacked> row = reader.Read(line / rows, line % rows);
+    const std::vector<float> scales = reader.FloatScalesOf(line / rows, line % rows);
+    for (int64_t i = 0; i < k; ++i) {
+      const double scale = scales.empty() ? times : times * scales[i];
+      const auto value = static_cast<float>(ValueOf(row[i], fraction_bits) * scale);
       StoreItem(to, bytes, Encode(format, value, preparation.operand_rounding));
       to += bytes;
     }
@@ -104,6 +107,7 @@ void RoundOperands(Problem& problem, const Preparation& preparation) {
           "each row of B");
     }
     alphas = AlphasOfSums(problem);
+    problem.scale_a = problem.scale_b = std::nullopt;
     for (Branch& branch : problem.branches) (problem.dual() ? branch.alpha : problem.alpha).reset();
   }
   const AlphaShares shares(alphas.front(), preparation.a_multiplier);
@@ -130,7 +134,46 @@ void MoveAccToBias(Problem& problem) {
   problem.acc.reset();
 }
 
+// With each float scale repeated as e8m0 scales. None unless that loses nothing.
+std::optional<Operand> UnderMxScales(const Operand& operand, int64_t batches, int64_t rows,
+                                     int64_t k) {
+  const BlockFormat format = MxFormatOf(operand.format);
+  if (format.scale != kE8M0 || k % format.block != 0) return std::nullopt;
+  if (operand.format.scaled()) return operand;
+  const int64_t blocks = k / format.block;
+  const NewTensor scales(DType::kE8M0, {batches, rows, blocks});
+  for (int64_t i = 0; i < scales.tensor.items(); ++i) {
+    const int64_t line = i / blocks;
+    const float scale = operand.float_scales ? operand.float_scales->At(line / rows, line % rows,
+                                                                        i % blocks * format.block)
+                                             : 1;
+    scales.data[i] = Encode(kE8M0, scale);
+    if (!std::isnan(scale) && Decode(kE8M0, scales.data[i]) != scale) return std::nullopt;
+  }
+  return Operand{format, operand.codes, {scales.tensor, RowMajor(rows, blocks)}};
+}
+
+std::optional<Problem> WithScalesInUnit(Problem problem) {
+  const auto convert = [&](Operand& operand, int64_t rows) {
+    const std::optional<Operand> mx = UnderMxScales(operand, problem.batch, rows, problem.k);
+    if (mx) operand = *mx;
+    return mx.has_value();
+  };
+  bool possible = convert(problem.a, problem.m);
+  for (Branch& branch : problem.branches) possible = possible && convert(branch.b, problem.n);
+  return possible ? std::optional(problem) : std::nullopt;
+}
+
 }  // namespace
+
+BlockFormat MxFormatOf(const BlockFormat& format) {
+  if (format == Unscaled(kE4M3)) return kMxfp8E4M3;
+  return format == Unscaled(kE5M2) ? kMxfp8E5M2 : format;
+}
+
+bool CanScaleInUnit(const Problem& problem) {
+  return FloatScaleBlock(problem) != 0 && WithScalesInUnit(problem);
+}
 
 bool CanFoldAlpha(const Problem& problem) {
   return AlphasOfSums(problem).back().has_value() && AlphasFactorize(problem);
@@ -142,7 +185,11 @@ Problem Prepared(const Problem& problem, const Preparation& preparation) {
   if (problem.acc && (preparation.adds_acc_last || preparation.folds_alpha))
     MoveAccToBias(prepared);
   if (preparation.operand_format) RoundOperands(prepared, preparation);
-  return prepared;
+  if (!preparation.scales_in_unit || FloatScaleBlock(prepared) == 0) return prepared;
+  if (const std::optional<Problem> mx = WithScalesInUnit(prepared)) return *mx;
+  Fail(
+      "scale_order is unit, but a matrix unit takes only powers of two as scales, for e4m3 or e5m2 "
+      "and a K that is a multiple of 32");
 }
 
 }  // namespace fpemu

@@ -55,4 +55,13 @@ std::vector<Unpacked> RowReader::Read(int64_t batch, int64_t row) const {
   return factors;
 }
 
+std::vector<float> RowReader::FloatScalesOf(int64_t batch, int64_t row) const {
+  if (!operand_.float_scales) return {};
+  const FloatScales& own = *operand_.float_scales;
+  std::vector<float> scales(k_);
+  for (int64_t k = 0; k < k_; k += own.block)
+    std::fill_n(scales.begin() + k, std::min(own.block, k_ - k), own.At(batch, row, k));
+  return scales;
+}
+
 }  // namespace fpemu

@@ -26,7 +26,7 @@ Matrix CopyRows(const Matrix& matrix, const std::vector<int64_t>& all_batches,
                 int per_column) {
   const std::vector<int64_t> batches = UnlessBroadcast(all_batches, matrix.placement.batch_stride);
   int64_t columns = 0;
-  for (const Range& piece : pieces) columns += piece.count / per_column;
+  for (const Range& piece : pieces) columns += CeilDiv(piece.count, per_column);
   const NewTensor copy(matrix.tensor.dtype, {std::ssize(batches), std::ssize(rows), columns});
   const int bytes = matrix.tensor.item_bytes();
   std::vector<uint8_t> whole_row(length * bytes);
@@ -35,7 +35,7 @@ Matrix CopyRows(const Matrix& matrix, const std::vector<int64_t>& all_batches,
     for (const int64_t row : rows) {
       GatherRow(matrix, batch, row, {0, length}, whole_row.data());
       for (const Range& piece : pieces) {
-        const int64_t size = piece.count / per_column * bytes;
+        const int64_t size = CeilDiv(piece.count, per_column) * bytes;
         std::memcpy(to, &whole_row[piece.first / per_column * bytes], size);
         to += size;
       }
@@ -49,11 +49,14 @@ Matrix CopyRows(const Matrix& matrix, const std::vector<int64_t>& all_batches,
 Operand CopyOperand(const Operand& operand, const std::vector<int64_t>& batches,
                     const std::vector<int64_t>& rows, int64_t k, std::span<const Range> pieces) {
   const auto copy = [&](const Matrix& matrix, int per_column) {
-    return CopyRows(matrix, batches, rows, k / per_column, pieces, per_column);
+    return CopyRows(matrix, batches, rows, CeilDiv(k, per_column), pieces, per_column);
   };
   const BlockFormat& format = operand.format;
-  return {format, copy(operand.codes, format.elements_per_item()),
-          format.scaled() ? copy(operand.scales, format.block) : Matrix{}};
+  Operand part = {format, copy(operand.codes, format.elements_per_item()),
+                  format.scaled() ? copy(operand.scales, format.block) : Matrix{}};
+  if (const std::optional<FloatScales>& scales = operand.float_scales)
+    part.float_scales = {copy(scales->values, static_cast<int>(scales->block)), scales->block};
+  return part;
 }
 
 void CopyOperands(Problem& problem, const Selection& selection, std::span<const Range> pieces) {
@@ -93,7 +96,8 @@ Problem Extract(const Problem& problem, const Selection& selection) {
   const Range all_of_k = {0, problem.k};
   CopyOperands(part, selection, {&all_of_k, 1});
   for (Branch& branch : part.branches) Select(branch.alpha, selection);
-  for (std::optional<Matrix>* matrix : {&part.acc, &part.alpha, &part.bias, &part.out})
+  for (std::optional<Matrix>* matrix :
+       {&part.acc, &part.alpha, &part.bias, &part.scale_a, &part.scale_b, &part.out})
     Select(*matrix, selection);
   part.batch = std::ssize(selection.batches);
   part.m = std::ssize(selection.rows);

@@ -133,6 +133,12 @@ Tensor Permute(const Tensor& tensor, const std::vector<int>& order) {
   return view;
 }
 
+Tensor Narrow(Tensor tensor, int dimension, int64_t first, int64_t count) {
+  if (count > 0) tensor.data += first * tensor.strides[dimension] * tensor.item_bytes();
+  tensor.shape[dimension] = count;
+  return tensor;
+}
+
 Tensor Transposed(Tensor matrices) {
   if (matrices.rank() < 2) Fail("{} is not a matrix", Describe(matrices));
   std::swap(matrices.shape.end()[-2], matrices.shape.back());

@@ -126,11 +126,29 @@ std::string NvTable() {
 
 std::string VariantTable() {
   std::vector<Row> rows;
-  for (const GpuVariant& v : GpuVariants()) {
-    rows.push_back({Code(v.recipe.name), Code(v.of), std::string(v.recipe.summary),
-                    v.approximate ? "either way" : "exact"});
+  for (const Recipe* r : AllRecipes()) {
+    if (r->of.empty() || r->has_float_scales()) continue;
+    const bool nv = r->format == kNvfp4;
+    rows.push_back(
+        {Code(r->name), Code(r->of), std::string(r->summary),
+         Code(nv ? r->nv.t.text : r->mx.t.text),
+         nv ? Code(fmt::format("x {} ({})", r->nv.divides ? '/' : '*', r->nv.factor.text)) : ""});
   }
-  return Table({"Variant", "Of", "What it is", "Near-ties"}, rows);
+  return Table({"Form", "Of", "What it is", "t", "y"}, rows);
+}
+
+std::string FloatScaleTable() {
+  const auto size = [](int64_t count) { return count == kWhole ? "all" : std::to_string(count); };
+  std::vector<Row> rows;
+  for (const Recipe* r : AllRecipes()) {
+    if (!r->has_float_scales()) continue;
+    const FloatScaleRules& rules = r->floats;
+    rows.push_back({Code(r->name), std::string(r->summary), Code(r->of),
+                    fmt::format("{} x {}", size(rules.rows), size(rules.columns)),
+                    Code(rules.t.text),
+                    Code(fmt::format("x {} ({})", rules.divides ? '/' : '*', rules.factor.text))});
+  }
+  return Table({"Recipe", "What it is", "Form of", "One scale for", "t", "y"}, rows);
 }
 
 // The error of each recipe of a format, and how many of its scales and codes differ from others'.
@@ -187,8 +205,8 @@ std::string LayoutTable() {
   std::vector<Row> rows;
   for (const Layout& l : Layouts()) {
     const bool pads = l.rows.pads || l.columns.pads;
-    rows.push_back({Code(l.name), Word(l.use, {"both", "scales", "data"}), Code(l.digits),
-                    rule(l.rows), rule(l.columns),
+    rows.push_back({Code(l.name), Word(l.use, {"both", "scales", "data", "float scales"}),
+                    Code(l.digits), rule(l.rows), rule(l.columns),
                     !pads    ? ""
                     : l.fill ? std::to_string(*l.fill)
                              : "undefined",
@@ -263,6 +281,7 @@ TEST_CASE("the tables and pictures of the manual are current") {
        {"mx", MxTable()},
        {"nv", NvTable()},
        {"variants", VariantTable()},
+       {"float-scales", FloatScaleTable()},
        {"mx-disagreement",
         Disagreement(kMxfp4, {"mx_torchao_floor", "mx_aiter_even", "mx_torchao_rceil"})},
        {"nv-disagreement", Disagreement(kNvfp4, {"nv_te", "nv_modelopt", "nv_torchao_single"})}});

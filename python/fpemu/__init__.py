@@ -19,7 +19,7 @@ from ._fuzz import FuzzResult, fuzz
 from ._probe import Layout, probe
 from ._quantized import Quantized
 from ._report import Cause, Finding, Report
-from ._verify import Mismatch, assert_gemm, assert_quantized, verify
+from ._verify import Mismatch, assert_gemm, assert_moe, assert_quantized, verify
 
 if TYPE_CHECKING:
     from . import torch as torch
@@ -41,6 +41,7 @@ __all__ = [
     "Report",
     "Run",
     "assert_gemm",
+    "assert_moe",
     "assert_quantized",
     "audit",
     "convert",

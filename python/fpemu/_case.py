@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from . import _core, _scaled_mm
 from ._arrays import FP6, Array, Kind, dtype_name, is_array, to_tensor
 from ._errors import Error
@@ -14,7 +16,17 @@ from ._quantized import unpack_operands
 
 SETTINGS = frozenset(_core.setting_names())
 POSITIONAL = ("a", "b", "sfa", "sfb", "alpha")
-_NUMBERS = ("alpha", "bias", "sf", "x_scale_2", "x_global_scale", "x_amax")
+# By operation, where they are not those of a GEMM.
+_OTHER_POSITIONAL = {
+    "quantize": ("x",),
+    "gate": ("x",),
+    "rmsnorm": ("x", "weight", "eps"),
+    "moe": ("x", "w1", "w2", "topk_weights", "topk_ids"),
+}
+# The beginnings of the names that may be plain numbers.
+_NUMBERS = ("alpha", "bias", "sf", "eps", "x_amax", "x_scale", "h_scale", "out_scale")
+_NUMBERS += ("x_global_scale", "h_global_scale", "out_global_scale")
+_INDICES = ("offsets", "sfa_offsets", "counts", "group_ids", "expert_map")
 
 
 def setting_text(value: Any) -> str:
@@ -22,6 +34,8 @@ def setting_text(value: Any) -> str:
         return str(value)
     if is_array(value):
         return str(value.item())
+    if isinstance(value, list | tuple | set) and all(isinstance(item, str) for item in value):
+        return ",".join(sorted(value)) or "none"
     try:
         return dtype_name(value)
     except TypeError:
@@ -53,7 +67,7 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list | tuple) and not _is_numbers(value):
         for index, item in enumerate(value):
             yield from _entries(f"{path}.{index}", item)
-    elif value is not None:
+    elif value is not None and not isinstance(value, Mapping):  # GPU MODE's sizes are in the shapes
         yield path, value
 
 
@@ -93,7 +107,10 @@ class Case:
         for name, value in named.items():
             if name not in SETTINGS and not isinstance(value, str):
                 arrays.update(_groups(name, value))
-        arrays = _with_positional(arrays, positional, like)
+        arrays = _with_positional(arrays, positional, like, settings.get("op", "gemm"))
+        for name in _INDICES:
+            if isinstance(arrays.get(name), list | tuple):
+                arrays[name] = np.asarray(arrays[name])
         unpack_operands(arrays, settings)
         for name, value in arrays.items():
             role = role_of(name)
@@ -120,7 +137,7 @@ class Case:
         if "float4" not in str(getattr(value, "dtype", "")):
             return -1
         settings = _core.spelled_out(self.settings)
-        transposed = settings.get(f"{role_of(name)[0]}_layout") == "transposed"
+        transposed = settings.get(f"{role_of(name)[0].replace('w', 'b')}_layout") == "transposed"
         return -1 - transposed - (value.ndim == 3 and settings.get("batch_axis") == "last")
 
     def warn_of_unused(self, stacklevel: int = 4) -> None:
@@ -129,7 +146,7 @@ class Case:
 
 
 def _with_positional(
-    arrays: dict[str, Array], positional: Sequence[Any], like: str | None
+    arrays: dict[str, Array], positional: Sequence[Any], like: str | None, op: str
 ) -> dict[str, Array]:
     preset = _core.preset(like) if like else None
     if preset and preset.one_tuple:
@@ -139,12 +156,19 @@ def _with_positional(
             positional = positional[:3]  # the sizes that follow are in the shapes too
         for index, value in enumerate(positional):
             arrays.update(_entries(str(index), value))
+    elif preset and "0.0" in preset.paths:  # DeepGEMM's pairs, and last its hint `expected_m`
+        for index, value in enumerate(positional[:4]):
+            arrays.update(_entries(str(index), value))
     else:
-        roles = preset.roles if preset else POSITIONAL
+        roles: Sequence[str] = _OTHER_POSITIONAL.get(op, POSITIONAL)
+        if preset:
+            roles = [
+                r for r, path in zip(preset.roles, preset.paths, strict=True) if path.isdigit()
+            ]
         if len(positional) > len(roles):
             raise Error(
-                f"{like or 'fpemu'} takes {', '.join(roles)} by position, but there are "
-                f"{len(positional)} arguments. Give the others by name."
+                f"{like or 'fpemu'} takes {', '.join(roles) or 'nothing'} by position, but "
+                f"there are {len(positional)} arguments. Give the others by name."
             )
         for role, value in zip(roles, positional, strict=False):
             if value is not None and any(role_of(name) == role for name in arrays):

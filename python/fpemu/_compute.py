@@ -72,23 +72,25 @@ def _compute(case: Case, device: str | None, production: bool) -> tuple[Array, _
                 tensors, kernels = _core.emulate(case.tensors(), case.settings, device), []
             ran = {name: kind.array(tensor) for name, tensor in tensors.items()}, kernels
     outputs, kernels = ran
-    if "out" in outputs:
-        return outputs["out"], kernels
-    return [outputs[f"{group}.out"] for group in range(len(outputs))], kernels
+    groups = sum(name.endswith(".out") for name in outputs)
+    if groups == len(outputs):
+        return [outputs[f"{group}.out"] for group in range(groups)], kernels
+    return (outputs["out"] if len(outputs) == 1 else outputs), kernels
 
 
 def emulate(*inputs: Array, device: str | None = None, **case: Any) -> Array:
     """The bits that a matrix unit gives, as the caller's kind of array on the caller's device.
 
     The arguments are those of `verify`. `unit` names the unit or card; the default is the exact
-    sum, rounded once. A grouped GEMM gives a list.
+    sum, rounded once. A list of groups gives a list. An operation with several outputs, such as
+    codes and their scales, gives a dictionary, so that `verify(**case, **emulate(**case))` works.
     """
     with plain_errors():
         return _compute(Case.of(inputs, case), device, production=False)[0]
 
 
 def _run(out: Array, kernels: _Kernels) -> Run:
-    if not isinstance(out, list):
+    if not isinstance(out, list):  # the groups of a stack all run the same kernel
         return Run(out, *kernels[0])
     rest = iter(kernels)
     each = [(None, None) if 0 in group.shape else next(rest) for group in out]
@@ -114,12 +116,15 @@ def gemm(*inputs: Array, device: str | None = None, **case: Any) -> Array:
 def generate(
     m: int,
     n: int,
-    k: int,
+    k: int | None = None,
     *,
     profile: str = "gaussian",
     seed: int = 0,
     batch: int = 1,
     dual: bool = False,
+    experts: int = 8,
+    topk: int = 2,
+    residual: bool = False,
     arrays: str = "numpy",
     device: Any = None,
     **settings: Any,
@@ -127,13 +132,16 @@ def generate(
     """A case's tensors and settings, for `emulate(**case)`. The default format is NVFP4.
 
     `fpemu list profiles` shows the kinds of values. The same arguments give the same bytes on
-    every machine.
+    every machine. With `op=`, `m` counts the tokens and `n` the columns of the result. Only a GEMM
+    and a MoE layer have a `k`, which for MoE is the intermediate size.
     """
     if seed < 0:
         raise Error(f"the seed must not be negative, but it is {seed}")
     kind = Kind.named(arrays, device)
     with plain_errors():
-        tensors, used = _core.generate(
-            (m, n, k, batch), profile, seed, dual, checked_settings(settings)
-        )
+        given = checked_settings(settings)
+        if k is None and _core.spelled_out(given).get("op", "gemm") in ("gemm", "moe"):
+            raise Error("this operation has three sizes: generate(m, n, k)")
+        sizes = m, n, 1 if k is None else k, batch, experts, topk
+        tensors, used = _core.generate(sizes, profile, seed, dual, residual, given)
     return {name: kind.array(tensor) for name, tensor in tensors.items()} | used

@@ -26,6 +26,7 @@ class Preset:
     one_tuple: bool
     grouped: bool
     roles: list[str]
+    paths: list[str]
     def roles_of(self, names: Sequence[str], /) -> dict[str, str]: ...
 
 class Result:
@@ -38,6 +39,7 @@ class Result:
 class Argument:
     role: str
     path: str
+    is_output: bool
     spare: bool
     tensor: Tensor
 
@@ -104,7 +106,13 @@ def audit(
 ) -> tuple[str, str, tuple[dict[str, Tensor], dict[str, str]] | None]: ...
 def emulate(tensors: _Tensors, settings: _Settings, device: str, /) -> dict[str, Tensor]: ...
 def generate(
-    sizes: Sequence[int], profile: str, seed: int, dual: bool, settings: _Settings, /
+    sizes: Sequence[int],
+    profile: str,
+    seed: int,
+    dual: bool,
+    residual: bool,
+    settings: _Settings,
+    /,
 ) -> tuple[dict[str, Tensor], dict[str, str]]: ...
 def run(tensors: _Tensors, settings: _Settings, device: str, /) -> _Ran: ...
 def launch(
@@ -141,8 +149,7 @@ def drift(source: str, other: str | None, recipes: Sequence[str], /) -> tuple[st
 def fuzz(
     kernel: _Kernel,
     settings: _Settings,
-    dual: bool,
-    takes_alpha: bool,
+    takes: Sequence[str],
     device: str,
     options: FuzzOptions,
     required: str,
@@ -151,8 +158,7 @@ def fuzz(
 def probe(
     kernel: _Kernel,
     settings: _Settings,
-    dual: bool,
-    takes_alpha: bool,
+    takes: Sequence[str],
     sizes: Sequence[int] | None,
     /,
 ) -> list[ProbedLayout]: ...

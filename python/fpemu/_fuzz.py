@@ -58,7 +58,8 @@ def fuzz(
     Args:
         kernel: Takes its arguments by their names in a case (`a`, `b`, `sfa`, `sfb`, and if it
             likes `alpha` and `out`), or else as the library named by `like=` does. It returns
-            its output, or fills `out`.
+            its output, or fills `out`. With `op=` it takes that operation's tensors by name, and
+            returns `out`, `out_scale` and `residual_out` in that order, as far as it has them.
         repeats: How often it runs on each input.
         largest: The largest M, N and K.
         multiples: The kernel takes only multiples of these as M, N and K. By default, the
@@ -91,7 +92,7 @@ def fuzz(
         engine = call.kind.engine()
         with call.kind.guard():
             verdicts, unstable, inconclusive, failure = _core.fuzz(
-                call, call.settings, call.dual, call.takes_alpha, engine, options, require
+                call, call.settings, call.takes, engine, options, require
             )
             if failure is None:
                 return FuzzResult(verdicts, unstable, inconclusive)

@@ -18,6 +18,7 @@ from ._errors import Error
 _GUARD_BYTES = 1 << 16
 _POISON = -1  # all ones: a NaN
 _DUAL = ("a", "b1", "b2", "sfa", "sfb1", "sfb2", "alpha")
+_FURTHER_ROLES = ("alpha", "out_scale", "out_global_scale")
 _DTYPE_KEYWORDS = ("out_dtype", "output_dtype", "dtype")
 # PyTorch's functions, or wrappers of them, may show no signature.
 _UNLISTED_DTYPE_KEYWORDS = {"torch._scaled_mm": "out_dtype", _scaled_mm.PRESET: "output_dtype"}
@@ -82,6 +83,20 @@ def _format_keywords(settings: Mapping[str, str]) -> dict[str, Any]:
     return keywords
 
 
+def _gpumode_config(named: Mapping[str, Array]) -> dict[str, int]:
+    """The sizes that end the tuple of moe-mxfp4. No expert is a shared one."""
+    (tokens, hidden), (experts, rows, _) = named["x"].shape, named["w1"].shape
+    slots = named["topk_ids"].shape[1]
+    return {
+        **dict.fromkeys(("d_hidden", "d_hidden_pad"), hidden),
+        **dict.fromkeys(("d_expert", "d_expert_pad"), rows // 2),
+        **dict.fromkeys(("n_experts_per_token", "total_top_k"), slots),
+        "n_routed_experts": experts,
+        "n_shared_experts": 0,
+        "bs": tokens,
+    }
+
+
 class Kernel:
     """Works out from its signature how a callable takes its arguments."""
 
@@ -107,28 +122,32 @@ class Kernel:
         plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._names = {p.name for p in plain if p.kind != p.POSITIONAL_ONLY}
         required = {p.name for p in plain if p.default is p.empty}
-        self.dual = "b1" in self._names
-        roles = self._preset.roles if self._preset else _DUAL if self.dual else POSITIONAL
+        dual = "b1" in self._names
+        roles = self._preset.roles if self._preset else _DUAL if dual else POSITIONAL
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._op = _core.spelled_out(self.settings).get("op", "gemm")
         format_keywords = _format_keywords(self.settings)
         extras = {"out", *_DTYPE_KEYWORDS, *format_keywords}
         self._scale_roles = [role for role in roles if role.startswith("sf")]
         self._required = required
         self._by_name = (
             "a" in self._names
-            and required <= {*roles, "alpha", *extras}
+            and required <= {*roles, *_FURTHER_ROLES, *extras}
             and (not self._names.isdisjoint({"b", "b1"}))
         )
         slots = sum(p.kind != p.KEYWORD_ONLY and p.name not in extras for p in plain)
         open_ended = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         if self._by_name or not self._preset:
-            self.takes_alpha = "alpha" in self._names
+            takes_alpha = "alpha" in self._names
         else:
-            self.takes_alpha = "alpha" in roles and (open_ended or slots >= len(roles))
+            takes_alpha = "alpha" in roles and (open_ended or slots >= len(roles))
+        self.takes = [*(self._names - {"alpha"}), *["alpha"] * takes_alpha]
+        """The names of its parameters, which say what a call may hold."""
         # A kernel's own default dtype stands, unless the settings name one.
         wanted = self._names if "out_dtype" in self.settings else required
         self._dtype_keyword = next((name for name in _DTYPE_KEYWORDS if name in wanted), None)
         bound = function.keywords if isinstance(function, functools.partial) else {}
-        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        takes_any = self._takes_any
         unlisted = _UNLISTED_DTYPE_KEYWORDS.get(self.settings.get("like", ""))
         if unlisted and takes_any and unlisted not in {*bound, *self._names}:
             self._dtype_keyword = unlisted
@@ -138,8 +157,29 @@ class Kernel:
             if name not in bound and (takes_any or name in self._names)
         }
 
+    def _invoke_layer(self, pairs: list[tuple[_core.Argument, Array]]) -> Any:
+        """By the tensors' names in a case if the parameters have those, or else as the library."""
+        named = {argument.role: array for argument, array in pairs if not argument.spare}
+        if not self._preset or ("x" in self._names and self._required <= set(named)):
+            inputs = {argument.role for argument, _ in pairs if not argument.is_output}
+            if not self._takes_any and (missed := inputs - self._names):
+                raise Error(f"the kernel needs parameters named {', '.join(sorted(missed))}")
+            return self._function(**{k: v for k, v in named.items() if k in inputs | self._names})
+        paths = {argument.path: array for argument, array in pairs if argument.path}
+        positional = _nested({path: array for path, array in paths.items() if path.isdigit()})
+        if self._preset.one_tuple:
+            return self._function((*positional, _gpumode_config(named)))
+        keywords: dict[str, Any] = {"out": named["out"]} if "out" in self._names else {}
+        for path, array in paths.items():
+            index, _, name = path.rpartition(".")
+            if not name.isdigit():
+                keywords[name] = [*keywords.get(name, []), array] if index else array
+        return self._function(*positional, **keywords)
+
     def _invoke(self, call: _core.Call, arrays: list[Array]) -> Any:
         pairs = list(zip(call.arguments, arrays, strict=True))
+        if self._op != "gemm":
+            return self._invoke_layer(pairs)
         named = {argument.role: array for argument, array in pairs if not argument.spare}
         absent = [role for role in self._scale_roles if role not in named]
         for role in self._scale_roles:
@@ -163,8 +203,7 @@ class Kernel:
             return self._function(positional)
         if self._preset and self._preset.name == _scaled_mm.PRESET:
             positional = _scaled_mm.as_arguments(named, self.settings)
-        if "out" in self._names:
-            keywords["out"] = named["out"]
+        keywords |= {name: named[name] for name in self._names & {"out", "out_scale"} & set(named)}
         return self._function(*positional, **keywords)
 
     def __call__(self, call: _core.Call) -> tuple[list[_core.Tensor], str]:
@@ -172,22 +211,22 @@ class Kernel:
         placed = [
             _Guarded(argument.tensor, self.kind, call.poisoned) for argument in call.arguments
         ]
-        roles = [argument.role for argument in call.arguments]
-        buffers = [one.array for one, role in zip(placed, roles, strict=True) if role == "out"]
+        pairs = list(zip(placed, call.arguments, strict=True))
+        buffers = [one.array for one, argument in pairs if argument.is_output]
         if call.poisoned and self.kind.library == "torch":
             # A kernel that allocates its own output is likely to get this memory back.
             for buffer in buffers:
-                sys.modules["torch"].full_like(buffer, math.nan)
+                sys.modules["torch"].full(
+                    (buffer.nbytes,), _POISON, dtype=sys.modules["torch"].int8, device=buffer.device
+                )
         try:
             result = self._invoke(call, [one.array for one in placed])
+            if isinstance(result, Mapping):  # as `emulate` gives several outputs
+                result = [result[given.role] for given in call.arguments if given.is_output]
             outputs = buffers if result is None else [result] if is_array(result) else list(result)
             tensors = [to_tensor(out, "out") for out in outputs]
-            breached = [role for one, role in zip(placed, roles, strict=True) if one.breached()]
-            changed = [
-                role
-                for one, role in zip(placed, roles, strict=True)
-                if role != "out" and one.changed()
-            ]
+            breached = [argument.role for one, argument in pairs if one.breached()]
+            changed = [given.role for one, given in pairs if not given.is_output and one.changed()]
         except Exception as error:
             self.raised = error
             return [], f"raised {type(error).__name__}: {str(error).rstrip('.')}"

@@ -72,7 +72,7 @@ def probe(
         call = Kernel(kernel, settings, arrays, device)
     try:
         with plain_errors():
-            found = _core.probe(call, call.settings, call.dual, call.takes_alpha, sizes)
+            found = _core.probe(call, call.settings, call.takes, sizes)
     except Error as error:
         raise error from call.raised
     layouts = {one.role: _layout(one) for one in found}

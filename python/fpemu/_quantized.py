@@ -108,8 +108,18 @@ def unpack_operands(arrays: dict[str, Array], settings: dict[str, str]) -> None:
             if operand.global_form:
                 add(_GLOBAL_SCALES[operand.global_form], operand.global_scale, name)
             continue
+        if role == "out":
+            add("out_scale", operand.scales, name)
+            if operand.global_form:
+                divisor = operand.global_form == "divisor"
+                scale = operand.global_scale if divisor else 1 / operand.multiplier
+                add("out_global_scale", scale, name)
+            settings.setdefault("out_scale_layout", operand.scale_layout)
+            continue
         if role not in ("a", "b", "b1", "b2"):
-            raise Error(f'"{name}" must be a plain array. Only A and B may bring their own scales.')
+            raise Error(
+                f'"{name}" must be a plain array. Only A, B and results may bring their own scales.'
+            )
         if "like" in settings:
             raise Error(f'"{name}" brings its own format and layout, so leave out like=')
         add(f"{group}{dot}sf{role}", operand.scales, name)

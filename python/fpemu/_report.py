@@ -65,7 +65,7 @@ class _Rendered:
 class Report:
     """The fields of `fpemu verify --json`. It is true if the kernel passes."""
 
-    # Only the report of a GEMM has these.
+    # Only the report of a GEMM or a layer has these.
     outputs: int
     bit_equal: int
     out_of_bound: int

@@ -10,9 +10,17 @@ from ._errors import Error
 PRESET = "torch.nn.functional.scaled_mm"
 
 # In the order of their numbers in PyTorch's ScalingType and SwizzleType.
-_RECIPES = ("TensorWise", "RowWise", "BlockWise1x16", "BlockWise1x32")
+_RECIPES = (
+    "TensorWise",
+    "RowWise",
+    "BlockWise1x16",
+    "BlockWise1x32",
+    "BlockWise1x128",
+    "BlockWise128x128",
+)
 _SWIZZLES = ("NO_SWIZZLE", "SWIZZLE_32_4_4")
-_TENSOR, _ROW, _BLOCK_16, _BLOCK_32 = range(4)
+_TENSOR, _ROW, _BLOCK_16, _BLOCK_32, _LINE_128, _TILE_128 = range(6)
+_FLOAT_RECIPES = ([_ROW], [_LINE_128], [_TILE_128])
 _LINEAR, _BLOCKED = range(2)
 _LAYOUTS = {_LINEAR: "linear", _BLOCKED: "blocked_128x4"}
 _BLOCK_RECIPES = {"float8_e4m3fn": _BLOCK_16, "float8_e8m0fnu": _BLOCK_32}  # by the scales' dtype
@@ -60,13 +68,14 @@ def _recipes_for(scales: Sequence[Array]) -> list[int]:
 
 
 def _check_recipes(side: str, recipes: list[int], scales: list[Array]) -> None:
-    if recipes not in ([_TENSOR], [_ROW], [_BLOCK_16], [_BLOCK_16, _TENSOR], [_BLOCK_32]):
+    if recipes not in ([_TENSOR], [_BLOCK_16], [_BLOCK_16, _TENSOR], [_BLOCK_32], *_FLOAT_RECIPES):
         raise Error(
             f"scale_recipe_{side} is {recipes} by number, but fpemu takes {', '.join(_RECIPES)} "
             "or [BlockWise1x16, TensorWise]"
         )
     fits = len(scales) == len(recipes) and (
-        _recipes_for(scales) == recipes or (recipes == [_ROW] and not is_block_scale(scales[0]))
+        _recipes_for(scales) == recipes
+        or (recipes in _FLOAT_RECIPES and not is_block_scale(scales[0]))
     )
     if not fits:
         raise Error(
@@ -103,6 +112,8 @@ def as_case(positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, An
             _check_recipes(side, recipes, scales)
         if recipes == [_ROW] and is_array(scales[0]):  # PyTorch looks only at their number
             case[f"sf{side}"] = scales[0].reshape((-1, 1) if side == "a" else (1, -1))
+        if recipes == [_LINE_128] and side == "b":  # N x K / 128, unlike B's other scales
+            case.setdefault("sfb_layout", "linear")
         if swizzles and scales and is_block_scale(scales[0]):
             if swizzles[0] not in _LAYOUTS:
                 raise Error(

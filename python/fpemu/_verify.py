@@ -67,7 +67,8 @@ def verify(
 ) -> Report:
     """Says whether `out` is the product of the case's operands and, if not, why.
 
-    Given `x`, `x_codes` and `x_scale` in place of those, it checks a quantizer.
+    The tensors of another operation take the place of those: `x`, `x_codes` and `x_scale` for a
+    quantizer, `x` for a gate, `x`, `weight` and `eps` for RMSNorm, `x`, `w1` and so on for MoE.
 
     Args:
         out: What the kernel wrote; a list for a grouped GEMM.
@@ -105,6 +106,25 @@ def assert_gemm(
     """
     __tracebackhide__ = True
     return _asserted(inputs, {"out": out, **case}, require, save, device)
+
+
+def assert_moe(
+    out: Array = None,
+    *inputs: Array,
+    require: str = "rounding",
+    save: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    **case: Any,
+) -> Report:
+    """`assert_gemm` for a mixture-of-experts layer.
+
+    Args:
+        inputs: `x, w1, w2, topk_weights, topk_ids`, or with `like=` that library's arguments.
+        case: The weights' scales `sfw1` and `sfw2`, `a_recipe` for the quantizer of the
+            activations, and whatever else docs/operations.md lists.
+    """
+    __tracebackhide__ = True
+    return _asserted(inputs, {"out": out, "op": "moe", **case}, require, save, device)
 
 
 def assert_quantized(

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import library_kernels
 import pytorch_kernels
 import torch
 import triton_kernels
@@ -185,6 +186,23 @@ def pytorch(options: argparse.Namespace) -> bool:
     return complaints == 0
 
 
+def libraries(options: argparse.Namespace) -> bool:
+    """Whole operations of PyTorch, cuBLAS, vLLM and DeepGEMM. Odd seeds are twice as large."""
+    verdicts: Counter[str] = Counter()
+    for name, kernel in library_kernels.KERNELS.items():
+        for seed in range(options.first, options.first + 2):
+            case = kernel(library_kernels.Draw(seed, 1 + seed % 2))
+            if options.keep:
+                fpemu.save(options.keep / f"{name}.{seed}.safetensors", case)
+            verdict, report = verdict_of(case.pop("out", None), case)
+            verdicts[verdict] += 1
+            exact = isinstance(report, fpemu.Report) and verdict == "bit-exact"
+            found = getattr(report, "recipes", None) or getattr(report, "arithmetic", None)
+            print(f"{name} {seed}: {verdict}", found if exact else f"\n{report}", flush=True)
+    print(dict(verdicts))
+    return set(verdicts) <= {"bit-exact", "rounding"}
+
+
 def callables(options: argparse.Namespace) -> bool:
     def kernel(a: Any, sfa: Any, b: Any, sfb: Any) -> Any:
         return triton_kernels.mxfp4_matmul(a, sfa, b, sfb)
@@ -206,7 +224,8 @@ def callables(options: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (dense, fp8, mxfp4, bugs, shapes, pytorch, callables)}
+    known = dense, fp8, mxfp4, bugs, shapes, pytorch, libraries, callables
+    parts = {part.__name__: part for part in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--first", type=int, default=0, help="the first seed of a random part")

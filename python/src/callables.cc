@@ -1,4 +1,6 @@
 // fuzz and probe, which call back into Python.
+#include <algorithm>
+
 #include "binding.h"
 #include "fpemu/gpu/device.h"
 #include "fpemu/verify/fuzz.h"
@@ -9,7 +11,9 @@ namespace {
 
 using Sizes = FuzzOptions::Sizes;
 
-CallableKernel KernelOf(nb::handle call, const Metadata& settings, bool dual, bool takes_alpha) {
+// `takes` says which of "b1", "alpha" and "residual" the kernel has among its arguments.
+CallableKernel KernelOf(nb::handle call, const Metadata& settings,
+                        const std::vector<std::string>& takes) {
   const auto adapted = [call](const KernelCall& arguments) {
     const InPython python;
     const auto [outputs, fault] = nb::cast<std::pair<std::vector<Tensor>, std::string>>(
@@ -20,18 +24,18 @@ CallableKernel KernelOf(nb::handle call, const Metadata& settings, bool dual, bo
       reply.outputs.push_back(CopyTensor(out.dtype, out.shape, Contiguous(out).bytes()));
     return reply;
   };
-  return {adapted, Settings(settings), dual, takes_alpha};
+  const auto has = [&](const char* role) { return std::ranges::count(takes, role) > 0; };
+  return {adapted, Settings(settings), has("b1"), has("alpha"), has("residual")};
 }
 
 using Failure = std::tuple<std::string, TensorMap, Metadata, bool>;
 
 std::tuple<std::map<std::string, int>, int, int, std::optional<Failure>> FuzzKernel(
-    const nb::callable& call, const Metadata& settings, bool dual, bool takes_alpha,
+    const nb::callable& call, const Metadata& settings, const std::vector<std::string>& takes,
     const std::string& device, FuzzOptions options, const std::string& required) {
   options.required = ParseVerdict(required);
   options.progress = Interruptible();
-  const FuzzResult result =
-      Fuzz(KernelOf(call, settings, dual, takes_alpha), *MakeEngine(device), options);
+  const FuzzResult result = Fuzz(KernelOf(call, settings, takes), *MakeEngine(device), options);
   std::map<std::string, int> verdicts;
   for (const auto& [verdict, count] : result.verdicts) verdicts.emplace(Name(verdict), count);
   std::optional<Failure> failure;
@@ -40,9 +44,10 @@ std::tuple<std::map<std::string, int>, int, int, std::optional<Failure>> FuzzKer
   return {verdicts, result.unstable, result.inconclusive, failure};
 }
 
-std::vector<ProbedLayout> ProbeKernel(const nb::callable& call, const Metadata& settings, bool dual,
-                                      bool takes_alpha, const std::optional<Sizes>& sizes) {
-  return ProbeLayouts(KernelOf(call, settings, dual, takes_alpha), sizes);
+std::vector<ProbedLayout> ProbeKernel(const nb::callable& call, const Metadata& settings,
+                                      const std::vector<std::string>& takes,
+                                      const std::optional<Sizes>& sizes) {
+  return ProbeLayouts(KernelOf(call, settings, takes), sizes);
 }
 
 std::vector<std::pair<int64_t, int64_t>> Pairs(const std::vector<Mode>& modes) {
@@ -58,6 +63,7 @@ void BindCallables(nb::module_& module) {
   nb::class_<KernelArgument>(module, "Argument")
       .def_ro("role", &KernelArgument::role)
       .def_ro("path", &KernelArgument::path)
+      .def_ro("is_output", &KernelArgument::is_output)
       .def_ro("spare", &KernelArgument::spare)
       .def_ro("tensor", &KernelArgument::tensor);
   nb::class_<KernelCall>(module, "Call")
@@ -84,8 +90,7 @@ void BindCallables(nb::module_& module) {
                    })
       .def_prop_ro("text", [](const ProbedLayout& self) { return ToText(self); });
   module.def("fuzz", FuzzKernel, Work());
-  module.def("probe", ProbeKernel, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             Work());
+  module.def("probe", ProbeKernel, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), Work());
 }
 
 }  // namespace fpemu::python

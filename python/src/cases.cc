@@ -1,10 +1,11 @@
 // Settings, presets, verify, audit and emulate.
+#include <algorithm>
+
 #include "binding.h"
-#include "fpemu/emu/generate.h"
-#include "fpemu/emu/groups.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/ops/emulate.h"
 #include "fpemu/verify/audit.h"
 #include "fpemu/verify/check.h"
 
@@ -40,18 +41,15 @@ std::tuple<std::string, std::string, std::optional<std::pair<TensorMap, Metadata
 
 TensorMap EmulateAll(const TensorMap& tensors, const Metadata& settings,
                      const std::string& device) {
-  const std::unique_ptr<Engine> engine = MakeEngine(device);
-  return ComputeOutputs(CaseFrom(tensors, settings), [&](const Case& input) {
-    return Emulate(Resolve(input), ArithmeticOf(input), *engine, Interruptible());
-  });
+  return ops::Emulate(CaseFrom(tensors, settings), *MakeEngine(device), Interruptible()).outputs;
 }
 
-std::pair<TensorMap, Metadata> GenerateCase(const std::array<int64_t, 4>& sizes,
+std::pair<TensorMap, Metadata> GenerateCase(const std::array<int64_t, 6>& sizes,
                                             const std::string& profile, uint64_t seed, bool dual,
-                                            const Metadata& settings) {
-  const auto [m, n, k, batch] = sizes;
-  const Case input = Generate({batch, m, n, k, profile, seed, dual, Settings(settings)});
-  MakePlan(Resolve(input), ArithmeticOf(input));  // refuses settings that contradict each other
+                                            bool residual, const Metadata& settings) {
+  const auto [m, n, k, batch, experts, topk] = sizes;
+  const Case input = ops::Generate(
+      {batch, m, n, k, profile, seed, dual, Settings(settings), experts, topk, residual});
   return {input.tensors, input.settings.values()};
 }
 
@@ -73,7 +71,13 @@ void BindCases(nb::module_& module) {
   module.def("unused", [](const std::vector<std::string>& roles) {
     Case input;
     for (const std::string& role : roles) input.tensors[role] = {};
-    return UnusedTensors(input);
+    std::vector<std::string> unused = UnusedTensors(input);
+    std::erase_if(unused, [](const std::string& role) {
+      const auto takes = [&](const ops::Operation& operation) { return operation.Takes(role); };
+      return role == "offsets" || role == "group_ids" || role == "counts" ||
+             role == "sfa_offsets" || std::ranges::any_of(ops::Operations(), takes);
+    });
+    return unused;
   });
 
   nb::class_<Preset>(module, "Preset")
@@ -87,6 +91,12 @@ void BindCases(nb::module_& module) {
                      for (const PresetArgument& argument : self.arguments)
                        roles.push_back(argument.role);
                      return roles;
+                   })
+      .def_prop_ro("paths",
+                   [](const Preset& self) {
+                     std::vector<std::string> paths(self.arguments.size());
+                     for (size_t i = 0; i < paths.size(); ++i) paths[i] = self.PathOf(i, 0);
+                     return paths;
                    })
       .def("roles_of", RolesOf);
   module.def("preset", FindPreset, nb::rv_policy::reference);

@@ -4,6 +4,7 @@
 #include "fpemu/emu/host_steps.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/gpu/device.h"
+#include "fpemu/ops/operation.h"
 #ifdef FPEMU_HAS_CUDA
 #include "fpemu/gpu/cuda.h"
 #endif
@@ -24,7 +25,7 @@ Ran RunFromHost(const TensorMap& tensors, const Metadata& settings, const std::s
   ran.first = ComputeOutputs(CaseFrom(tensors, settings), [&](const Case& input) {
     const KernelRun run = RunKernel(input, device);
     Note(ran.second, run.kernel);
-    return run.out;
+    return TensorMap{{"out", run.out}};
   });
   return ran;
 }
@@ -44,9 +45,11 @@ std::optional<Ran> Launch(TensorMap tensors, const Metadata& settings, bool prod
   cuda::UseDevice(index);
   for (auto& entry : tensors) entry.second.on_device = true;
   Ran ran;
-  const auto launch = [&](const Case& input) {
-    if (!production && (input.settings.Has(key::kARecipe) || HasHostSteps(ArithmeticOf(input))))
+  const auto launch = [&](const Case& input) -> TensorMap {
+    if (!production && (!ops::IsPlainProduct(input) || input.settings.Has(key::kARecipe) ||
+                        HasHostSteps(Resolve(input), ArithmeticOf(input)))) {
       throw NeedsHost();
+    }
     auto [problem, recipe] = cuda::ResolveForKernel(input);
     problem.out.reset();  // a given `out` only says the dtype
     const DType dtype = DTypeOf(problem.out_format);
@@ -56,7 +59,7 @@ std::optional<Ran> Launch(TensorMap tensors, const Metadata& settings, bool prod
     } else {
       cuda::LaunchEmulation(problem, ArithmeticOf(input), out, stream);
     }
-    return Tensor{dtype, problem.out_shape, RowMajorStrides(problem.out_shape), out};
+    return {{"out", {dtype, problem.out_shape, RowMajorStrides(problem.out_shape), out}}};
   };
   // NOLINTEND(performance-no-int-to-ptr)
   try {

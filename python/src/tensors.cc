@@ -32,7 +32,7 @@ using Global = std::tuple<float, std::string, float>;  // as stored, its form, a
 std::tuple<Tensor, Tensor, std::string, std::optional<Global>, int64_t> QuantizeBy(
     const Tensor& x, const std::string& recipe, std::optional<float> amax,
     std::optional<float> stored) {
-  const Quantized result = Quantize(x, FindRecipe(recipe), {amax, stored});
+  const Quantized result = Quantize(x, FindAnyRecipe(recipe), {amax, stored});
   std::optional<Global> global;
   if (const auto& scale = result.global)
     global = {scale->stored, FormName(scale->form), scale->Multiplier()};
@@ -45,15 +45,21 @@ Tensor DequantizeAs(const Tensor& codes, const Tensor& scales, const std::string
                     const std::optional<std::string>& recipe, std::optional<float> stored,
                     const std::string& dtype) {
   Quantized quantized = {FindByName(kBlockFormats, "format", format), codes, scales};
+  if (const Recipe* own = recipe ? &FindAnyRecipe(*recipe) : nullptr;
+      own && own->has_float_scales()) {
+    quantized.tile_rows = own->floats.rows;
+    quantized.tile_columns = own->floats.columns;
+  }
   const auto holds = [](const Tensor& tensor, const FloatFormat& part) {
     return Info(tensor.dtype).is_integer || tensor.dtype == DTypeOf(part);
   };
-  if (!holds(codes, quantized.format.element) || !holds(scales, quantized.format.scale))
+  if (!holds(codes, quantized.format.element) ||
+      (quantized.tile_rows == 0 && !holds(scales, quantized.format.scale)))
     Fail("codes {} and scales {} are not {}", Describe(codes), Describe(scales), format);
   if (stored) {
     if (recipe) {
       const Tensor blank = NewTensor(DType::kF32, {16, 32}).tensor;
-      quantized.global = Quantize(blank, FindRecipe(*recipe), {.amax = 1.0F}).global;
+      quantized.global = Quantize(blank, FindAnyRecipe(*recipe), {.amax = 1.0F}).global;
     }
     quantized.global = quantized.global.value_or(GlobalScale());
     quantized.global->stored = *stored;

@@ -1,6 +1,6 @@
 """The short form of the campaign that `./dev corpus` runs in full."""
 
-from campaign.trials import run
+from campaign.trials import LAYERS, run
 
 
 def test_the_campaign_has_no_complaint():
@@ -9,3 +9,11 @@ def test_the_campaign_has_no_complaint():
     assert tally.undecided <= tally.cases / 100
     for kind, verdict in (("honest", "rounding"), ("lossy", "lossy"), ("faulty", "wrong")):
         assert tally.counts[kind, verdict] >= 10
+
+
+def test_the_campaign_of_whole_operations_has_no_complaint():
+    tally = run(180, of_layers=True)
+    assert [(what, title) for what, title, _ in tally.complaints] == []
+    assert tally.undecided <= tally.cases / 100
+    for name in LAYERS:
+        assert tally.counts[f"{name}, faulty", "wrong"] >= 5

@@ -6,22 +6,29 @@
 
 #include "fpemu/emu/groups.h"
 #include "fpemu/emu/like.h"
+#include "fpemu/ops/operation.h"
+#include "layers/check.h"
 
 namespace fpemu {
 
 const Part& Result::worst() const { return *std::ranges::max_element(parts, {}, &Part::verdict); }
 
-Result Check(const Case& input, Engine& engine, const VerifyOptions& options) {
-  if (IsQuantizerCase(input))
-    return {"quantize", {{"quantize", CheckQuantizer(input, options.progress)}}};
-  const Case product = ApplyLike(input);
-  if (!IsGrouped(product)) return {"gemm", {{"gemm", Verify(product, engine, options)}}};
-  const std::vector<Case> groups = SplitGroups(product);
-  Result result = {"gemm"};
+Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
+  const Case input = ApplyLike(given);
+  const Op op = ops::OperationOf(input).op;
+  const auto parts_of = [&](const Case& plain) -> std::vector<Part> {
+    if (op == Op::kQuantize) return {{"quantize", CheckQuantizer(plain, options.progress)}};
+    if (ops::IsPlainProduct(plain)) return {{"gemm", Verify(plain, engine, options)}};
+    return layers::CheckLayer(plain, engine, options);
+  };
+  if (op != Op::kGemm || !IsGrouped(input)) return {Name(op), parts_of(input)};
+
+  const std::vector<Case> groups = SplitGroups(input);
+  Result result = {Name(op)};
   for (int i = 0; i < std::ssize(groups); ++i) {
     if (IsEmptyGroup(groups[i])) continue;
     InGroup(i, [&] {
-      result.parts.push_back({fmt::format("group {}", i), Verify(groups[i], engine, options), i});
+      result.parts.push_back({fmt::format("group {}", i), parts_of(groups[i]).front().report, i});
     });
   }
   return result;

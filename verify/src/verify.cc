@@ -136,7 +136,7 @@ class Verifier {
     const judge::Comparison& comparison = hearing_->comparison();
     report_.telling = comparison.telling();
     report_.drift = comparison.drift();
-    report_.map = comparison.Map();
+    report_.map = judge::MapOf(comparison.marks(), problem_.batch * problem_.m, problem_.n);
     if (const std::optional<judge::Judgement>& judgement = hearing_->judgement();
         judgement && report_.verdict != Verdict::kBitExact) {
       report_.out_of_bound = judgement->broken.out_of_bound;

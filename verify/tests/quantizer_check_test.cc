@@ -125,22 +125,22 @@ TEST_CASE("the libraries' own bytes pass the quantizer check, open cases include
   }
 }
 
-TEST_CASE("near-ties pass only for a kernel with approximate reciprocals") {
+TEST_CASE("approximate reciprocals are reproduced, and near-ties get no allowance") {
   const Tensor x = Source({64, 512});
   // Under this global scale, many bf16 elements land exactly on a tie.
-  Recipe kernel = FindRecipe("nv_vllm");
-  kernel.element.sign = SignRule::kKeep;
+  Recipe kernel = FindAnyRecipe("nv_vllm_kernel");
+  Case input = CaseFor(x, Quantize(x, kernel, {.global = 384}));
+  const QuantizerReport report = CheckQuantizer(input);
+  CHECK(report.verdict == Verdict::kBitExact);
+  CHECK(Has(report.recipes, "nv_vllm_kernel"));
+  input.settings.Set("a_recipe", "nv_ct");
+  CHECK(CheckQuantizer(input).verdict == Verdict::kWrong);
+
   kernel.nv.factor.evaluate = [](const Terms& terms) {
     return std::nextafter(terms.g / terms.s, INFINITY) * (1 + 0x1p-23F);
   };
-  Case input = CaseFor(x, Quantize(x, kernel, {.global = 384}));
-  const QuantizerReport report = CheckQuantizer(input);
-  CHECK((report.verdict == Verdict::kRounding && report.near_tie_blocks > 0));
-  CHECK(Has(report.recipes, "nv_vllm_kernel"));
-  CHECK_FALSE(report.Passes(Verdict::kBitExact));
-  CHECK_CONTAINS(ToText(report), "approximate reciprocals");
-  input.settings.Set("a_recipe", "nv_ct");
-  CHECK(CheckQuantizer(input).verdict == Verdict::kWrong);
+  CHECK(CheckQuantizer(CaseFor(x, Quantize(x, kernel, {.global = 384}))).verdict ==
+        Verdict::kWrong);
 
   kernel.nv.factor.evaluate = [](const Terms& terms) { return terms.g / terms.s * 1.004F; };
   CHECK(CheckQuantizer(CaseFor(x, Quantize(x, kernel, {.global = 384}))).verdict ==
@@ -197,7 +197,6 @@ TEST_CASE("the quantizer check names common slips, and refuses what it cannot ju
   input.tensors["x"] = NewTensor(DType::kF32, {8, 128}).tensor;
   CHECK_CONTAINS(error(), "tells nothing");
   input.tensors.erase("x");
-  CHECK(IsQuantizerCase(input));
   CHECK_CONTAINS(error(), "x=FILE");
 }
 

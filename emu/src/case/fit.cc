@@ -95,7 +95,7 @@ int64_t RowsOf(const Slot& data, const Sizes& sizes, int64_t expected) {
 
 // The first tensor to state a size settles it. Fit then holds the others to it.
 Sizes Guess(const Case& input, const std::vector<Slot>& slots) {
-  Sizes sizes;
+  Sizes sizes = {.k = input.settings.Get(key::kK).value_or(0)};
   Extent out = {1, 0, 0};
   const auto settle = [](int64_t& size, int64_t value) { size = size == 0 ? value : size; };
   for (const Slot& slot : slots) {
@@ -163,6 +163,21 @@ int64_t FittingRows(const Slot& slot, const Sizes& sizes) {
     }
   }
   return 0;
+}
+
+// The sizes with K as this tensor stores it. The setting `k` lets each tensor have padding.
+Sizes AsStored(const Case& input, const Slot& slot, Sizes sizes) {
+  if (!input.settings.Has(key::kK) || slot.side == Side::kOutput) return sizes;
+  if (const std::optional<Extent> extent = ExtentOf(slot)) {
+    sizes.k = std::max(sizes.k, extent->columns * slot.elements_per_column());
+    return sizes;
+  }
+  for (const int64_t multiple : {1, 32, 64, 128, 256, 512}) {
+    Sizes padded = sizes;
+    padded.k = CeilDiv(sizes.k, multiple) * multiple;
+    if (FittingRows(slot, padded) != 0) return padded;
+  }
+  return sizes;
 }
 
 // `out` or `acc` as [L or 1, M, N or more]; none if it does not fit. A dimension of 1 may be left
@@ -262,7 +277,7 @@ Sizes Fit(const Case& input, const Formats& formats) {
     } else if (slot.format.scaled() && sizes.k % slot.format.block != 0) {
       throw misfit(slot, fmt::format("{} needs a K that is a multiple of {}, not {}",
                                      slot.format.name, slot.format.block, sizes.k));
-    } else if (FittingRows(slot, sizes) == 0) {
+    } else if (FittingRows(slot, AsStored(input, slot, sizes)) == 0) {
       throw misfit(slot, Needs(input, slot, sizes));
     } else if (slot.side == Side::kB && sizes.n > sizes.b_rows) {
       throw misfit(slot, fmt::format("the setting n = {} asks for more than its {} rows", sizes.n,
@@ -285,8 +300,9 @@ Matrix LocateTensor(const Case& input, const Formats& formats, const Sizes& size
     return {tensor, placement};
   }
   const DType dtype = DTypeOf(slot.holds_scales ? slot.format.scale : slot.format.element);
-  const int64_t rows = FittingRows(slot, sizes);
-  const int64_t columns = sizes.k / slot.elements_per_column();
+  const Sizes stored = AsStored(input, slot, sizes);
+  const int64_t rows = FittingRows(slot, stored);
+  const int64_t columns = stored.k / slot.elements_per_column();
   if (slot.plain()) {
     Shape shape = tensor.shape;
     shape.back() *= tensor.item_bytes() / slot.item_bytes();

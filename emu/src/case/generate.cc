@@ -153,6 +153,29 @@ Tensor Arrange(const Tensor& matrices, const GenerateOptions& options, const std
   return last ? Contiguous(Permute(tensor, {1, 2, 0})) : tensor;
 }
 
+// Within two binades, as real ones are. GPU MODE's are standard normal, so half are negative.
+Tensor FloatScalesFor(const GenerateOptions& options, const std::string& name, Scaling scaling) {
+  constexpr int64_t kBlock = 128;
+  const int64_t rows = name == "sfa" ? options.m : options.n;
+  const Shape shape = {options.batch,
+                       scaling == Scaling::kTensor ? 1
+                       : scaling == Scaling::kTile ? CeilDiv(rows, kBlock)
+                                                   : rows,
+                       scaling >= Scaling::kBlock ? CeilDiv(options.k, kBlock) : 1};
+  const bool powers = options.settings.LayoutOf(LayoutKey(name)).name == "packed_ue8m0";
+  const NewTensor scales(powers ? DType::kE8M0 : DType::kF32, shape);
+  Random random(~options.seed, name == "sfa" ? 0 : name == "sfb2" ? 2 : 1);
+  for (int64_t i = 0; i < scales.tensor.items(); ++i) {
+    double scale = 0.25 + 0.75 * random.Uniform();
+    if (options.profile == "leaderboard") scale = random.Normal();
+    if (options.profile == "adversarial" || options.profile == "specials")
+      scale = std::ldexp(random.Below(2) == 0 ? scale : -scale, random.Below(17) - 12);
+    StoreItem(scales.data + i * scales.tensor.item_bytes(), scales.tensor.item_bytes(),
+              Encode(powers ? kE8M0 : kF32, scale));
+  }
+  return Arrange(scales.tensor, options, name);
+}
+
 void AddOperand(const GenerateOptions& options, const std::string& name, const BlockFormat& format,
                 Case& result) {
   const int64_t k = options.k;
@@ -187,6 +210,8 @@ void AddOperand(const GenerateOptions& options, const std::string& name, const B
   });
   result.tensors[name] = Arrange(codes.tensor, options, name);
   if (format.scaled()) result.tensors["sf" + name] = Arrange(scales.tensor, options, "sf" + name);
+  if (const auto scaling = options.settings.Get(is_a ? key::kAScaling : key::kBScaling))
+    result.tensors["sf" + name] = FloatScalesFor(options, "sf" + name, *scaling);
 }
 
 }  // namespace
@@ -206,9 +231,10 @@ Case Generate(const GenerateOptions& options) {
     Fail("every size must be at least 1");
   const Settings& settings = options.settings;
   const Recipe* recipe = settings.Get(key::kARecipe);
-  const BlockFormat b =
-      settings.Get(key::kBFormat)
-          .value_or(recipe ? recipe->format : settings.Get(key::kAFormat).value_or(kNvfp4));
+  const bool fp8 = settings.Has(key::kAScaling) || settings.Has(key::kBScaling);
+  BlockFormat b = settings.Get(key::kAFormat).value_or(fp8 ? Unscaled(kE4M3) : kNvfp4);
+  if (recipe) b = recipe->floats.integers ? kMxfp4 : recipe->format;
+  b = settings.Get(key::kBFormat).value_or(b);
   const BlockFormat a = settings.Get(key::kAFormat).value_or(recipe ? Unscaled(kBf16) : b);
   Case result = {{}, settings};
   result.settings.Set(key::kAFormat, a).Set(key::kBFormat, b);

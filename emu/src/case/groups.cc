@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "case/fit.h"
+#include "case/stack.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/layout.h"
 
@@ -69,13 +70,14 @@ std::optional<GroupedName> ParseGroupedName(std::string_view name) {
 }
 
 bool IsGrouped(const Case& input) {
-  return std::ranges::any_of(input.tensors, [](const auto& entry) {
-    const std::optional<GroupedName> name = ParseGroupedName(entry.first);
-    return name && (name->role == "a" || name->role == "b" || name->role == "b1");
-  });
+  return IsStacked(input) || std::ranges::any_of(input.tensors, [](const auto& entry) {
+           const std::optional<GroupedName> name = ParseGroupedName(entry.first);
+           return name && (name->role == "a" || name->role == "b" || name->role == "b1");
+         });
 }
 
 std::vector<Case> SplitGroups(const Case& input) {
+  if (IsStacked(input)) return cases::Stack(input).Split();
   std::map<int, TensorMap> own;
   TensorMap shared;
   for (const auto& [name, tensor] : input.tensors) {
@@ -132,19 +134,21 @@ void InGroup(int group, const std::function<void()>& work) {
   }
 }
 
-TensorMap ComputeOutputs(const Case& input, const std::function<Tensor(const Case&)>& compute) {
-  if (!IsGrouped(input)) return {{"out", compute(WithBlankOutput(input))}};
+TensorMap ComputeOutputs(const Case& input, const std::function<TensorMap(const Case&)>& compute) {
+  if (!IsGrouped(input)) return compute(WithBlankOutput(input));
   const std::vector<Case> groups = SplitGroups(input);
+  std::vector<TensorMap> each(groups.size());
+  DType dtype = DType::kF32;
+  for (int i = 0; i < std::ssize(groups); ++i) {
+    if (IsEmptyGroup(groups[i])) continue;
+    InGroup(i, [&] { each[i] = compute(WithBlankOutput(groups[i])); });
+    dtype = each[i].at("out").dtype;
+  }
+  if (IsStacked(input)) return cases::Stack(input).Join(each);
   TensorMap outputs;
-  for (const bool empty : {false, true}) {
-    for (int i = 0; i < std::ssize(groups); ++i) {
-      if (IsEmptyGroup(groups[i]) != empty) continue;
-      InGroup(i, [&] {
-        const Tensor out = empty ? EmptyOutput(groups[i], outputs.begin()->second.dtype)
-                                 : compute(WithBlankOutput(groups[i]));
-        outputs[GroupedName{i, "out"}.Prefixed()] = out;
-      });
-    }
+  for (int i = 0; i < std::ssize(groups); ++i) {
+    if (each[i].empty()) InGroup(i, [&] { each[i]["out"] = EmptyOutput(groups[i], dtype); });
+    for (const auto& [role, tensor] : each[i]) outputs[GroupedName{i, role}.Prefixed()] = tensor;
   }
   return outputs;
 }

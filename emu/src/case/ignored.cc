@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "case/fit.h"
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/recipe.h"
 
@@ -10,14 +11,21 @@ namespace fpemu::cases {
 namespace {
 
 void RefusePartsOfADualGemm(const Case& input) {
+  const std::optional<ActivationKind> activation = input.settings.Get(key::kActivation);
   for (const AnyKey setting : std::initializer_list<AnyKey>{
-           key::kActivation, key::kActivationLimit, key::kActivationSlope, key::kSigmoidDtype,
-           key::kActivationDtype, key::kGateDtype, key::kUpDtype}) {
-    if (!input.settings.Has(setting)) continue;
+           key::kActivationLimit, key::kActivationSlope, key::kActivationForm, key::kSigmoidDtype,
+           key::kActivationDtype, key::kGateDtype}) {
+    if (activation || !input.settings.Has(setting)) continue;
+    Fail("{} belongs to an activation, but this single product has none. Name it with {}.",
+         setting.name, advice::Option(key::kActivation));
+  }
+  if (input.settings.Has(key::kUpDtype) || activation == ActivationKind::kSiluClamped ||
+      activation == ActivationKind::kSwigluOai) {
     Fail(
-        "{} belongs to the gate of a dual GEMM, but this case is a single product. Give \"b1\" and "
-        "\"b2\", or check the product without the activation.",
-        setting.name);
+        "{} needs a gate and an up branch, but this case is a single product. Give \"b1\" and "
+        "\"b2\", or say with {} how \"b\" holds both.",
+        input.settings.Has(key::kUpDtype) ? "up_dtype" : "this activation",
+        advice::Option(key::kGateOrder));
   }
   for (const char* name : {"alpha1", "alpha2", "sfb1", "sfb2", "b1_source", "b2_source"}) {
     if (!input.tensors.contains(name)) continue;
@@ -41,6 +49,23 @@ void RefusePartsOfASingleProduct(const Case& input) {
   }
 }
 
+// The library fpemu::ops takes these away before it resolves a product.
+void RefusePartsOfLongerOperations(const Case& input) {
+  for (const AnyKey setting : std::initializer_list<AnyKey>{key::kOutRecipe, key::kOutScaleLayout,
+                                                            key::kGateOrder, key::kRoundAt}) {
+    if (!input.settings.Has(setting)) continue;
+    Fail("{} belongs to a product that is gated or quantized, but this takes a plain one.",
+         setting.name);
+  }
+  if (input.settings.Has(key::kGroupAlignment))
+    Fail("group_alignment says where the groups of \"offsets\" start, but the case has none.");
+  for (const char* name : {"out_scale", "out_global_scale", "residual", "residual_out", "eps",
+                           "topk_ids", "topk_weights", "sfa_offsets"}) {
+    if (input.tensors.contains(name))
+      Fail("\"{}\" has no place in a plain product, and would go unchecked. Remove it.", name);
+  }
+}
+
 // A dump may still hold a quantizer's codes under their first name, after they were given a role.
 bool IsAnOperand(const Case& input, const Tensor& codes) {
   return std::ranges::any_of(std::array{"a", "b", "b1", "b2"}, [&](const char* name) {
@@ -53,7 +78,7 @@ bool IsAnOperand(const Case& input, const Tensor& codes) {
 void RefuseAnIdleAmax(const Case& input) {
   if (!input.settings.Has(key::kAAmax)) return;
   const Recipe* recipe = input.settings.Get(key::kARecipe);
-  if (!recipe || recipe->nv.form == GlobalForm::kNone) {
+  if (!recipe || (recipe->nv.form == GlobalForm::kNone && recipe->floats.rows != kWhole)) {
     Fail("a_amax sets the global scale of a two-level a_recipe, but {}. Remove a_amax.",
          recipe ? std::string(recipe->name) + " has no global scale" : "the case has no recipe");
   }
@@ -76,6 +101,8 @@ void RefuseOtherLayoutsOfAView(const Case& input) {
 }  // namespace
 
 void RefuseWhatWouldBeIgnored(const Case& input) {
+  input.settings.RequireSuitFor(Op::kGemm);
+  RefusePartsOfLongerOperations(input);
   (BranchNames(input).size() == 1 ? RefusePartsOfADualGemm : RefusePartsOfASingleProduct)(input);
   RefuseAnIdleAmax(input);
   RefuseOtherLayoutsOfAView(input);

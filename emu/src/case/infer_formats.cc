@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "case/float_scales.h"
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
@@ -72,8 +73,8 @@ bool CanBe(const Case& input, const std::vector<std::string>& names, const Block
     if (has_scales && !CanBe(input, {name}, format)) {
       Fail(
           "{} and \"sf{}\" is {}, which is not {}. FP4 data is U8 or F4; NVFP4 has F8_E4M3 scales, "
-          "the MX formats F8_E8M0, and U8 does for both. A scale for a whole tensor belongs in "
-          "\"alpha\".",
+          "the MX formats F8_E8M0, and U8 does for both. F32 scales go with FP8 data, and "
+          "FP4's scale for a whole tensor belongs in \"alpha\".",
           given, name, Describe(scales->second), declared ? declared->name : "a block format");
     }
   }
@@ -165,9 +166,7 @@ std::string Remedies(const Case& input, const Misfit& misfit) {
   return fmt::format(" It would fit with {}.", fmt::join(remedies, ", or with "));
 }
 
-}  // namespace
-
-std::pair<Formats, Sizes> InferFormats(const Case& input) {
+std::pair<Formats, Sizes> InferPlainFormats(const Case& input) {
   const Attempt attempt = Try(input);
   if (attempt.fits.empty()) {
     const Misfit& misfit = attempt.nearest.value();
@@ -188,6 +187,14 @@ std::pair<Formats, Sizes> InferFormats(const Case& input) {
   Fail("\"{}\" is {} and \"sf{}\" is {}, which could be {}. Say which with {}.", data,
        Describe(input.tensors.at(data)), data, Describe(input.tensors.at("sf" + data)),
        ListNames(names), advice::Option(FormatKey(data)));
+}
+
+}  // namespace
+
+std::pair<Formats, Sizes> InferFormats(const Case& input) {
+  const auto fit = InferPlainFormats(WithoutFloatScales(input));
+  CheckFloatScales(input, fit.second);
+  return fit;
 }
 
 }  // namespace fpemu::cases

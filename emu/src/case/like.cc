@@ -23,7 +23,8 @@ int GroupOfPath(std::string_view path) {
 
 std::optional<size_t> ArgumentAt(const Preset& preset, std::string_view path) {
   for (size_t i = 0; i < preset.arguments.size(); ++i) {
-    if (preset.PathOf(i, GroupOfPath(path)) == path) return i;
+    if (preset.PathOf(i, GroupOfPath(path)) == path || preset.arguments[i].keyword == path)
+      return i;
   }
   return std::nullopt;
 }
@@ -91,25 +92,25 @@ void FoldGlobalScales(Case& input) {
   if (globals.size() == 2) SetAlpha(input, globals.at("sfa"), globals.at("sfb"));
 }
 
-// F32 scales in place of block scales are [M, 1] and [1, N], or one each.
-void FoldFloatScales(Case& input, const Settings& given) {
+// F32 scales in place of block scales are laid out as their operand is, so B's are K x N.
+void ShapeFloatScales(Case& input, const Settings& given) {
   for (const char* name : {"sfa", "sfb"}) {
     if (!input.tensors.contains(name) || !IsFloat(input.tensors.at(name))) return;
   }
-  const Tensor sfa = input.tensors.extract("sfa").mapped();
-  const Tensor sfb = input.tensors.extract("sfb").mapped();
-  const bool per_tensor = sfa.items() == 1 && sfb.items() == 1;
-  const bool per_row = sfa.rank() <= 2 && (sfa.rank() < 2 || sfa.shape[1] == 1) &&
-                       sfb.rank() <= 2 && (sfb.rank() < 2 || sfb.shape[0] == 1) &&
-                       OuterSize(input, given, "a").value_or(sfa.items()) == sfa.items() &&
-                       OuterSize(input, given, "b").value_or(sfb.items()) == sfb.items();
-  if (!per_tensor && !per_row) {
-    Fail(
-        "\"sfa\" is {} and \"sfb\" is {}, but f32 scales must be one for each tensor, or [M, 1] "
-        "and [1, N]. fpemu does not model f32 scales along K.",
-        Describe(sfa), Describe(sfb));
-  }
-  SetAlpha(input, sfa, sfb);
+  if (input.tensors.contains("alpha"))
+    Fail("the f32 scales of A and B make up alpha, but there is an \"alpha\" too. Remove it.");
+  input.settings.Erase(key::kSfaLayout);
+  input.settings.Erase(key::kSfbLayout);
+  Tensor& sfb = input.tensors.at("sfb");
+  if (sfb.rank() != 2 || given.Has(key::kSfbLayout) || IsStacked(input)) return;
+  // For tiles of 128 x 128, PyTorch pads the blocks of K to a multiple of 4.
+  const Tensor& sfa = input.tensors.at("sfa");
+  if (sfa.rank() == 2 && sfb.shape[0] == CeilDiv(sfa.shape[1], 4) * 4)
+    sfb = Narrow(sfb, 0, 0, sfa.shape[1]);
+  // `scaled_mm` takes B's scales for each 1 x 128 as N x K / 128.
+  const bool by_rows = sfa.rank() == 2 && sfb.shape[1] == sfa.shape[1] &&
+                       sfb.shape[0] == OuterSize(input, given, "b") && sfb.shape[0] != sfb.shape[1];
+  if (!by_rows) sfb = Transposed(sfb);
 }
 
 // The library reads a vector whatever its shape, where broadcasting would go by the shape.
@@ -143,6 +144,7 @@ void RefuseTransposedScales(const Preset& preset, const Case& input, const Setti
     const auto found = input.tensors.find(name);
     if (found == input.tensors.end() || given.Has(LayoutKey(name))) continue;
     const Tensor& scales = found->second;
+    if (IsFloat(scales)) continue;
     if (scales.rank() == 2 && !scales.is_contiguous() && Transposed(scales).is_contiguous()) {
       Fail("\"{}\" is a transposed view, but {} takes the scales as the quantizer wrote them.",
            name, preset.name);
@@ -214,10 +216,15 @@ Case Adapt(const Preset& preset, Case input) {
   TensorMap& tensors = input.tensors;
   const Settings given = input.settings;
   input.settings = Settings(preset.settings);
+  if (preset.adapt != nullptr) {
+    preset.adapt(input, given);
+    input.settings.Update(given);
+    return input;
+  }
   ShapeAlpha(preset, input, given);
   if (preset.float_scales) {
     FoldGlobalScales(input);
-    FoldFloatScales(input, given);
+    ShapeFloatScales(input, given);
     FlattenBias(preset, input, given);
   }
   if (preset.contiguous_scales) RefuseTransposedScales(preset, input, given);
@@ -246,8 +253,9 @@ bool Preset::Takes(std::string_view role) const {
 
 std::string Preset::PathOf(size_t argument, int group) const {
   std::string path(arguments[argument].path);
-  return path.empty() ? std::to_string(argument)
-                      : path.replace(path.find('#'), 1, std::to_string(group));
+  if (!arguments[argument].by_position) return std::string(arguments[argument].keyword);
+  if (path.empty()) return std::to_string(argument);
+  return grouped() ? path.replace(path.find('#'), 1, std::to_string(group)) : path;
 }
 
 std::map<std::string, std::string> RolesOf(const Preset& preset,
@@ -283,7 +291,7 @@ std::map<std::string, std::string> RolesOf(const Preset& preset,
     roles[name] = role;
   }
   for (size_t i = 0; preset.one_tuple && !seen.empty() && i < preset.arguments.size(); ++i) {
-    if (!seen.contains(i) && preset.arguments[i].role != "out")
+    if (!seen.contains(i) && preset.arguments[i].role != "out" && preset.arguments[i].by_position)
       FailTuple(preset, fmt::format("entry {} is missing", preset.PathOf(i, 0)));
   }
   return roles;
@@ -294,7 +302,8 @@ Settings SpelledOut(const Settings& given) {
   if (!like) return given;
   const Preset& preset = *like;
   Settings settings(preset.settings);
-  if (!given.Has(key::kAFormat) && !given.Has(key::kBFormat) && !given.Has(key::kARecipe))
+  if (!given.Has(key::kBFormat) && !given.Has(key::kARecipe) && !given.Has(key::kBScaling) &&
+      (!given.Has(key::kAFormat) || settings.Has(key::kOp)))
     settings.Update(Settings(preset.variants.front()));
   if (!preset.out_dtype.empty()) settings.Set(key::kOutDtype, preset.out_dtype);
   settings.Update(given).Erase(key::kLike);
@@ -313,7 +322,7 @@ Case ApplyLike(const Case& input) {
     if (!renamed.tensors.emplace(role, input.tensors.at(name)).second)
       Fail("the tensor \"{}\" is given twice, once as \"{}\". Keep one.", role, name);
   }
-  if (!IsGrouped(renamed)) return Adapt(preset, renamed);
+  if (!IsGrouped(renamed) || IsStacked(renamed)) return Adapt(preset, renamed);
 
   Case result = {{}, Settings(preset.settings).Update(renamed.settings)};
   const std::vector<Case> groups = SplitGroups(renamed);

@@ -1,7 +1,7 @@
 // The presets. docs/python.md names the source of each.
 #include <algorithm>
 
-#include "fpemu/emu/like.h"
+#include "case/layer_presets.h"
 #include "fpemu/formats/names.h"
 
 namespace fpemu {
@@ -65,11 +65,10 @@ std::vector<Preset> MakePresets() {
        .arguments = {{"a"}, {"b"}},
        .settings = Allowing("operand_dtype", transposed),
        .variants = {Both("f16")}},
-      ScaledMm(
-          {.name = "torch._scaled_mm",
-           .summary = "B is K x N; block scales in blocked_128x4, or f32 scales per tensor or row",
-           .aliases = {"_scaled_mm", "scaled_mm", "torch.scaled_mm"},
-           .settings = blocked_transposed}),
+      ScaledMm({.name = "torch._scaled_mm",
+                .summary = "B is K x N; block scales in blocked_128x4, or f32 scales",
+                .aliases = {"_scaled_mm", "scaled_mm", "torch.scaled_mm"},
+                .settings = blocked_transposed}),
       ScaledMm({.name = "torch.nn.functional.scaled_mm",
                 .summary = "as torch._scaled_mm, and NVFP4 scales may be lists [block, global]",
                 .aliases = {"F.scaled_mm", "functional.scaled_mm"},
@@ -201,7 +200,11 @@ std::string Plain(std::string_view name) {
 }  // namespace
 
 std::span<const Preset> Presets() {
-  static const std::vector<Preset> table = MakePresets();
+  static const std::vector<Preset> table = [] {
+    std::vector<Preset> all = MakePresets();
+    std::ranges::move(cases::LayerPresets(), std::back_inserter(all));
+    return all;
+  }();
   return table;
 }
 

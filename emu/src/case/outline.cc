@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "case/fit.h"
+#include "case/float_scales.h"
 #include "case/ignored.h"
 #include "case/infer_formats.h"
 #include "case/quantized_a.h"
@@ -34,8 +35,11 @@ void RequireOperands(const Case& input) {
 }
 
 FloatFormat OutputFormat(const Case& input) {
-  if (const std::optional<FloatFormat> declared = input.settings.Get(key::kOutDtype))
+  if (const std::optional<FloatFormat> declared = input.settings.Get(key::kOutDtype)) {
+    if (CodeBits(*declared) < 16)
+      Fail("a plain product is f32, f16 or bf16, not {}", declared->name);
     return *declared;
+  }
   const auto out = input.tensors.find("out");
   if (out == input.tensors.end()) {
     const auto acc = input.tensors.find("acc");
@@ -73,6 +77,11 @@ void ExpectDeclaredFormats(Outline& outline) {
   const Case& input = outline.input;
   for (const std::string name : {"a", "b", "b1", "b2"}) {
     const std::optional<BlockFormat> format = input.settings.Get(FormatKey(name));
+    if (!format && cases::HasFloatScales(input, name) &&
+        input.tensors.at(name).dtype == DType::kI8) {
+      outline.conversions[name] = kBf16;  // which holds every such integer
+      outline.input.settings.Set(FormatKey(name), Unscaled(kBf16));
+    }
     if (!input.tensors.contains(name) || !format || format->scaled()) continue;
     const DType dtype = input.tensors.at(name).dtype;
     const bool widened = dtype == DType::kF32 || dtype == DType::kF64;
@@ -96,7 +105,8 @@ Case ShapesOf(const Outline& outline) {
     const Shape shape = cases::RowsToQuantize(shapes).shape;
     const DType codes = CodeBits(format.element) < 8 ? DType::kU8 : DTypeOf(format.element);
     cases::ReplaceA(shapes, Blank(codes, CodesShape(format, shape)),
-                    Blank(DTypeOf(format.scale), ScalesShape(format, shape)));
+                    Blank(recipe->has_float_scales() ? DType::kF32 : DTypeOf(format.scale),
+                          ScalesShape(*recipe, shape)));
   }
   return shapes;
 }
@@ -142,6 +152,8 @@ Outline OutlineOf(const Case& input) {
     Fail("this takes one product, but the case is grouped. Choose a group with {} and so on.",
          advice::Tensor("a", "0.a"));
   }
+  if (const Op op = input.settings.Get(key::kOp).value_or(Op::kGemm); op != Op::kGemm)
+    Fail("this takes a matrix product, but the case's operation is {}", Name(op));
   RequireOperands(input);
   cases::RefuseWhatWouldBeIgnored(input);
   Outline outline = {.input = input, .out_format = OutputFormat(input)};

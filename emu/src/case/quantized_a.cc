@@ -34,9 +34,10 @@ Tensor RowsToQuantize(const Case& input) {
     Fail("with a_recipe, \"a\" must be a linear or transposed matrix, not {} in {}.", Describe(a),
          layout);
   }
-  if (a.rank() == 0 || a.items() == 0 || a.shape.back() % recipe.format.block != 0) {
+  const int block = std::max(recipe.format.block, 1);
+  if (a.rank() == 0 || a.items() == 0 || a.shape.back() % block != 0) {
     Fail("\"a\" is {}, but {} needs a K that is a multiple of {}.", Describe(input.tensors.at("a")),
-         recipe.name, recipe.format.block);
+         recipe.name, block);
   }
   return a;
 }
@@ -44,7 +45,7 @@ Tensor RowsToQuantize(const Case& input) {
 void ReplaceA(Case& input, const Tensor& codes, const Tensor& scales) {
   const bool last = input.settings.Get(key::kBatchAxis) == BatchAxis::kLast && codes.rank() == 3;
   input.tensors["a"] = last ? Permute(codes, {1, 2, 0}) : codes;
-  input.tensors["sfa"] = last ? Permute(scales, {1, 2, 0}) : scales;
+  input.tensors["sfa"] = last && scales.rank() == 3 ? Permute(scales, {1, 2, 0}) : scales;
   input.settings.Set(key::kAFormat, input.settings.Get(key::kARecipe)->format);
   input.settings.Erase(key::kALayout);
   input.settings.Erase(key::kSfaLayout);
@@ -57,7 +58,7 @@ void QuantizeA(Case& input) {
   // The Hadamard recipe transposes its input, and A's blocks must run along K.
   const Quantized quantized = Quantize(recipe.nv.hadamard ? Transposed(rows) : rows, recipe,
                                        {.amax = input.settings.Get(key::kAAmax)});
-  ReplaceA(input, quantized.codes, quantized.scales);
+  ReplaceA(input, CodesAsOperand(quantized), quantized.scales);
   if (!quantized.global) return;
   // A given alpha carries every per-tensor scale. Without one, A's own is the only one.
   const Tensor multiplier =

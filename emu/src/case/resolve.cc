@@ -3,8 +3,10 @@
 #include <cmath>
 
 #include "case/fit.h"
+#include "case/float_scales.h"
 #include "case/ignored.h"
 #include "case/quantized_a.h"
+#include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/emu/outline.h"
 #include "fpemu/formats/float_environment.h"
@@ -34,16 +36,6 @@ Tensor Converted(const std::string& name, const Tensor& tensor, const FloatForma
     StoreItem(result.data + i * bytes, bytes, code);
   }
   return result.tensor;
-}
-
-Activation ActivationOf(const Settings& settings) {
-  Activation activation;
-  if (settings.Get(key::kActivation) == ActivationKind::kSiluClamped) activation.limit = 10;
-  if (settings.Get(key::kActivation) == ActivationKind::kSwigluOai)
-    activation = {.slope = 1.702F, .limit = 7, .shift = 1};
-  activation.limit = settings.Get(key::kActivationLimit).value_or(activation.limit);
-  activation.slope = settings.Get(key::kActivationSlope).value_or(activation.slope);
-  return activation;
 }
 
 // An alpha or the bias, broadcast to the output by NumPy's rule. A vector of biases runs along N
@@ -101,14 +93,17 @@ Case WithConversions(const Outline& outline) {
 }
 
 // The tensors of `input` are in `formats`, and need no further conversion.
-Problem Located(const Case& input, const Formats& formats, const Outline& outline) {
+Problem Located(const Case& whole, const Formats& formats, const Outline& outline) {
+  const Case input = cases::WithoutFloatScales(whole);
   const Sizes& sizes = outline.sizes;
-  Problem problem = {.batch = sizes.batch,
-                     .m = sizes.m,
-                     .n = sizes.n,
-                     .k = sizes.k,
-                     .activation = ActivationOf(input.settings),
-                     .out_format = outline.out_format};
+  Problem problem = {
+      .batch = sizes.batch,
+      .m = sizes.m,
+      .n = sizes.n,
+      .k = sizes.k,
+      .activation = ActivationOf(input.settings),
+      .activates = input.tensors.contains("b") && input.settings.Has(key::kActivation),
+      .out_format = outline.out_format};
   ShapeOutput(input, sizes, problem);
   const auto locate = [&](const std::string& name) -> std::optional<Matrix> {
     if (!input.tensors.contains(name)) return std::nullopt;
@@ -127,6 +122,11 @@ Problem Located(const Case& input, const Formats& formats, const Outline& outlin
   problem.out = locate("out");
   problem.alpha = Broadcast(input, "alpha", problem);
   problem.bias = Broadcast(input, "bias", problem);
+  cases::AddFloatScales(whole, sizes, problem);
+  if (input.settings.Has(key::kScaleOrder) && !cases::HasFloatScales(whole, "a") &&
+      !cases::HasFloatScales(whole, cases::BranchNames(whole).front())) {
+    Fail("scale_order is the order of float scales, but the case has none. Remove it.");
+  }
   return problem;
 }
 
@@ -140,12 +140,20 @@ Problem Resolve(const Outline& outline) {
 }
 
 Problem ResolveUnquantized(const Outline& outline) {
-  if (!outline.input.settings.Has(key::kARecipe)) return Resolve(outline);
   const FloatEnvironment environment;
   const Case input = WithConversions(outline);
   const Tensor& a = input.tensors.at("a");
-  if (a.dtype != DType::kBf16) Fail("the kernel quantizes BF16, but \"a\" is {}", Describe(a));
-  return Located(input, {Unscaled(kBf16), outline.formats.b}, outline);
+  const Recipe* recipe = input.settings.Get(key::kARecipe);
+  if (recipe && a.dtype != DType::kBf16)
+    Fail("the kernel quantizes BF16, but \"a\" is {}", Describe(a));
+  Problem problem =
+      Located(input, {recipe ? Unscaled(kBf16) : outline.formats.a, outline.formats.b}, outline);
+  if (HasHostSteps(problem, {}) || (recipe && recipe->has_float_scales())) {
+    Fail(
+        "no production kernel takes float scales along K, an activation on a single product, or a "
+        "gate other than a sigmoid. Emulation does.");
+  }
+  return problem;
 }
 
 Problem Resolve(const Case& input) { return Resolve(OutlineOf(ApplyLike(input))); }

@@ -12,7 +12,8 @@
 namespace fpemu {
 namespace {
 
-constexpr const char* kScalars[] = {"alpha", "alpha1", "alpha2"};
+constexpr const char* kScalars[] = {"alpha", "alpha1",           "alpha2",
+                                    "eps",   "out_global_scale", "h_global_scale"};
 
 std::optional<Tensor> Scalar(std::string_view text) {
   const FloatEnvironment environment;

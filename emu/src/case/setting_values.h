@@ -19,10 +19,95 @@ namespace fpemu::cases {
 template <typename Enum>
 using Spellings = std::vector<std::pair<std::string_view, Enum>>;
 
+inline Spellings<Op> SpellingsOf(Op /*any*/) {
+  using enum Op;
+  return {{"gemm", kGemm},
+          {"quantize", kQuantize},
+          {"gate", kGate},
+          {"rmsnorm", kRmsNorm},
+          {"moe", kMoe}};
+}
+
 inline Spellings<ActivationKind> SpellingsOf(ActivationKind /*any*/) {
   using enum ActivationKind;
-  return {{"silu", kSilu}, {"silu_clamped", kSiluClamped}, {"swiglu_oai", kSwigluOai}};
+  return {{"silu", kSilu},        {"silu_clamped", kSiluClamped}, {"swiglu_oai", kSwigluOai},
+          {"gelu", kGelu},        {"gelu_tanh", kGeluTanh},       {"relu", kRelu},
+          {"relu2", kReluSquared}};
 }
+
+inline Spellings<Scaling> SpellingsOf(Scaling /*any*/) {
+  using enum Scaling;
+  return {{"tensor", kTensor}, {"row", kRow}, {"1x128", kBlock}, {"128x128", kTile}};
+}
+
+inline Spellings<CodeRounding> SpellingsOf(CodeRounding /*any*/) {
+  using enum CodeRounding;
+  return {{"nearest", kNearest}, {"stochastic", kStochastic}};
+}
+
+inline Spellings<ScaleOrder> SpellingsOf(ScaleOrder /*any*/) {
+  using enum ScaleOrder;
+  return {{"product", kProduct}, {"a_first", kAFirst}, {"b_first", kBFirst}, {"unit", kUnit}};
+}
+
+inline Spellings<RouterIn> SpellingsOf(RouterIn /*any*/) {
+  using enum RouterIn;
+  return {{"output", kOutput},
+          {"intermediate", kIntermediate},
+          {"product", kProduct},
+          {"input", kInput}};
+}
+
+inline Spellings<SumOrder> SpellingsOf(SumOrder /*any*/) {
+  using enum SumOrder;
+  return {{"slots", kSlots},
+          {"slots_fma", kSlotsFused},
+          {"experts", kExperts},
+          {"experts_fma", kExpertsFused}};
+}
+
+inline Spellings<NormOrder> SpellingsOf(NormOrder /*any*/) {
+  using enum NormOrder;
+  return {{"root_first", kRootFirst}, {"weight_first", kWeightFirst}};
+}
+
+inline Spellings<NormTree> SpellingsOf(NormTree /*any*/) {
+  using enum NormTree;
+  return {{"pairs_in_order", kPairsThenInOrder},
+          {"halves", kHalves},
+          {"halves_in_order", kHalvesThenInOrder},
+          {"pairs", kPairs}};
+}
+
+inline Spellings<NormRoot> SpellingsOf(NormRoot /*any*/) {
+  using enum NormRoot;
+  return {
+      {"exact", kExact}, {"rsqrt", kRsqrt}, {"rsqrt_fma", kFusedRsqrt}, {"quotient", kQuotient}};
+}
+
+inline Spellings<Point> SpellingsOf(Point /*any*/) {
+  using enum Point;
+  return {{"product", kProduct},   {"exponential", kExponential},
+          {"sigmoid", kSigmoid},   {"activation", kActivation},
+          {"residual", kResidual}, {"reloaded", kReloaded},
+          {"squares", kSquares},   {"mean", kMean},
+          {"root", kRoot},         {"normalized", kNormalized},
+          {"result", kResult},     {"router", kRouter},
+          {"expert", kExpert},     {"weighted", kWeighted},
+          {"total", kTotal}};
+}
+
+// "gate_first" or "up_first", perhaps with the length of a run: "up_first_64".
+inline std::optional<GateOrder> ParseGateOrder(std::string_view text) {
+  if (text == "interleaved") return GateOrder{false, 1};
+  const bool up_first = text.starts_with("up_first");
+  if (!up_first && !text.starts_with("gate_first")) return std::nullopt;
+  text.remove_prefix(text.find("first") + 5);
+  if (text.empty()) return GateOrder{up_first, 0};
+  const int64_t run = text[0] == '_' ? ParseNumber<int64_t>(text.substr(1)).value_or(0) : 0;
+  return run > 0 ? std::optional(GateOrder{up_first, run}) : std::nullopt;
+}
+
 inline Spellings<BatchAxis> SpellingsOf(BatchAxis /*any*/) {
   return {{"first", BatchAxis::kFirst}, {"last", BatchAxis::kLast}};
 }
@@ -58,7 +143,17 @@ Value Parsed(std::string_view text) {
   } else if constexpr (std::is_same_v<Value, const Preset*>) {
     return &FindPreset(text);
   } else if constexpr (std::is_same_v<Value, const Recipe*>) {
-    return &FindRecipe(text);
+    return &FindAnyRecipe(text);
+  } else if constexpr (std::is_same_v<Value, ActivationForm>) {
+    return FindByName(ActivationForms(), "form", text);
+  } else if constexpr (std::is_same_v<Value, GateOrder>) {
+    return ParseGateOrder(text).value();
+  } else if constexpr (std::is_same_v<Value, Points>) {
+    Points points;
+    for (const std::string& item : Parsed<std::vector<std::string>>(text)) {
+      if (item != "none") points.insert(Parsed<Point>(item));
+    }
+    return points;
   } else if constexpr (std::is_same_v<Value, const Unit*>) {
     return &FindUnit(text);
   } else {
@@ -78,6 +173,14 @@ std::string Spelling(const Value& value) {
     return "";  // which the setting's check refuses
   } else if constexpr (std::is_arithmetic_v<Value>) {
     return fmt::format("{}", value);
+  } else if constexpr (std::is_same_v<Value, GateOrder>) {
+    if (value == GateOrder{false, 1}) return "interleaved";
+    return fmt::format("{}_first{}", value.up_first ? "up" : "gate",
+                       value.run == 0 ? "" : fmt::format("_{}", value.run));
+  } else if constexpr (std::is_same_v<Value, Points>) {
+    std::vector<std::string> names;
+    for (const Point point : value) names.push_back(Spelling(point));
+    return names.empty() ? "none" : Spelling(names);
   } else if constexpr (std::is_pointer_v<Value>) {
     return std::string(value->name);
   } else if constexpr (std::is_same_v<Value, std::vector<std::string>>) {

@@ -92,6 +92,27 @@ void FinishLanes(const Epilogue& epilogue, const EpilogueLine& line, int64_t cou
 }
 #endif
 
+void PromoteLanes(const Promotion& given, const float* partials, float scale_a,
+                  const float* scales_b, int64_t count, float* totals) {
+  const Promotion promotion = given;  // so that stores cannot alias it
+  int64_t i = 0;
+#if FPEMU_HAS_SIMD
+  for (const Floats a = Set(kFloat, scale_a); i + kLanes <= count; i += kLanes) {
+    const Floats b = LoadU(kFloat, scales_b + i);
+    const Floats total = LoadU(kFloat, totals + i);
+    Floats partial = LoadU(kFloat, partials + i);
+    Floats last = a * b;
+    if (promotion.order != ScaleOrder::kProduct) {
+      partial = partial * (promotion.order == ScaleOrder::kAFirst ? a : b);
+      last = promotion.order == ScaleOrder::kAFirst ? b : a;
+    }
+    StoreU(promotion.fused ? Fused(partial, last, total) : partial * last + total, kFloat,
+           totals + i);
+  }
+#endif
+  for (; i < count; ++i) totals[i] = promotion.Add(totals[i], partials[i], scale_a, scales_b[i]);
+}
+
 }  // namespace
 }  // namespace fpemu::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -100,6 +121,12 @@ HWY_AFTER_NAMESPACE();
 namespace fpemu::cpu {
 
 HWY_EXPORT(FinishLanes);
+HWY_EXPORT(PromoteLanes);
+
+void PromoteLine(const Promotion& promotion, const float* partials, float scale_a,
+                 const float* scales_b, int64_t count, float* totals) {
+  HWY_DYNAMIC_DISPATCH(PromoteLanes)(promotion, partials, scale_a, scales_b, count, totals);
+}
 
 void FinishLine(const Epilogue& epilogue, const EpilogueLine& line, int64_t count,
                 uint32_t* codes) {

@@ -124,4 +124,8 @@ struct EpilogueLine {
 // epilogue.alpha, and `codes` must be padded like the arrays of `line`.
 void FinishLine(const Epilogue& epilogue, const EpilogueLine& line, int64_t count, uint32_t* codes);
 
+// Applies Promotion::Add to `count` totals that share A's scale. No array needs padding.
+void PromoteLine(const Promotion& promotion, const float* partials, float scale_a,
+                 const float* scales_b, int64_t count, float* totals);
+
 }  // namespace fpemu::cpu

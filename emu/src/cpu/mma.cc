@@ -68,20 +68,20 @@ UnitChoice RequireChoice(const MmaForm& form) {
        form.capability, Describe(form), form.m, form.n);
 }
 
-void Point(Matrix& matrix, const FloatFormat& format, const uint8_t* data, int64_t stride, int rows,
-           int columns) {
+void PointAt(Matrix& matrix, const FloatFormat& format, const uint8_t* data, int64_t stride,
+             int rows, int columns) {
   matrix.tensor.dtype = DTypeOf(format);
   matrix.tensor.data = data;
   matrix.placement = {StridedAxis(rows, stride / matrix.tensor.item_bytes()),
                       StridedAxis(columns, 1), 0};
 }
 
-void Point(Operand& operand, const BlockFormat& format, const TileView& tile, int rows, int k) {
+void PointAt(Operand& operand, const BlockFormat& format, const TileView& tile, int rows, int k) {
   operand.format = format;
-  Point(operand.codes, format.element, tile.codes, tile.stride, rows,
-        k / format.elements_per_item());
+  PointAt(operand.codes, format.element, tile.codes, tile.stride, rows,
+          k / format.elements_per_item());
   if (format.scaled())
-    Point(operand.scales, format.scale, tile.scales, tile.scale_stride, rows, k / format.block);
+    PointAt(operand.scales, format.scale, tile.scales, tile.scale_stride, rows, k / format.block);
 }
 
 using Factors = std::array<Unpacked, kLongStep>;
@@ -146,8 +146,8 @@ void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace
     Fail("the accumulator has {} codes, not {} x {}", accumulator.size(), m, n);
   const FloatEnvironment environment;
   Workspace::Buffers& own = *workspace.buffers_;
-  Point(own.a, form_.a, a, m, k);
-  Point(own.b, form_.b, b, n, k);
+  PointAt(own.a, form_.a, a, m, k);
+  PointAt(own.b, form_.b, b, n, k);
 
   cpu::Block& block = own.block;
   block.a = {&own.a, 0, {0, m}};

@@ -47,6 +47,11 @@ constexpr Layout kLayouts[] = {
      kScales, "r128:* r16:4 c2:* r64:2 r1:8 c1:2 r8:2", Pad(128), Pad(2), "R/32 32*C"},
     {"triton_hopper_scale_w8", "triton_kernels on Hopper, 8 warps",
      kScales, "r256:* r16:8 c2:* r128:2 r1:8 c1:2 r8:2", Pad(256), Pad(2), "R/32 32*C"},
+    {"tma_aligned", "DeepGEMM's f32 scales on Hopper: column-major, with rows padded to 4",
+     LayoutUse::kFloatScales, "c1:* r1:*", Pad(4), Need(1), "C R", std::nullopt},
+    {"packed_ue8m0", "DeepGEMM's e8m0 scales on Blackwell: four columns to an int32, then tma_aligned",
+     LayoutUse::kFloatScales, "c4:* r1:* c1:4", Pad(4), Pad(4), "C/4 4*R"},
+
     {"aiter_data_16x16", "aiter's shuffle_weight with layout (16, 16)",
      kData, kAmdData, Need(16), Need(32)},
     {"aiter_data_32x32", "aiter's shuffle_weight with layout (32, 32)",

@@ -6,6 +6,7 @@
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/parallel.h"
 #include "fpemu/formats/recipe.h"
+#include "quantize/float_scales.h"
 #include "simd/simd.h"
 
 namespace fpemu {
@@ -65,6 +66,7 @@ void Check(const Quantized& quantized, DType dtype) {
   if (dtype != DType::kF32 && dtype != DType::kBf16 && dtype != DType::kF16) {
     Fail("values can be dequantized to F32, BF16 or F16, not {}", Info(dtype).name);
   }
+  if (quantized.tile_rows != 0) return;
   const BlockFormat& format = quantized.format;
   const Shape shape = quantized.shape();
   if (!format.scaled() || shape.empty() || shape.back() % format.block != 0 ||
@@ -92,6 +94,7 @@ float GlobalScale::Multiplier() const {
 
 void Dequantize(const Quantized& quantized, DType dtype, uint8_t* values) {
   Check(quantized, dtype);
+  if (quantized.tile_rows != 0) return DequantizeUnderFloatScales(quantized, dtype, values);
   const BlockFormat& format = quantized.format;
   const Tensor codes = Contiguous(quantized.codes);
   const Tensor scales = Contiguous(quantized.scales);

@@ -11,6 +11,7 @@
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/parallel.h"
 #include "fpemu/formats/recipe.h"
+#include "quantize/float_scales.h"
 #include "simd/simd.h"
 
 namespace fpemu {
@@ -226,6 +227,26 @@ void CheckOption(const char* name, const std::optional<float>& value) {
   }
 }
 
+// Each index of the first dimension under its own global scale.
+Quantized QuantizeEach(const Tensor& x, const Recipe& recipe, const std::vector<float>& globals) {
+  if (x.rank() < 2 || x.shape[0] != std::ssize(globals) || recipe.nv.hadamard ||
+      (x.rank() == 2 && recipe.nv.tile_rows > 1)) {
+    Fail("{} global scales do not fit {} under {}", globals.size(), Describe(x), recipe.name);
+  }
+  const NewTensor codes(CodesDType(recipe.format), CodesShape(recipe.format, x.shape));
+  const NewTensor scales(DTypeOf(recipe.format.scale), ScalesShape(recipe.format, x.shape));
+  Quantized all = {recipe.format, codes.tensor, scales.tensor};
+  for (int64_t i = 0; i < x.shape[0]; ++i) {
+    const Quantized one = Quantize(Narrow(x, 0, i, 1), recipe, {.global = globals[i]});
+    std::ranges::copy(one.codes.bytes(), codes.data + i * one.codes.byte_count());
+    std::ranges::copy(one.scales.bytes(), scales.data + i * one.scales.byte_count());
+    all.nonfinite_blocks += one.nonfinite_blocks;
+    all.global = one.global;
+  }
+  if (all.global) all.global->per_matrix = globals;
+  return all;
+}
+
 }  // namespace
 
 float FiniteAmax(const Tensor& source) {
@@ -261,12 +282,14 @@ Quantized Quantize(const Tensor& source, const Recipe& recipe, const QuantizeOpt
   CheckOption("amax", options.amax);
   CheckOption("global scale", options.global);
   const Tensor x = recipe.nv.hadamard ? HadamardTransform(source) : Contiguous(source);
+  const FloatEnvironment environment;
+  if (recipe.has_float_scales()) return QuantizeUnderFloatScales(x, recipe, options);
   const BlockFormat& format = recipe.format;
   if (x.rank() == 0 || x.shape.back() % format.block != 0) {
     Fail("{} needs a last dimension that is a multiple of {}, not {}. Pad it with zeros.",
          recipe.name, format.block, Describe(x));
   }
-  const FloatEnvironment environment;
+  if (!options.globals.empty()) return QuantizeEach(x, recipe, options.globals);
   const bool needs_amax = recipe.nv.form != GlobalForm::kNone && !options.amax && !options.global;
   std::vector<uint32_t> tile_maxima;
   if (recipe.nv.tile_rows > 1) tile_maxima = TileMaxima(x, format.block, recipe.nv.tile_rows);

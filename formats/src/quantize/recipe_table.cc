@@ -1,34 +1,12 @@
-#include <algorithm>
-#include <cfloat>
-#include <cmath>
-
+#include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
-#include "fpemu/formats/recipe.h"
+#include "quantize/formulas.h"
 
 namespace fpemu {
+namespace formulas {
 namespace {
 
-// The vocabulary of the formulas, which the manual prints as they stand here.
-constexpr float r6 = 1.0F / 6;
-float one0(float v) { return v == 0 ? 1 : v; }
-float inv0(float v) { return v == 0 ? 0 : 1 / v; }
-float inf0(float v) { return v == 0 ? INFINITY : v; }
-float fin1(float v) { return std::isfinite(v) ? v : 1; }
-float cap(float v) { return std::min(v, FLT_MAX); }
-float normal(float v) { return std::max(v, FLT_MIN); }
-
-float RoundedTo(const FloatFormat& format, float v) {
-  return static_cast<float>(Decode(format, Encode(format, v)));
-}
-
-// clang-format off
-#define F(expression)                                                                    \
-  Formula{#expression, [](const Terms& terms) -> float {                                 \
-    [[maybe_unused]] const auto [input, A, g, a, t, s] = terms;                          \
-    [[maybe_unused]] const auto T = [&](float v) { return RoundedTo(*terms.input, v); }; \
-    return (expression);                                                                 \
-  }}
-// clang-format on
+#define F FPEMU_FORMULA
 
 using enum ExponentRule;
 using enum SignRule;
@@ -141,53 +119,90 @@ constexpr Recipe kRecipes[] = {
 // On a GPU, PyTorch multiplies by the reciprocal of a number instead of dividing by it.
 constexpr Formula kGpuMultiplier = F(A * (1.0F / 2688));
 
-constexpr GpuVariant kGpuVariants[] = {
-    {{"nv_torchao_gpu", "torchao's nvfp4_quantize, run on a GPU", kNvfp4, {kEven, kKeep}, {},
-      {kMultiplier, kGpuMultiplier, F((a * r6) / g), F((1 / g) / s), false, 0x1p-6}},
-     "nv_torchao"},
-    {{"nv_torchao_single_gpu", "torchao with block scales only, run on a GPU", kNvfp4,
-      {kEven, kKeep}, {},
-      {kNone, F(1), F(a * r6), F(1 / s), false, 0x1p-6}},
-     "nv_torchao_single"},
-    {{"nv_modelopt_gpu", "ModelOpt's NVFP4QTensor, run on a GPU", kNvfp4, {kEven, kNegative}, {},
-      {kMultiplier, kGpuMultiplier, F(one0(a / (6 * g))), F(s * g), true, 0x1p-9}},
-     "nv_modelopt"},
-    {{"nv_ct_gpu", "compressed-tensors, run on a GPU", kNvfp4, {kEven, kNegative}, {},
-      {kDivisor, kCtGlobal, F(g * T(a * r6)), F(s / g), true, 0, 0.125}},
-     "nv_ct"},
-    {{"nv_triton_gpu", "triton_kernels' reference, run on a GPU", kNvfp4, {kEven, kKeep}, {},
-      {kNone, F(1), F(a * r6), F(inv0(s))}},
-     "nv_triton"},
-    {{"nv_aiter_gpu", "aiter's reference, run on a GPU", kNvfp4, {kEven, kKeep}, {},
-      {kNone, F(1), F(a * r6), F(1 / t)}},
-     "nv_aiter"},
-    {{"nv_te_kernel", "TransformerEngine's CUDA kernel", kNvfp4, {kEven, kKeep}, {},
-      {kAmax, kTeGlobal, kTeTarget, kTeFactor}},
-     "nv_te"},
-    {{"nv_flashinfer_exact", "FlashInfer's fp4_quantize without fast math", kNvfp4, {kEven, kKeep},
-      {}, {kDivisor, kVllmGlobal, kTeTarget, kTeFactor}},
-     "nv_te"},
-    {{"nv_vllm_kernel", "vLLM's scaled_fp4_quant", kNvfp4, {kEven, kKeep}, {},
-      {kDivisor, kVllmGlobal, F(g * (a * r6)), F(inv0(s * inv0(g)))}},
-     "nv_vllm", true},
-    {{"nv_flashinfer_kernel", "FlashInfer's and TensorRT-LLM's fp4_quantize", kNvfp4,
-      {kEven, kKeep}, {},
-      {kDivisor, kVllmGlobal, F(g * (a * r6)), F(t == 0 ? 0 : 1 / (s * (1 / g)))}},
-     "nv_vllm", true},
-    {{"mx_flashinfer_kernel", "FlashInfer's mxfp4_quantize", kMxfp4, {kEven, kKeep},
-      {F(a * r6), kCeil, 0}},
-     "mx_torchao_rceil", true},
+constexpr Recipe kGpuForms[] = {
+    FormOf("nv_torchao",
+      {"nv_torchao_gpu", "torchao's nvfp4_quantize, run on a GPU", kNvfp4, {kEven, kKeep}, {},
+       {kMultiplier, kGpuMultiplier, F((a * r6) / g), F((1 / g) / s), false, 0x1p-6}}),
+    FormOf("nv_torchao_single",
+      {"nv_torchao_single_gpu", "torchao with block scales only, run on a GPU", kNvfp4,
+       {kEven, kKeep}, {}, {kNone, F(1), F(a * r6), F(1 / s), false, 0x1p-6}}),
+    FormOf("nv_modelopt",
+      {"nv_modelopt_gpu", "ModelOpt's NVFP4QTensor, run on a GPU", kNvfp4, {kEven, kNegative}, {},
+       {kMultiplier, kGpuMultiplier, F(one0(a / (6 * g))), F(s * g), true, 0x1p-9}}),
+    FormOf("nv_ct",
+      {"nv_ct_gpu", "compressed-tensors, run on a GPU", kNvfp4, {kEven, kNegative}, {},
+       {kDivisor, kCtGlobal, F(g * T(a * r6)), F(s / g), true, 0, 0.125}}),
+    FormOf("nv_triton",
+      {"nv_triton_gpu", "triton_kernels' reference, run on a GPU", kNvfp4, {kEven, kKeep}, {},
+       {kNone, F(1), F(a * r6), F(inv0(s))}}),
+    FormOf("nv_aiter",
+      {"nv_aiter_gpu", "aiter's reference, run on a GPU", kNvfp4, {kEven, kKeep}, {},
+       {kNone, F(1), F(a * r6), F(1 / t)}}),
+    FormOf("nv_te",
+      {"nv_te_kernel", "TransformerEngine's CUDA kernel", kNvfp4, {kEven, kKeep}, {},
+       {kAmax, kTeGlobal, kTeTarget, kTeFactor}}),
+    FormOf("nv_te",
+      {"nv_flashinfer_exact", "FlashInfer's fp4_quantize without fast math", kNvfp4,
+       {kEven, kKeep}, {}, {kDivisor, kVllmGlobal, kTeTarget, kTeFactor}}),
+    FormOf("nv_vllm",
+      {"nv_vllm_kernel", "vLLM's scaled_fp4_quant", kNvfp4, {kEven, kKeep}, {},
+       {kDivisor, kVllmGlobal, F(g * (a * r6)), F(s == 0 ? 0 : rcp(s * rcp(g)))}}),
+    FormOf("nv_vllm",
+      {"nv_flashinfer_kernel", "FlashInfer's and TensorRT-LLM's fp4_quantize", kNvfp4,
+       {kEven, kKeep}, {},
+       {kDivisor, kVllmGlobal, F(g * (a * r6)), F(t == 0 ? 0 : rcp(s * rcp(g)))}}),
+    FormOf("nv_vllm",
+      {"nv_flashinfer_gemm", "FlashInfer's CuTe GEMMs with FP4 output", kNvfp4, {kEven, kKeep}, {},
+       {kDivisor, kVllmGlobal, F(g * (a * r6)), F(cap(g * rcp(s)))}}),
+    FormOf("nv_vllm",
+      {"nv_flashinfer_norm", "FlashInfer's rmsnorm_fp4quant", kNvfp4, {kEven, kKeep}, {},
+       {kDivisor, kVllmGlobal, F((g * a) * r6), F(s == 0 ? 0 : rcp(s) * g)}}),
+    FormOf("nv_vllm",
+      {"nv_cutlass_gemm", "CUTLASS's GEMMs with FP4 output", kNvfp4, {kEven, kKeep}, {},
+       {kDivisor, kVllmGlobal, kTeTarget, F(cap(g * rcp(s)))}}),
+    FormOf("mx_torchao_rceil",
+      {"mx_flashinfer_kernel", "FlashInfer's mxfp4_quantize", kMxfp4, {kEven, kKeep},
+       {F(a * r6), kCeil, 0}}),
 };
 // clang-format on
 
 #undef F
 
 }  // namespace
+}  // namespace formulas
 
-std::span<const Recipe> Recipes() { return kRecipes; }
+std::span<const Recipe> Recipes() { return formulas::kRecipes; }
 
-std::span<const GpuVariant> GpuVariants() { return kGpuVariants; }
+const Recipe& FindRecipe(std::string_view name) {
+  const Recipe& recipe = FindAnyRecipe(name);
+  if (recipe.has_float_scales() || !recipe.of.empty()) {
+    Fail("{} serves to check kernels, and is no recipe for a checkpoint. {}", recipe.name,
+         recipe.has_float_scales() ? "Choose an NVFP4 or MX one from `fpemu list recipes`."
+                                   : fmt::format("Use {}.", recipe.of));
+  }
+  return recipe;
+}
 
-const Recipe& FindRecipe(std::string_view name) { return FindByName(kRecipes, "recipe", name); }
+std::span<const Recipe* const> AllRecipes() {
+  static const std::vector<const Recipe*> all = [] {
+    std::vector<const Recipe*> recipes;
+    for (const std::span<const Recipe> table :
+         {Recipes(), std::span<const Recipe>(formulas::kGpuForms), formulas::FloatScaleRecipes()}) {
+      for (const Recipe& recipe : table) recipes.push_back(&recipe);
+    }
+    return recipes;
+  }();
+  return all;
+}
+
+const Recipe& FindAnyRecipe(std::string_view name) {
+  const std::string wanted = CanonicalName(name);
+  std::vector<std::string> known;
+  for (const Recipe* recipe : AllRecipes()) {
+    if (recipe->name == wanted) return *recipe;
+    known.emplace_back(recipe->name);
+  }
+  FailUnknownName("recipe", name, known);
+}
 
 }  // namespace fpemu

@@ -1,4 +1,4 @@
-"""One seed gives a product, and on it an honest kernel, a lossy twin and a faulty twin."""
+"""One seed gives a product or a layer, and on it an honest kernel and its twins."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,8 +7,17 @@ import numpy as np
 
 import fpemu
 
-from . import kernels
+from . import experts, kernels, layers
 from .products import DTYPES, draw_product
+
+LAYERS = {
+    "block FP8": layers.draw_block_gemm,
+    "fused GEMM": layers.draw_fused_gemm,
+    "quantizer": layers.draw_quantizer,
+    "gate": layers.draw_gate,
+    "rmsnorm": layers.draw_norm,
+    "MoE": experts.draw_moe,
+}
 
 
 @dataclass
@@ -27,13 +36,30 @@ class Tally:
         return sum(n for (_, verdict), n in self.counts.items() if verdict == "no verdict")
 
 
-def judge(out, case):
+def judge(case):
     try:
-        return fpemu.verify(out, **case)
+        return fpemu.verify(**case)
     except fpemu.Error as error:
         if "cannot tell a right kernel" not in str(error):
             raise
         return str(error)
+
+
+def note(tally, title, kind, true_ids, case, show):
+    """Gives the verdict, the report, and a function that files a complaint about them."""
+    report = judge(case)
+    verdict = "no verdict" if isinstance(report, str) else report.verdict
+    tally.counts[kind, verdict] += 1
+    if show:
+        print(f"{title}\n{report}")
+
+    def complain(what):
+        tally.complaints.append((what, title, report))
+
+    for cause in [] if isinstance(report, str) else report.causes:
+        if cause.confirmed and true_ids.isdisjoint([cause.id, *cause.alternatives]):
+            complain("a false cause is confirmed")
+    return verdict, report, complain
 
 
 def allclose_catches(faulty, twin, right):
@@ -55,20 +81,8 @@ def try_seed(seed, tally, with_model, show=False):
         case["unit"] = way.split()[0]
 
     def record(kind, name, true_ids, out, case=case):
-        report = judge(out, case)
-        verdict = "no verdict" if isinstance(report, str) else report.verdict
-        tally.counts[kind, verdict] += 1
         title = f"seed {seed}: {product.title}, {way}, unit={case.get('unit')}, {name}"
-        if show:
-            print(f"{title}\n{report}")
-
-        def complain(what):
-            tally.complaints.append((what, title, report))
-
-        for cause in [] if isinstance(report, str) else report.causes:
-            if cause.confirmed and true_ids.isdisjoint([cause.id, *cause.alternatives]):
-                complain("a false cause is confirmed")
-        return verdict, report, complain
+        return note(tally, title, kind, true_ids, case | {"out": out}, show)
 
     def one_of(choices):
         name = list(choices)[random.integers(len(choices))]
@@ -87,7 +101,7 @@ def try_seed(seed, tally, with_model, show=False):
         if verdict == "wrong" and np.isfinite(out.astype(float)).all():
             complain("a lossy kernel is wrong")
         if verdict == "lossy":
-            again = judge(out, case | {"unit": None} | report.causes[0].settings)
+            again = judge(case | {"out": out, "unit": None} | report.causes[0].settings)
             if isinstance(again, str) or not again:
                 complain("declaring the loss does not help")
 
@@ -98,10 +112,35 @@ def try_seed(seed, tally, with_model, show=False):
         complain("a fault passes")
 
 
-def run(cases, first=0, with_model=False, show=False):
+def try_layer_seed(seed, tally, show=False):
+    """A fault must fail if it moves some row of the result by 1.5% of that row's size."""
+    name = list(LAYERS)[seed % len(LAYERS)]
+    random = np.random.default_rng(seed)
+    subject = LAYERS[name](random)
+    title = f"seed {seed}: {subject.title}"
+    outputs, right = subject.kernel("")
+    verdict, _, complain = note(
+        tally, title, f"{name}, honest", set(), subject.case | outputs, show
+    )
+    if verdict in ("lossy", "wrong"):
+        complain("an honest kernel fails")
+    fault = layers.pick(random, *subject.faults)
+    outputs, values = subject.kernel(fault)
+    shows = np.any(np.linalg.norm(values - right, axis=1) > 0.015 * np.linalg.norm(right, axis=1))
+    kind = f"{name}, {'faulty' if shows else 'slightly faulty'}"
+    case = subject.case | outputs
+    verdict, _, complain = note(tally, f"{title}, {fault}", kind, subject.faults[fault], case, show)
+    if shows and verdict in ("bit-exact", "rounding"):
+        complain("a fault passes")
+
+
+def run(cases, first=0, with_model=False, show=False, of_layers=False):
     tally, seed = Tally(), first
     with np.errstate(all="ignore"):
         while tally.cases < cases:
-            try_seed(seed, tally, with_model, show)
+            if of_layers:
+                try_layer_seed(seed, tally, show)
+            else:
+                try_seed(seed, tally, with_model, show)
             seed += 1
     return tally

@@ -3,13 +3,17 @@
 #include <algorithm>
 #include <cmath>
 
+#include "audit/layer_audit.h"
+#include "audit/tolerance_test.h"
 #include "diagnosis/fault.h"
 #include "diagnosis/region.h"
 #include "drift/sources.h"
+#include "fpemu/emu/groups.h"
 #include "fpemu/emu/like.h"
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/ops/operation.h"
 
 namespace fpemu {
 namespace {
@@ -46,51 +50,7 @@ diagnosis::Faults AuditedFaults(const Case& input, const diagnosis::Model& model
   return faults;
 }
 
-// What the test makes of pairs of outputs.
-class ToleranceTest {
- public:
-  explicit ToleranceTest(const Tolerance& tolerance) : tolerance_(tolerance) {}
-
-  // The test holds `got` against `expected`, and a right kernel gives `right`.
-  void Add(double got, double right, double expected) {
-    const auto differs = [&](double other) {
-      return got != other && !(std::isnan(got) && std::isnan(other));
-    };
-    if (differs(right)) {
-      ++changed;
-      max_error = std::max(max_error, std::abs(got - right));
-    }
-    if (differs(expected)) {
-      equal_ = false;
-      close_ &= std::isfinite(expected) &&
-                std::abs(got - expected) <= tolerance_.atol + tolerance_.rtol * std::abs(expected);
-    } else if (!std::isfinite(got)) {
-      return;
-    }
-    products_ += got * expected;
-    got_squares_ += got * got;
-    expected_squares_ += expected * expected;
-  }
-
-  double cosine() const { return products_ / std::sqrt(got_squares_ * expected_squares_); }
-
-  // A `margin` above 1 allows for a cosine that comes from a sample.
-  bool Passes(double margin = 1) const {
-    if (!tolerance_.cosine || equal_) return close_;
-    return 1 - cosine() <= margin * (1 - *tolerance_.cosine);
-  }
-
-  int64_t changed = 0;
-  double max_error = 0;
-
- private:
-  Tolerance tolerance_;
-  bool equal_ = true;
-  bool close_ = true;
-  double products_ = 0;
-  double got_squares_ = 0;
-  double expected_squares_ = 0;
-};
+using audit::ToleranceTest;
 
 class Auditor {
  public:
@@ -191,6 +151,13 @@ Case WithoutArithmetic(const Case& input) {
   return plain;
 }
 
+// A fault that the test misses in that group, it misses in the smaller ones too, as a rule.
+Case LargestGroup(const Case& input) {
+  return std::ranges::max(SplitGroups(input), {}, [](const Case& group) {
+    return group.tensors.contains("a") ? group.tensors.at("a").items() : 0;
+  });
+}
+
 GenerateOptions LikeCase(const Case& input, const Problem& problem, std::string_view profile) {
   GenerateOptions options = {problem.batch,        problem.m, problem.n,      problem.k,
                              std::string(profile), 0,         problem.dual(), input.settings};
@@ -227,9 +194,13 @@ Tolerance ToleranceOf(std::optional<double> rtol, std::optional<double> atol,
 }
 
 Case BetterInputs(const Case& input, const GenerateOptions& options) {
+  if (input.settings.Has(key::kLike)) return BetterInputs(ApplyLike(input), options);
+  if (IsGrouped(input)) return BetterInputs(LargestGroup(input), options);
   Case better = Generate(options);
-  for (const char* name : {"alpha", "alpha1", "alpha2", "bias", "acc"}) {
-    if (input.tensors.contains(name)) better.tensors[name] = input.tensors.at(name);
+  // Of the scales, only float ones are not generated.
+  for (const char* name :
+       {"alpha", "alpha1", "alpha2", "bias", "acc", "sfa", "sfb", "sfb1", "sfb2"}) {
+    if (input.tensors.contains(name)) better.tensors.emplace(name, input.tensors.at(name));
   }
   return better;
 }
@@ -238,6 +209,8 @@ AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
                   const Progress& progress) {
   if (given.settings.Has(key::kLike)) return Audit(ApplyLike(given), tolerance, engine, progress);
   const FloatEnvironment environment;
+  if (IsGrouped(given)) return Audit(LargestGroup(given), tolerance, engine, progress);
+  if (!ops::IsPlainProduct(given)) return audit::AuditLayer(given, tolerance, engine, progress);
   const Case input = WithoutArithmetic(given);
   Auditor auditor(input, tolerance, engine);
   AuditReport report = {tolerance, auditor.problem().outputs(), std::ssize(auditor.faults())};

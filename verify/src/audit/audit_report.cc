@@ -47,8 +47,9 @@ std::string ToText(const AuditReport& report) {
     const std::string remedy =
         !fault.exposed_by.empty()
             ? fmt::format(" Exposed by {} inputs.", ListNames(fault.exposed_by))
-        : fault.changed > 0 ? " No inputs expose it at this tolerance; `fpemu verify` needs none."
-                            : "";
+        : fault.changed > 0 && report.tries_inputs
+            ? " No inputs expose it at this tolerance; `fpemu verify` needs none."
+            : "";
     text += fmt::format("  {:<16} {}\n  {:<16} {}{}\n", fault.id, fault.text, "", effect, remedy);
   }
   if (report.better_inputs)

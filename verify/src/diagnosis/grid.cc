@@ -47,7 +47,8 @@ std::vector<int64_t> Indices(int64_t count) {
 }
 
 double ValueWith(const Epilogue& epilogue, EpilogueInputs inputs, double sum, double sum2) {
-  if (!epilogue.dual) return RoundTo(epilogue.alpha, inputs.alpha) * sum + inputs.bias;
+  if (!epilogue.dual && !epilogue.activates)
+    return RoundTo(epilogue.alpha, inputs.alpha) * sum + inputs.bias;
   inputs.sum = static_cast<float>(sum);
   inputs.sum2 = static_cast<float>(sum2);
   return Combine(epilogue, inputs);

@@ -98,6 +98,7 @@ Model::Model(const Case& input)
       settings(input.settings),
       arithmetic(ArithmeticOf(input)),
       depth(problem.k) {
+  problem.scale_a = problem.scale_b = std::nullopt;  // faults change alpha as a whole
   for (size_t i = 0; i <= problem.branches.size(); ++i) {
     const Operand& given = i == 0 ? problem.a : problem.branches[i - 1].b;
     const std::string name = i == 0 ? "a" : !problem.dual() ? "b" : i == 1 ? "b1" : "b2";
@@ -110,6 +111,13 @@ Model::Model(const Case& input)
       operand.stored_scales =
           StoredOf(input, problem, "sf" + name, given.scales, rows, problem.k / given.format.block);
       operand.scales = operand.stored_scales.ReadRightly();
+    }
+    if (const std::optional<FloatScales>& scales = given.float_scales) {
+      operand.float_block = scales->block;
+      operand.float_scale = [own = *scales, last = problem.k - 1](int64_t batch, int64_t row,
+                                                                  int64_t k) {
+        return own.At(batch, row, std::min(k, last));
+      };
     }
     operands.push_back(std::make_shared<OperandModel>(operand));
   }
@@ -175,6 +183,10 @@ ModelRow Model::Row(size_t index, int64_t batch, int64_t r) const {
           row.scales.begin() + k, run,
           operand.scale_values.empty() ? Decode(format.scale, code) : operand.scale_values[code]);
     }
+  }
+  for (int64_t k = 0; operand.float_scale && k < depth; k += operand.float_block) {
+    std::fill_n(row.scales.begin() + k, std::min(operand.float_block, depth - k),
+                operand.float_scale(batch, r, k));
   }
   for (int64_t k = 0; index == 0 && k < std::min<int64_t>(depth, std::ssize(weights) * kGranule);
        ++k) {

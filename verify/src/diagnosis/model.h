@@ -44,6 +44,9 @@ struct OperandModel {
   Stored stored_scales;
   RowSource codes;
   RowSource scales;
+  // If set, gives the float scale of position k, which changes every `float_block` positions.
+  std::function<float(int64_t batch, int64_t row, int64_t k)> float_scale;
+  int64_t float_block = 0;
   // Reorders each group of order.size() elements: position i gets the group's element order[i], or
   // a zero for -1. For example, {1, 0} swaps the nibbles of each FP4 byte. Empty for index order.
   std::vector<int> order;

@@ -16,6 +16,19 @@ bool KeepsFormat(const Model& model, size_t index) {
          (index > 0 || std::ranges::all_of(model.weights, plain));
 }
 
+std::optional<FloatScales> FloatScalesOf(const OperandModel& operand, Range batches, Range rows,
+                                         int64_t depth) {
+  if (!operand.float_scale) return std::nullopt;
+  const int64_t blocks = CeilDiv(depth, operand.float_block);
+  const NewTensor scales(DType::kF32, {batches.count, rows.count, blocks});
+  for (int64_t i = 0; i < scales.tensor.items(); ++i) {
+    const auto [batch, row] = std::div(i / blocks, rows.count);
+    scales.as<float>()[i] = operand.float_scale(batches.first + batch, rows.first + row,
+                                                i % blocks * operand.float_block);
+  }
+  return FloatScales{{scales.tensor, RowMajor(rows.count, blocks)}, operand.float_block};
+}
+
 Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
                   std::vector<char>& known) {
   const OperandModel& operand = *model.operands[index];
@@ -58,7 +71,8 @@ Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
   });
   return {format,
           {codes.tensor, RowMajor(rows.count, items)},
-          {scales.tensor, RowMajor(rows.count, blocks)}};
+          {scales.tensor, RowMajor(rows.count, blocks)},
+          keeps ? FloatScalesOf(operand, batches, rows, model.depth) : std::nullopt};
 }
 
 // Makes a matrix that is indexed like the output start at the window's first output.

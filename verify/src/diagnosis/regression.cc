@@ -49,7 +49,7 @@ Regression Regress(const Grid& grid, const Model& model, const Prediction& predi
     own_squares += std::pow((grid.got()[cell] - prediction.inputs[cell].bias) * weights[cell], 2);
   const double before = std::min(squares(held_out), own_squares);
   Eigen::LDLT<Eigen::MatrixXd> solver;
-  for (int round = 0; round < (epilogue.dual ? 6 : 1); ++round) {
+  for (int round = 0; round < (epilogue.dual || epilogue.activates ? 6 : 1); ++round) {
     Eigen::MatrixXd slopes = Eigen::MatrixXd::Zero(count, std::ssize(fitted));
     Eigen::VectorXd misses(std::ssize(fitted));
     for (Eigen::Index i = 0; i < misses.size(); ++i) {

@@ -74,6 +74,11 @@ std::vector<float> PatchSums(const Problem& extracted, size_t branch, int64_t de
 }
 
 std::vector<double> OperandValues(const Operand& operand, int64_t rows, int64_t k) {
+  if (const std::optional<FloatScales>& scales = operand.float_scales) {
+    std::vector<double> values = OperandValues({operand.format, operand.codes}, rows, k);
+    for (int64_t i = 0; i < rows * k; ++i) values[i] *= scales->At(0, i / k, i % k);
+    return values;
+  }
   const BlockFormat format = operand.format;
   const uint8_t* codes = operand.codes.tensor.data;
   std::vector<double> values(rows * k);

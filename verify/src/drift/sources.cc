@@ -63,8 +63,10 @@ Tensor RecipeInput(const Case& input) {
 }
 
 // NVFP4 and plain FP8 come with per-tensor or per-row scales, which a case puts in alpha.
-bool NeedsAlpha(const BlockFormat& format) {
-  return format == kNvfp4 || (!format.scaled() && format.item_bytes() == 1);
+bool NeedsAlpha(const Operand& operand) {
+  const BlockFormat& format = operand.format;
+  return format == kNvfp4 ||
+         (!format.scaled() && format.item_bytes() == 1 && !operand.float_scales);
 }
 
 // A source as an operand of f32 values.
@@ -82,15 +84,17 @@ double TrueOutput(const Problem& problem, const EpilogueInputs& in, double sum, 
     const Activation& activation = problem.activation;
     const double gate = std::min<double>(in.alpha1 * sum, activation.limit);
     const double up = std::clamp<double>(in.alpha2 * sum2, -activation.limit, activation.limit);
-    sum = gate / (1 + std::exp(-activation.slope * gate)) * (up + activation.shift);
+    sum = TrueActivation(activation, gate) * (up + activation.shift);
   }
-  return in.alpha * sum + in.bias;
+  const double value = in.alpha * sum + in.bias;
+  if (!problem.activates) return value;
+  return TrueActivation(problem.activation, std::min<double>(value, problem.activation.limit));
 }
 
 double UnquantizedOutput(const Problem& problem, const Position& at, double sum, double sum2) {
   EpilogueInputs inputs = EpilogueInputsAt(problem, at.batch, at.row, at.column);
   double acc = AccAt(problem, at);
-  if (NeedsAlpha(problem.a.format) || NeedsAlpha(problem.branches[0].b.format)) {
+  if (NeedsAlpha(problem.a) || NeedsAlpha(problem.branches[0].b)) {
     // The sources are in the output's units already, but the initial accumulator is not.
     acc *= inputs.alpha;
     inputs.alpha1 = inputs.alpha2 = 1;

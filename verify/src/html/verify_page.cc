@@ -20,6 +20,14 @@ namespace {
 Markup Number(double value) { return Format("{:.3g}", value); }
 
 Markup Heading(const Report& report) {
+  if (const std::optional<LayerInfo>& layer = report.layer) {
+    return Format(
+        "<header class=\"{0}\"><h1><span class=badge>{0}</span> {1}</h1><p class=note>fpemu verify "
+        "· {2} · {3}{4} → {5} · {6} × {7} outputs · emulated on {8}</p></header>\n",
+        Name(report.verdict), Headline(report), Name(layer->op), report.a_format,
+        layer->multiplies ? " × " + report.b_format : "", report.out_format.name, report.m,
+        report.n, report.device);
+  }
   return Format(
       "<header class=\"{0}\"><h1><span class=badge>{0}</span> {1}</h1><p class=note>fpemu verify · "
       "{2} × {3} → {4} · M = {5}, N = {6}, K = {7}{8} · emulated on {9}</p></header>\n",
@@ -65,7 +73,7 @@ Markup Explanations(const Report& report) {
     if (cause.id != "bad-input") boxes += CauseBox(cause);  // a warning says the same
   }
   for (const Finding& finding : report.findings) boxes += FindingBox(finding);
-  if (report.verdict != Verdict::kWrong)
+  if (report.verdict != Verdict::kWrong || report.layer)
     boxes +=
         Callout(Name(report.verdict), "Arithmetic", Format("<p>{}</p>", ArithmeticLine(report)));
   for (const std::string& warning : report.warnings)
@@ -109,7 +117,7 @@ Markup UlpSection(const Report& report) {
 
 Markup WorstSection(const Report& report) {
   if (report.drift.worst.empty()) return {};
-  const int digits = CodeBits(report.out_format) / 4;
+  const int digits = CeilDiv(CodeBits(report.out_format), 4);
   std::vector<Row> rows;
   for (const WorstOutput& x : report.drift.worst) {
     rows.push_back({Format("[{}{}, {}]", report.batch > 1 ? fmt::format("{}, ", x.at.batch) : "",
@@ -190,6 +198,19 @@ Markup SplitSection(const Report& report, const ErrorSplit& split) {
             rows));
 }
 
+Markup StageSection(const std::vector<StageDrift>& stages) {
+  if (stages.empty()) return {};
+  std::vector<Row> rows;
+  rows.reserve(stages.size());
+  for (const StageDrift& stage : stages)
+    rows.push_back({Markup(stage.stage), Markup(Percent(stage.share))});
+  return Section(
+      "Error of each stage",
+      "On a sample of rows, as a share of the stage's own values. Elsewhere on this page, "
+      "the exact result is that of the arithmetic above, before it is stored.",
+      Table({{"Stage"}, {"RMS error", true}}, rows));
+}
+
 Markup Body(const Report& report, std::string_view command) {
   const std::optional<DriftStudy>& study = report.study;
   Markup body = Heading(report);
@@ -200,6 +221,7 @@ Markup Body(const Report& report, std::string_view command) {
                  study ? GrowthSection(report, *study) : Format("<section></section>"));
   if (study && study->split) body += SplitSection(report, *study->split);
   if (study) body += UnitSection(report, *study);
+  if (report.layer) body += StageSection(report.layer->stages);
   body += WorstSection(report);
   body += CommandSection(command);
   return body;
@@ -211,7 +233,8 @@ Markup Body(const QuantizerReport& report, std::string_view command) {
 }
 
 Markup Body(const Result& result, std::string_view command) {
-  if (!result.worst().group) {
+  const bool grouped = result.worst().group.has_value();
+  if (result.parts.size() == 1 && !grouped) {
     return std::visit([&](const auto& report) { return Body(report, command); },
                       result.worst().report);
   }
@@ -219,14 +242,19 @@ Markup Body(const Result& result, std::string_view command) {
   Markup pages;
   for (const Part& part : result.parts) {
     const auto& group = std::get<Report>(part.report);
-    rows.push_back({Format("{}", part.group.value()),
-                    Format("{} x {} x {}", group.m, group.n, group.k),
+    rows.push_back({grouped ? Format("{}", part.group.value()) : Markup(part.name),
+                    grouped ? Format("{} x {} x {}", group.m, group.n, group.k)
+                            : Format("{} x {}", group.m, group.n),
                     Markup(Name(group.verdict))});
     if (group.verdict != result.verdict()) continue;
-    pages += Section(fmt::format("Group {}", part.group.value()), "", Body(group, ""));
+    pages += Section(grouped ? fmt::format("Group {}", part.group.value()) : part.name, "",
+                     Body(group, ""));
   }
-  Markup body = Section("Grouped GEMM", "The groups with the worst verdict follow in full.",
-                        Table({{"Group", true}, {"M x N x K"}, {"Verdict"}}, rows));
+  Markup body = grouped
+                    ? Section("Grouped GEMM", "The groups with the worst verdict follow in full.",
+                              Table({{"Group", true}, {"M x N x K"}, {"Verdict"}}, rows))
+                    : Section(result.op, "The parts with the worst verdict follow in full.",
+                              Table({{"Part"}, {"Outputs"}, {"Verdict"}}, rows));
   body += pages;
   body += CommandSection(command);
   return body;

@@ -22,6 +22,10 @@ std::vector<Input> InputsOf(const Problem& problem) {
   const auto operand = [&](const std::string& name, const Operand& x, int64_t rows) {
     if (x.format.scaled())
       inputs.push_back({"sf" + name, &x.scales, x.format.scale, rows, problem.k / x.format.block});
+    if (x.float_scales) {
+      inputs.push_back({"sf" + name, &x.float_scales->values, kF32, rows,
+                        CeilDiv(problem.k, x.float_scales->block)});
+    }
     if (x.format.element.specials != Specials::kNone)
       inputs.push_back({name, &x.codes, x.format.element, rows, problem.k});
   };

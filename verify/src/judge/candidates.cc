@@ -117,12 +117,20 @@ std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& se
     arithmetics.push_back(arithmetics[i]);
     arithmetics.back().fused_epilogue = false;
   }
+  const bool orders =
+      !settings.Has(key::kScaleOrder) && (problem.scale_a || FloatScaleBlock(problem) != 0);
+  for (size_t i = 0, count = arithmetics.size(); orders && i < 2 * count; ++i) {
+    arithmetics.push_back(arithmetics[i % count]);
+    arithmetics.back().scale_order = i < count ? ScaleOrder::kAFirst : ScaleOrder::kBFirst;
+  }
+
   std::vector<Candidate> candidates;
   for (const Arithmetic& arithmetic : arithmetics) {
     const std::optional<Plan> plan = TryPlan(problem, arithmetic);
     if (!plan) continue;
     const auto twin = std::ranges::find_if(candidates, [&](const Candidate& other) {
-      return other.plan.datapath == plan->datapath &&
+      return other.plan.datapath == plan->datapath && other.plan.promotion == plan->promotion &&
+             other.plan.epilogue.scale_order == plan->epilogue.scale_order &&
              other.plan.epilogue.fused == plan->epilogue.fused;
     });
     std::vector<Match>& matches = twin == candidates.end()
@@ -135,6 +143,20 @@ std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& se
     }
   }
   if (candidates.empty()) MakePlan(problem, declared);  // says why
+  return candidates;
+}
+
+std::vector<Candidate> FormCandidates(const Problem& problem, const Settings& settings,
+                                      const std::vector<Candidate>& units) {
+  if ((!problem.dual() && !problem.activates) || settings.Has(key::kActivationForm)) return {};
+  std::vector<Candidate> candidates;
+  for (const Candidate& unit : units) {
+    for (const ActivationForm& form : ActivationForms().subspan(1)) {
+      Candidate& candidate = candidates.emplace_back(unit);
+      for (Match& match : candidate.matches) match.arithmetic.activation_form = form;
+      candidate.plan = MakePlan(problem, candidate.arithmetic());
+    }
+  }
   return candidates;
 }
 

@@ -21,7 +21,12 @@ struct Candidate {
 std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& settings,
                                       const Arithmetic& declared, const Unit* card = nullptr);
 
-// Those again on every other path that `settings` allow.
+// Those again with every other form of the activation, if there is one and `settings` leave it
+// open.
+std::vector<Candidate> FormCandidates(const Problem& problem, const Settings& settings,
+                                      const std::vector<Candidate>& units);
+
+// The units again on every other path that `settings` allow.
 std::vector<Candidate> PathCandidates(const Problem& problem, const Settings& settings,
                                       const std::vector<Candidate>& units);
 

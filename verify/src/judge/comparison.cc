@@ -107,7 +107,9 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
       exact_{.fused_epilogue = declared.fused_epilogue,
              .alpha_format = declared.alpha_format,
              .out_rounding = declared.out_rounding,
-             .intermediates = declared.intermediates},
+             .intermediates = declared.intermediates,
+             .scale_order = declared.scale_order,
+             .activation_form = declared.activation_form},
       epilogue_(MakePlan(problem, exact_).epilogue),
       engine_(engine),
       progress_(progress),
@@ -161,8 +163,9 @@ void Comparison::ForEachWindow(std::string_view stage,
     WindowSums sums;
     for (size_t branch = 0; i >= kept_.size() && branch < problem_.branches.size(); ++branch) {
       std::vector<float>& values = sums.emplace_back(window.size());
-      engine_.Run(SumsOnly(problem_, branch), {}, window,
-                  {reinterpret_cast<uint32_t*>(values.data()), values.size()});
+      engine_.Run(SumsOnly(problem_, branch),
+                  {.fused_epilogue = exact_.fused_epilogue, .scale_order = exact_.scale_order},
+                  window, {reinterpret_cast<uint32_t*>(values.data()), values.size()});
     }
     visit(window, i < kept_.size() ? kept_[i] : sums);
     if (i == kept_.size() && done * std::ssize(sums) <= kMostKept) kept_.push_back(std::move(sums));
@@ -263,10 +266,8 @@ Comparison::Misses Comparison::Emulate(const Arithmetic& arithmetic, int64_t eno
   return misses;
 }
 
-ErrorMap Comparison::Map() const {
+ErrorMap MapOf(std::span<const uint8_t> all, int64_t lines, int64_t n) {
   constexpr int64_t kMostCells = 256;
-  const int64_t lines = problem_.batch * problem_.m;
-  const int64_t n = problem_.n;
   const auto cell_size = [](int64_t size) {
     return static_cast<int64_t>(
         std::bit_ceil(static_cast<uint64_t>((size + kMostCells - 1) / kMostCells)));
@@ -282,7 +283,7 @@ ErrorMap Comparison::Map() const {
         const int64_t first = c * map.cell_columns;
         ErrorMap::Cell cell = map.cells[r * map.columns + c];
         for (const uint8_t marks :
-             this->marks().subspan(line * n + first, std::min(map.cell_columns, n - first))) {
+             all.subspan(line * n + first, std::min(map.cell_columns, n - first))) {
           ++cell.outputs;
           cell.inexact += marks & kInexact;
           cell.out_of_bound += (marks & kOutOfBound) / kOutOfBound;

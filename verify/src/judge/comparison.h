@@ -33,6 +33,9 @@ enum Mark : uint8_t {
 std::vector<int64_t> PickMarked(std::span<const uint8_t> all, Mark mark, int64_t count,
                                 bool with = true);
 
+// A picture of the marks of so many lines of `n` outputs.
+ErrorMap MapOf(std::span<const uint8_t> marks, int64_t lines, int64_t n);
+
 // The exact sums of a window: one array for each branch.
 using WindowSums = std::vector<std::vector<float>>;
 
@@ -76,8 +79,6 @@ class Comparison {
     std::vector<Position> first;
   };
   Misses Emulate(const Arithmetic& arithmetic, int64_t enough);
-
-  ErrorMap Map() const;
 
  private:
   int64_t Index(const Position& at) const {

@@ -18,6 +18,9 @@ std::vector<Settings> OpenPreparations(const Case& input, const Problem& problem
   std::vector<Settings> open;
   if (problem.acc && !settings.Has(key::kAccIn))
     open.push_back(Settings().Set(key::kAccIn, AccIn::kEpilogue));
+  if (!settings.Has(key::kScaleOrder) && !settings.Has(key::kOperandDtype) &&
+      CanScaleInUnit(problem))
+    open.push_back(Settings().Set(key::kScaleOrder, ScaleOrder::kUnit));
   if (settings.Has(key::kOperandRounding)) return open;
   // Rounding any other format but to nearest is a loss of its own.
   const bool is_tf32 = settings.Get(key::kOperandDtype) == kTf32;

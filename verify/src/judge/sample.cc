@@ -50,8 +50,11 @@ EpilogueInputs Sample::Inputs(const Plan& plan, size_t i) const {
     float factor = 1;
     if (plan.scales_slices)
       factor = RoundTo(plan.epilogue.alpha, std::exchange(inputs.*AlphaOf(problem_, branch), 1));
-    return ReferenceSum(plan.datapath, plan.path, Find(0, plan.datapath.a)->rows[i],
-                        Find(branch + 1, plan.datapath.b)->rows[i], AccAt(problem_, at), factor);
+    const std::vector<Unpacked>& a = Find(0, plan.datapath.a)->rows[i];
+    const std::vector<Unpacked>& b = Find(branch + 1, plan.datapath.b)->rows[i];
+    return plan.promotion.block != 0
+               ? PromotedSum(problem_, branch, at, plan, a, b, factor)
+               : ReferenceSum(plan.datapath, plan.path, a, b, AccAt(problem_, at), factor);
   };
   inputs.sum = sum(0);
   if (problem_.dual()) inputs.sum2 = sum(1);

@@ -51,8 +51,17 @@ class Searcher {
       // The first is what the case itself says. Each doubling of the guesses needs one more output.
       return Found(units_[i], units_, i == 0 || HasMisses(units_[0], std::max(2, BitWidth(i))));
     }
-    std::vector<Trial> paths =
-        TrialsOf(PathCandidates(comparison_.problem(), settings_, WithinReach()));
+    const std::vector<Candidate> near = WithinReach();
+    std::vector<Trial> forms = TrialsOf(FormCandidates(comparison_.problem(), settings_, near));
+    Sift(forms, 1);
+    for (size_t i = 0; i < forms.size() && emulations_ < kMostEmulations; ++i) {
+      if (!ReproducesAll(forms[i])) continue;
+      // The forms differ by less than any fault does, so only the choice of a unit needs evidence.
+      const bool first = forms[i].candidate.plan.datapath == units_[0].candidate.plan.datapath;
+      return Found(forms[i], forms, first || HasMisses(units_[0], BitWidth(units_.size())));
+    }
+
+    std::vector<Trial> paths = TrialsOf(PathCandidates(comparison_.problem(), settings_, near));
     const size_t batch = 32 * ThreadCount();
     for (size_t i = 0; i < paths.size() && emulations_ < kMostEmulations; ++i) {
       if (i % batch == 0) Sift(std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1);
@@ -152,8 +161,10 @@ class Searcher {
   }
 
   SearchResult Found(const Trial& best, std::vector<Trial> peers, bool proven) const {
-    std::erase_if(
-        peers, [&](const Trial& peer) { return peer.arithmetic().path != best.arithmetic().path; });
+    std::erase_if(peers, [&](const Trial& peer) {
+      return peer.arithmetic().path != best.arithmetic().path ||
+             peer.arithmetic().activation_form != best.arithmetic().activation_form;
+    });
     Sift(peers, 1);
     SearchResult result = {best.candidate.matches.front(), 0, proven};
     for (const Trial& peer : peers) {

@@ -9,6 +9,7 @@
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/names.h"
 #include "fpemu/formats/recipe.h"
+#include "fpemu/ops/emulate.h"
 
 namespace fpemu::probe {
 namespace {
@@ -52,7 +53,7 @@ KernelReply CallOnCopies(const CallableKernel& kernel, const KernelCall& call) {
   KernelReply reply = kernel.call(copies);
   for (size_t i = 0; i < call.arguments.size() && reply.fault.empty(); ++i) {
     const Tensor& original = call.arguments[i].tensor;
-    if (call.arguments[i].role != "out" &&
+    if (!call.arguments[i].is_output &&
         !std::equal(original.data, original.data + original.byte_count(),
                     copies.arguments[i].tensor.data)) {
       return {.fault = fmt::format("overwrote its input \"{}\"", call.arguments[i].role)};
@@ -63,15 +64,34 @@ KernelReply CallOnCopies(const CallableKernel& kernel, const KernelCall& call) {
   return reply;
 }
 
-CallMaker::CallMaker(const CallableKernel& kernel) : given_(kernel.settings) {
+CallMaker::CallMaker(const CallableKernel& kernel)
+    : given_(kernel.settings), takes_residual_(kernel.takes_residual) {
   const Preset* like = given_.Get(key::kLike);
   preset_ = like ? *like : OwnConventions(kernel.dual);
   dual_ = preset_.Takes("b1");
   settings_ = SpelledOut(given_);
+  is_layer_ = !ops::IsPlainProduct({{}, settings_});
+  for (const char* role : {"offsets", "group_ids", "counts"}) {
+    if (preset_.Takes(role)) groups_role_ = role;
+  }
+  if (!like && is_layer_) preset_.arguments = {{"x"}};
+  // Generate has the rule for the recipe and the formats that are left open.
+  if (const Op op = ops::OperationOf({{}, settings_}).op; op == Op::kMoe && !like) {
+    const std::array<int64_t, 3> sizes = WholeMultiples(settings_);
+    given_ = settings_ =
+        ops::Generate({1, 1, sizes[1], sizes[2], "gaussian", 0, false, settings_, 1, 1}).settings;
+  } else if (op == Op::kGemm && is_layer_) {
+    Settings formats = Generate({.k = 128, .settings = settings_}).settings;
+    given_ = settings_ = formats;
+  }
+  if (is_layer_ || is_stacked()) return;
   // Generate has the rule for formats that are left open.
   Settings formats;
   for (const Key<BlockFormat>& operand : {key::kAFormat, key::kBFormat}) {
     if (const auto format = settings_.Get(operand)) formats.Set(operand, *format);
+  }
+  for (const Key<Scaling>& operand : {key::kAScaling, key::kBScaling}) {
+    if (const auto scaling = settings_.Get(operand)) formats.Set(operand, *scaling);
   }
   if (const Recipe* recipe = settings_.Get(key::kARecipe)) formats.Set(key::kARecipe, recipe);
   formats = Generate({.settings = formats}).settings;
@@ -95,7 +115,13 @@ std::array<int64_t, 3> CallMaker::Multiples(bool own_multiples) const {
   const auto need = [&](int dimension, int64_t multiple) {
     multiples[dimension] = std::lcm(multiples[dimension], multiple);
   };
-  if (const Recipe* recipe = settings_.Get(key::kARecipe)) need(2, recipe->format.block);
+  if (is_layer_ || is_stacked()) {
+    const std::array<int64_t, 3> own = WholeMultiples(settings_);
+    for (int i = 0; i < 3; ++i) need(i, own[i]);
+    return multiples;
+  }
+  if (const Recipe* recipe = settings_.Get(key::kARecipe))
+    need(2, std::max(recipe->format.block, 1));
   for (const std::string side : {"a", "b"}) {
     const BlockFormat format = FormatOf(side);
     for (const bool scales : {false, true}) {
@@ -111,7 +137,11 @@ std::array<int64_t, 3> CallMaker::Multiples(bool own_multiples) const {
 
 TensorMap CallMaker::Generated(const Shape& sizes, const std::string& profile,
                                uint64_t seed) const {
+  if (is_layer_ || is_stacked()) return GeneratedWhole(sizes, profile, seed);
   GenerateOptions options = {sizes[3], sizes[0], sizes[1], sizes[2], profile, seed, dual_};
+  for (const Key<Scaling>& operand : {key::kAScaling, key::kBScaling}) {
+    if (const auto scaling = settings_.Get(operand)) options.settings.Set(operand, *scaling);
+  }
   options.settings.Set(key::kAFormat, FormatOf("a")).Set(key::kBFormat, FormatOf("b"));
   TensorMap tensors = Generate(options).tensors;
   for (auto& [role, tensor] : tensors)
@@ -137,6 +167,13 @@ Tensor CallMaker::Held(const PresetArgument& argument, Tensor matrices, bool poi
     return LaidOut(matrices, FindLayout("blocked_128x4"), ToSixDimensionalView, poisoned);
 
   std::string_view name = settings_.LayoutOf(LayoutKey(argument.role)).name;
+  if (holding == kByColumns) return Transposed(Contiguous(Transposed(Unbatched(matrices))));
+  if (scales && matrices.dtype == DType::kF32 && preset_.float_scales) {
+    // PyTorch wants B's scales K x N, and scales along K in column-major order.
+    const Tensor own = Unbatched(matrices);
+    if (argument.role == "sfb") return Transposed(own);
+    return own.shape[1] > 1 ? Transposed(Contiguous(Transposed(own))) : own;
+  }
   const bool flipped = holding == kMatrixFlipped || (holding == kColumnMajor && name != "linear");
   if (holding == kSpare || (holding == kColumnMajor && name == "transposed")) name = "linear";
   const Layout& layout = FindLayout(name);
@@ -159,6 +196,7 @@ Tensor CallMaker::Held(const PresetArgument& argument, Tensor matrices, bool poi
 }
 
 KernelCall CallMaker::Make(const std::vector<TensorMap>& groups, bool poisoned) const {
+  if (is_layer_ || is_stacked()) return MakeWhole(groups.front(), poisoned);
   KernelCall call = {.poisoned = poisoned};
   std::vector<PresetArgument> arguments = preset_.arguments;
   for (const char* role : {"alpha", "out"}) {
@@ -194,22 +232,25 @@ KernelCall CallMaker::Make(const std::vector<TensorMap>& groups, bool poisoned) 
       if (!tensor) continue;
       call.arguments.push_back({std::string(arguments[i].role),
                                 i < preset_.arguments.size() ? preset_.PathOf(i, group) : "", group,
-                                arguments[i].holding == Holding::kSpare, *tensor});
+                                arguments[i].role == "out", arguments[i].holding == Holding::kSpare,
+                                *tensor});
     }
   }
   return call;
 }
 
 Case CallMaker::CaseOf(const KernelCall& call, const KernelReply& reply) const {
-  if (reply.outputs.size() != call.sizes.size())
-    Fail("it gave {} outputs, not {}", reply.outputs.size(), call.sizes.size());
+  const int64_t wanted = std::ranges::count(call.arguments, true, &KernelArgument::is_output);
+  if (std::ssize(reply.outputs) != wanted)
+    Fail("it gave {} outputs, not {}", reply.outputs.size(), wanted);
+  auto output = reply.outputs.begin();
   Case result = {{}, given_};
   for (const KernelArgument& argument : call.arguments) {
     // The source of B was made from B, so it says nothing of its own.
     if (argument.spare || argument.role == "b_source") continue;
     const std::string name =
         preset_.grouped() ? GroupedName{argument.group, argument.role}.Prefixed() : argument.role;
-    result.tensors[name] = argument.role == "out" ? reply.outputs[argument.group] : argument.tensor;
+    result.tensors[name] = argument.is_output ? *output++ : argument.tensor;
   }
   return ApplyLike(result);
 }

@@ -24,7 +24,13 @@ class CallMaker {
   // `own_multiples`, the library's requirements are left out.
   std::array<int64_t, 3> Multiples(bool own_multiples = false) const;
 
-  // Linear tensors [L, R, C] for the sizes M, N, K and L.
+  // Whether the kernel is a whole operation, or a product with a gated or quantized result.
+  bool is_layer() const { return is_layer_; }
+  // Whether its tensors are stacked groups, of which the size L is the number.
+  bool is_stacked() const { return !groups_role_.empty(); }
+
+  // Linear tensors [L, R, C] for the sizes M, N, K and L. Those of a layer or of stacked groups are
+  // ready for the call.
   TensorMap Generated(const Shape& sizes, const std::string& profile, uint64_t seed) const;
   KernelCall Make(const std::vector<TensorMap>& groups, bool poisoned) const;
   // Fails unless the reply has an output for each group.
@@ -33,12 +39,20 @@ class CallMaker {
  private:
   Tensor Held(const PresetArgument& argument, Tensor matrices, bool poisoned) const;
   Tensor Unbatched(const Tensor& matrices) const;
+  TensorMap GeneratedWhole(const Shape& sizes, const std::string& profile, uint64_t seed) const;
+  KernelCall MakeWhole(const TensorMap& tensors, bool poisoned) const;
 
   Settings given_;
   Settings settings_;
   Preset preset_;
   bool dual_;
+  bool takes_residual_;
+  bool is_layer_;
+  std::string groups_role_;  // "offsets", "group_ids" or "counts"
 };
+
+// What the sizes of a layer, or of stacked groups, must be multiples of under these settings.
+std::array<int64_t, 3> WholeMultiples(const Settings& settings);
 
 // Runs the kernel on copies of the arguments, so that the call stays as it was for the judging and
 // for the next run. A change to any input is a fault.

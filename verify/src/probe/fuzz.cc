@@ -7,6 +7,8 @@
 #include "fpemu/emu/groups.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/ops/layer.h"
+#include "fpemu/verify/check.h"
 #include "probe/fuzz_plan.h"
 
 namespace fpemu {
@@ -42,7 +44,18 @@ bool SameBytes(const Tensor& x, const Tensor& y) {
 }
 
 std::vector<Case> PlainCases(const Case& input) {
-  return IsGrouped(input) ? SplitGroups(input) : std::vector{input};
+  std::vector<Case> cases = IsGrouped(input) ? SplitGroups(input) : std::vector{input};
+  std::erase_if(cases, IsEmptyGroup);
+  return cases;
+}
+
+// Fails unless the tensors fit each other.
+void RequireFit(const Case& input) {
+  if (ops::IsPlainProduct(input)) {
+    Resolve(input);
+  } else {
+    ops::ResolveLayer(input);
+  }
 }
 
 std::string SizesText(const std::vector<Shape>& groups) {
@@ -97,9 +110,11 @@ class Fuzzer {
         // Only diagnosis tells lossy from wrong.
         const VerifyOptions options = {.diagnose = options_.required == Verdict::kLossy,
                                        .progress = options_.progress};
-        const Report report = Verify(group, engine_, options);
-        worst = std::max(worst, std::optional(report.verdict));
-        widens_to_f16 |= report.arithmetic.arithmetic.widen_to == kF16;
+        const Result result = Check(group, engine_, options);
+        worst = std::max(worst, std::optional(result.verdict()));
+        const auto* report = std::get_if<Report>(&result.worst().report);
+        widens_to_f16 |= report != nullptr && !report->layer && !maker_.is_stacked() &&
+                         report->arithmetic.arithmetic.widen_to == kF16;
       } catch (const Inconclusive& error) {
         doubt = error.what();  // the other groups may still show a fault
       }
@@ -136,11 +151,11 @@ class Fuzzer {
       try {
         if (reply.fault.empty()) result.input = maker_.CaseOf(call, reply);
         for (const Case& group : PlainCases(result.input)) {
-          if (reply.fault.empty()) Resolve(group);
+          if (reply.fault.empty()) RequireFit(group);
         }
       } catch (const Error& error) {
         // Settings that do not fit the inputs are not the kernel's fault, and throw again here.
-        for (const Case& group : PlainCases(InputsOnly(call))) Resolve(group);
+        for (const Case& group : PlainCases(InputsOnly(call))) RequireFit(group);
         result.fault = fmt::format("gave an output that does not fit: {}", error.what());
       }
       if (result.fault.empty()) {
@@ -157,10 +172,15 @@ class Fuzzer {
   Case InputsOnly(const KernelCall& call) const {
     KernelReply blank;
     for (const KernelArgument& argument : call.arguments) {
-      if (argument.role == "out") blank.outputs.push_back(argument.tensor);
+      if (argument.is_output) blank.outputs.push_back(argument.tensor);
     }
     Case input = maker_.CaseOf(call, blank);
-    std::erase_if(input.tensors, [](const auto& entry) { return entry.first.ends_with("out"); });
+    std::erase_if(input.tensors, [&](const auto& entry) {
+      return entry.first.ends_with(".out") ||
+             std::ranges::any_of(call.arguments, [&](const auto& x) {
+               return x.is_output && x.role == entry.first;
+             });
+    });
     return input;
   }
 
@@ -173,7 +193,9 @@ class Fuzzer {
     if (!result.fault.empty()) return "";
     for (const Case& group : PlainCases(result.input)) {
       try {
-        for (const Cause& cause : Verify(group, engine_, {.progress = options_.progress}).causes) {
+        const Part part = Check(group, engine_, {.progress = options_.progress}).worst();
+        for (const Cause& cause :
+             std::visit([](const auto& own) { return own.causes; }, part.report)) {
           if (cause.confirmed) return cause.id;
         }
       } catch (const Inconclusive&) {

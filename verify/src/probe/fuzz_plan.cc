@@ -42,8 +42,14 @@ Attempt FuzzPlan::Draw(int trial) const {
   for (int group = grouped ? 1 + random.Below(4) : 1; group > 0; --group) {
     Shape& sizes = attempt.sizes.emplace_back(4, batched ? 1 + random.Below(3) : 1);
     for (int i = 0; i < 3; ++i) sizes[i] = DrawSize(i, random);
+    const Op op = maker_.settings().Get(key::kOp).value_or(Op::kGemm);
+    if (op == Op::kMoe || maker_.is_stacked()) sizes[3] = 1 + random.Below(8);
+    if (op != Op::kMoe && op != Op::kGemm) sizes[2] = 1;
     if (const auto n = maker_.settings().Get(key::kN))
       sizes[1] = (*n + multiples_[1] - 1) / multiples_[1] * multiples_[1];
+    // The other flavours differ only in block scales that these inputs do not have.
+    if ((maker_.is_layer() || maker_.is_stacked()) && attempt.flavour->ue4m3[0].count != 0)
+      attempt.flavour = &kFlavours[trial % 2];
     if (options_.shapes.empty()) continue;
     // Each shape in turn, with each flavour in turn.
     const size_t count = options_.shapes.size();
@@ -59,6 +65,7 @@ TensorMap FuzzPlan::Inputs(const Attempt& attempt, size_t group) const {
   const Flavour& flavour = *attempt.flavour;
   TensorMap tensors =
       maker_.Generated(attempt.sizes[group], std::string(flavour.profile), attempt.seed + group);
+  if (maker_.is_layer() || maker_.is_stacked()) return tensors;
   const BlockFormat a = maker_.FormatOf("a");
   const BlockFormat b = maker_.FormatOf("b");
   const bool alike = a.scaled() && b.scaled() && a.scale == b.scale;
@@ -66,7 +73,7 @@ TensorMap FuzzPlan::Inputs(const Attempt& attempt, size_t group) const {
   const bool a_first = random.Below(2) == 0;
   const float alpha = 0.01F + static_cast<float>(random.Uniform());
   for (auto& [role, tensor] : tensors) {
-    if (!role.starts_with("sf") || flavour.ue4m3[0].count == 0) continue;
+    if (!role.starts_with("sf") || tensor.item_bytes() > 1 || flavour.ue4m3[0].count == 0) continue;
     const bool e8m0 = (role == "sfa" ? a : b).scale == kE8M0;
     if (e8m0 && !alike) continue;  // nothing would bring the product back into range
     const CodeRange codes =

@@ -180,7 +180,9 @@ void Identify(ProbedLayout& found) {
     return true;
   };
   for (const Layout& layout : Layouts()) {
-    if (layout.use == LayoutUse::kData || !Fits(layout, found.rows, found.columns)) continue;
+    if ((layout.use != LayoutUse::kScales && layout.use != LayoutUse::kAny) ||
+        !Fits(layout, found.rows, found.columns))
+      continue;
     const Placement placement = Place(layout, found.rows, found.columns);
     if (gives([&](int64_t r, int64_t c) { return placement.Offset(0, r, c); }))
       found.names.emplace_back(layout.name);
@@ -210,6 +212,8 @@ std::string Nested(const ProbedLayout& layout, int64_t Mode::*field) {
 std::vector<ProbedLayout> ProbeLayouts(const CallableKernel& kernel,
                                        const std::optional<std::array<int64_t, 3>>& sizes) {
   const probe::CallMaker maker(kernel);
+  if (maker.is_layer() || maker.is_stacked())
+    Fail("the probe finds the scale layouts of a single product. Give it the GEMM alone.");
   const int block = std::max(maker.FormatOf("a").block, maker.FormatOf("b").block);
   if (block == 0)
     Fail("{} has no block scales, so there is no layout to find", maker.FormatOf("b").name);

@@ -5,6 +5,7 @@
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
+#include "quantizer/float_scale_check.h"
 #include "quantizer/recipe_attempt.h"
 
 namespace fpemu {
@@ -22,50 +23,127 @@ const Tensor& Needed(const Case& input, const std::string& name) {
   return input.tensors.at(name);
 }
 
-quantizer::GivenScale GivenIn(const Case& input) {
+quantizer::GivenScale GivenIn(const Case& input, const Tensor& x) {
   for (const GlobalForm form : {GlobalForm::kMultiplier, GlobalForm::kDivisor, GlobalForm::kAmax}) {
     const auto found = input.tensors.find(std::string("x") + GlobalSuffix(form));
     if (found == input.tensors.end()) continue;
-    if (found->second.items() != 1)
-      Fail("\"{}\" must be one number, not {}.", found->first, Describe(found->second));
-    return {form, static_cast<float>(Values(found->second)[0])};
+    const int64_t count = found->second.items();
+    const int64_t rows = x.items() / x.shape.back();
+    if (count != 1 && count != rows && (x.rank() < 3 || count != x.shape[0])) {
+      Fail("\"{}\" must be one number, or one for each of the {} rows{}, not {}.", found->first,
+           rows, x.rank() < 3 ? "" : fmt::format(" or {} matrices", x.shape[0]),
+           Describe(found->second));
+    }
+    const std::vector<double> values = Values(found->second);
+    return {form, {values.begin(), values.end()}};
   }
   const std::optional<float> amax = input.settings.Get(key::kAAmax);
-  return amax ? quantizer::GivenScale{GlobalForm::kAmax, *amax} : quantizer::GivenScale();
+  return amax ? quantizer::GivenScale{GlobalForm::kAmax, {*amax}} : quantizer::GivenScale();
+}
+
+// A kernel may pad its rows of codes to a multiple of 32, 64, 128 or 256 elements. This is `x` with
+// zeros up to that length.
+Tensor PaddedAsCodes(const Tensor& x, const Tensor& codes) {
+  const int64_t length = x.shape.back();
+  if (codes.rank() != x.rank() || codes.item_bytes() != 1 || codes.items() == 0 ||
+      codes.items() / codes.shape.back() != x.items() / length || codes.shape.back() == length) {
+    return x;
+  }
+  const bool packed = codes.dtype == DType::kF4 || codes.shape.back() < length;
+  Shape shape = x.shape;
+  shape.back() = codes.shape.back() * (packed ? 2 : 1);
+  if (std::ranges::none_of(std::array{32, 64, 128, 256}, [&](int multiple) {
+        return shape.back() == CeilDiv(length, multiple) * multiple;
+      })) {
+    return x;
+  }
+  const NewTensor padded(x.dtype, shape);
+  const int64_t bytes = x.item_bytes();
+  for (int64_t row = 0; shape != x.shape && row < x.items() / length; ++row)
+    std::memcpy(padded.data + row * shape.back() * bytes, x.data + row * length * bytes,
+                length * bytes);
+  return shape == x.shape ? x : padded.tensor;
 }
 
 class Checker {
  public:
-  Checker(const Case& input, const Progress& progress)
+  Checker(const Case& input, const Tensor& x, const Progress& progress)
       : input_(input),
         progress_(progress),
-        x_(Contiguous(Needed(input, "x"))),
         codes_(Needed(input, "x_codes")),
         scales_(Needed(input, "x_scale")),
-        given_(GivenIn(input)) {
-    if ((x_.dtype != DType::kF32 && x_.dtype != DType::kBf16 && x_.dtype != DType::kF16) ||
-        x_.rank() == 0) {
-      Fail("\"x\" is {}, but the source of a quantizer is an array of F32, BF16 or F16.",
-           Describe(x_));
-    }
-    if (FiniteAmax(x_) == 0)
-      Fail("\"x\" has no finite element but zero, which tells nothing about a quantizer.");
-    for (const Recipe& recipe : Recipes()) Consider({recipe, recipe.name});
-    for (const GpuVariant& variant : GpuVariants()) Consider(variant);
-    if (candidates_.empty()) FailNothingFits();
+        x_(PaddedAsCodes(x, codes_)),
+        length_(x.shape.back()),
+        given_(GivenIn(input, x)) {
+    for (const Recipe* recipe : AllRecipes()) Consider(*recipe);
+  }
+
+  bool has_candidates() const { return !candidates_.empty(); }
+
+  [[noreturn]] void FailNothingFits() const {
+    Fail(
+        "no recipe and layout{} turns \"x\", {}, into \"x_codes\", {}, and \"x_scale\", {}. For "
+        "rows of K elements, FP4 codes take K / 2 bytes; NVFP4 has K / 16 e4m3 scales and MX "
+        "formats K / 32 e8m0 scales, plus any padding of their layout. FP8 has an f32 scale for "
+        "each 1 x 128, each 128 x 128, each row or the tensor.",
+        given_.form != GlobalForm::kNone || !input_.settings.values().empty()
+            ? " that suits the settings and the global scale"
+            : "",
+        Describe(input_.tensors.at("x")), Describe(codes_), Describe(scales_));
   }
 
   QuantizerReport Run() {
     std::vector<Result> results;
-    for (const GpuVariant& candidate : candidates_) {
+    for (const Recipe* candidate : candidates_) {
       if (progress_)
         progress_("trying recipes",
                   static_cast<double>(results.size()) / static_cast<double>(candidates_.size()));
-      results.push_back(Judge(candidate));
+      results.push_back(Judge(*candidate));
     }
     const Result& best = *std::ranges::min_element(results, {}, &Result::rank);
-    const Recipe& recipe = best.candidate->recipe;
-    const quantizer::RecipeAttempt attempt = Try(*best.candidate);
+    QuantizerReport report = ReportOn(best);
+    for (const Result& result : results) {
+      // A GPU form adds nothing where a library's own definition matches.
+      if (result.matches && result.is_form() == best.is_form())
+        report.recipes.emplace_back(result.recipe->name);
+    }
+    if (best.matches && input_.settings.Get(key::kCodeRounding) != CodeRounding::kStochastic)
+      return report;
+    const Result& scaled = *std::ranges::min_element(results, {}, [](const Result& result) {
+      return std::pair(!result.has_scales, result.rank());
+    });
+    if (!scaled.has_scales || report.nan_padding > 0) return report;
+    quantizer::StochasticTest test(scaled.recipe->format.element);
+    Try(*scaled.recipe).AddTo(test);
+    QuantizerReport at_random = ReportOn(scaled);
+    test.Conclude(input_.settings, at_random);
+    return at_random.verdict != Verdict::kWrong || input_.settings.Has(key::kCodeRounding)
+               ? at_random
+               : report;
+  }
+
+ private:
+  struct Result {
+    const Recipe* recipe;
+    bool matches = true;
+    bool has_scales = true;  // whatever its codes are
+    int64_t unequal = 0;
+    int64_t unlike = 0;  // also when zeros have no sign and nibbles no order
+
+    bool is_form() const { return !recipe->of.empty(); }
+    std::tuple<bool, bool, int64_t, int64_t> rank() const {
+      return {!matches, matches && is_form(), unlike, unequal};
+    }
+  };
+
+  struct BothGuesses {
+    quantizer::LayoutGuess data;
+    quantizer::LayoutGuess scales;
+  };
+
+  QuantizerReport ReportOn(const Result& result) {
+    const Recipe& recipe = *result.recipe;
+    const quantizer::RecipeAttempt attempt = Try(recipe);
     QuantizerReport report{.format = std::string(recipe.format.name),
                            .closest = std::string(recipe.name),
                            .data_layouts = Guesses(recipe).data.Names(attempt.data_reading),
@@ -75,51 +153,23 @@ class Checker {
     for (int64_t block = 0; block < report.blocks; ++block) {
       const quantizer::BlockState state = attempt.StateOf(block);
       report.open_blocks += state == quantizer::BlockState::kOpen ? 1 : 0;
-      report.near_tie_blocks += state == quantizer::BlockState::kNearTie ? 1 : 0;
       if (state == quantizer::BlockState::kDiffers) differing.push_back(block);
     }
     report.nan_padding = std::ranges::count_if(
         Guesses(recipe).scales.PaddingAlongK(attempt.scale_reading),
         [&](uint8_t byte) { return Unpack(recipe.format.scale, byte).kind == Kind::kNan; });
-    if (!best.matches) {
+    if (!result.matches) {
       Explain(attempt, recipe, differing, report);
       return report;
     }
-    report.verdict = report.near_tie_blocks == 0 ? Verdict::kBitExact : Verdict::kRounding;
-    if (report.nan_padding > 0) report.verdict = Verdict::kWrong;
-    for (const Result& result : results) {
-      // A variant adds nothing where a library's own code matches.
-      if (result.matches && result.near_ties == best.near_ties &&
-          result.is_variant() == best.is_variant()) {
-        report.recipes.emplace_back(result.candidate->recipe.name);
-      }
-    }
-    if (best.is_variant()) {
+    report.verdict = report.nan_padding > 0 ? Verdict::kWrong : Verdict::kBitExact;
+    if (result.is_form()) {
       report.notes.push_back(fmt::format(
           "{} is {}: a variant of {} that fpemu knows from its source, not from running it.",
-          recipe.name, recipe.summary, best.candidate->of));
+          recipe.name, recipe.summary, recipe.of));
     }
     return report;
   }
-
- private:
-  struct Result {
-    const GpuVariant* candidate;
-    bool matches = true;
-    bool near_ties = false;
-    int64_t unequal = 0;
-    int64_t unlike = 0;  // also when zeros have no sign and nibbles no order
-
-    bool is_variant() const { return candidate->of != candidate->recipe.name; }
-    std::tuple<bool, bool, bool, int64_t, int64_t> rank() const {
-      return {!matches, matches && near_ties, matches && is_variant(), unlike, unequal};
-    }
-  };
-
-  struct BothGuesses {
-    quantizer::LayoutGuess data;
-    quantizer::LayoutGuess scales;
-  };
 
   BothGuesses& Guesses(const Recipe& recipe) {
     const Shape shape = recipe.nv.hadamard ? Transposed(x_).shape : x_.shape;
@@ -134,53 +184,42 @@ class Checker {
     return guesses_.at(key);
   }
 
-  void Consider(const GpuVariant& candidate) {
-    const Recipe& recipe = candidate.recipe;
+  void Consider(const Recipe& recipe) {
     const auto holds = [](const Tensor& tensor, const FloatFormat& format) {
       return Info(tensor.dtype).is_integer || tensor.dtype == DTypeOf(format);
     };
     const int along = recipe.nv.hadamard ? x_.rank() - 2 : x_.rank() - 1;
     const Recipe* declared = input_.settings.Get(key::kARecipe);
-    if (along < 0 || x_.shape[along] % recipe.format.block != 0 || !given_.Suits(recipe) ||
-        !holds(codes_, recipe.format.element) || !holds(scales_, recipe.format.scale) ||
-        (declared != nullptr && declared->name != candidate.of)) {
+    if (recipe.has_float_scales() || along < 0 || x_.shape[along] % recipe.format.block != 0 ||
+        !given_.Suits(recipe) || !holds(codes_, recipe.format.element) ||
+        !holds(scales_, recipe.format.scale) ||
+        (declared != nullptr && !declared->Admits(recipe))) {
       return;
     }
     if (Guesses(recipe).data.possible() && Guesses(recipe).scales.possible())
-      candidates_.push_back(candidate);
+      candidates_.push_back(&recipe);
   }
 
-  [[noreturn]] void FailNothingFits() const {
-    Fail(
-        "no recipe and layout{} turns \"x\", {}, into \"x_codes\", {}, and \"x_scale\", {}. For "
-        "rows of K elements, FP4 codes take K / 2 bytes; NVFP4 has K / 16 e4m3 scales and MX "
-        "formats K / 32 e8m0 scales, plus any padding of their layout.",
-        given_.form != GlobalForm::kNone || !input_.settings.values().empty()
-            ? " that suits the settings and the global scale"
-            : "",
-        Describe(x_), Describe(codes_), Describe(scales_));
-  }
-
-  quantizer::RecipeAttempt Try(const GpuVariant& candidate) {
-    quantizer::RecipeAttempt attempt(candidate, x_, given_);
-    BothGuesses& guesses = Guesses(candidate.recipe);
+  quantizer::RecipeAttempt Try(const Recipe& recipe) {
+    quantizer::RecipeAttempt attempt(recipe, x_, length_, given_);
+    BothGuesses& guesses = Guesses(recipe);
     attempt.ReadKernel(guesses.data, guesses.scales);
     return attempt;
   }
 
-  Result Judge(const GpuVariant& candidate) {
-    const quantizer::RecipeAttempt attempt = Try(candidate);
-    Result result{&candidate};
+  Result Judge(const Recipe& recipe) {
+    const quantizer::RecipeAttempt attempt = Try(recipe);
+    Result result{&recipe, true, recipe.nv.four_over_six == FourOverSix::kNo};
     int64_t open = 0;
     for (int64_t block = 0, blocks = attempt.blocks(); block < blocks; ++block) {
       if (attempt.IsEqual(block)) continue;
       ++result.unequal;
       result.unlike +=
           attempt.HasSameValues(block, false) || attempt.HasSameValues(block, true) ? 0 : 1;
+      result.has_scales = result.has_scales && attempt.HasRightScale(block);
       if (!result.matches) continue;
       const quantizer::BlockState state = attempt.StateOf(block);
       open += state == quantizer::BlockState::kOpen ? 1 : 0;
-      result.near_ties |= state == quantizer::BlockState::kNearTie;
       result.matches = state != quantizer::BlockState::kDiffers;
     }
     // A recipe that leaves every block open explains nothing.
@@ -194,9 +233,9 @@ class Checker {
       Fail("{} leaves the bytes of every block of \"x\" undefined. Use ordinary numbers.",
            recipe.name);
     std::vector<int64_t> unexplained = differing;
-    for (const GpuVariant& candidate : candidates_) {
-      if (&Guesses(candidate.recipe) != &Guesses(recipe) || unexplained.empty()) continue;
-      const quantizer::RecipeAttempt other = Try(candidate);
+    for (const Recipe* candidate : candidates_) {
+      if (&Guesses(*candidate) != &Guesses(recipe) || unexplained.empty()) continue;
+      const quantizer::RecipeAttempt other = Try(*candidate);
       if (other.data_reading != closest.data_reading ||
           other.scale_reading != closest.scale_reading)
         continue;
@@ -227,20 +266,16 @@ class Checker {
 
   const Case& input_;
   const Progress& progress_;
-  Tensor x_;
   Tensor codes_;
   Tensor scales_;
+  Tensor x_;
+  int64_t length_;
   quantizer::GivenScale given_;
-  std::vector<GpuVariant> candidates_;
+  std::vector<const Recipe*> candidates_;
   std::map<std::pair<Shape, Shape>, BothGuesses> guesses_;
 };
 
 }  // namespace
-
-bool IsQuantizerCase(const Case& input) {
-  const auto has = [&](const char* name) { return input.tensors.contains(name); };
-  return (has("x_codes") || has("x_scale")) && !has("a") && !has("b");
-}
 
 QuantizerReport CheckQuantizer(const Case& input, const Progress& progress) {
   const FloatEnvironment environment;
@@ -253,7 +288,19 @@ QuantizerReport CheckQuantizer(const Case& input, const Progress& progress) {
         "the case has both a quantizer's codes and a product's \"out\", which would go unchecked. "
         "Name the tensors of each in a call of its own.");
   }
-  return Checker(input, progress).Run();
+  input.settings.RequireSuitFor(Op::kQuantize);
+  const Tensor x = Contiguous(Needed(input, "x"));
+  if ((x.dtype != DType::kF32 && x.dtype != DType::kBf16 && x.dtype != DType::kF16) ||
+      x.rank() == 0) {
+    Fail("\"x\" is {}, but the source of a quantizer is an array of F32, BF16 or F16.",
+         Describe(x));
+  }
+  if (FiniteAmax(x) == 0)
+    Fail("\"x\" has no finite element but zero, which tells nothing about a quantizer.");
+  Checker checker(input, x, progress);
+  if (checker.has_candidates()) return checker.Run();
+  if (auto report = quantizer::CheckFloatScales(input, x, progress)) return *report;
+  checker.FailNothingFits();
 }
 
 }  // namespace fpemu

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include "fpemu/formats/advice.h"
 #include "fpemu/formats/names.h"
 
 #include "fpemu/verify/quantizer_check.h"
@@ -19,7 +20,8 @@ std::string ExampleText(const UnexplainedBlock& example, const QuantizerReport& 
   const int digits = report.format.find("fp4") != std::string::npos ? 1 : 2;
   const auto line = [&](std::string_view who, int scale, const std::vector<int>& codes) {
     std::string text = fmt::format("    {:8}  scale {:02X}  codes", who, scale);
-    for (const int code : codes) text += fmt::format(" {:0{}X}", code, digits);
+    for (const int code : std::span(codes).first(std::min<size_t>(codes.size(), 32)))
+      text += fmt::format(" {:0{}X}", code, digits);
     return text + "\n";
   };
   std::string text = fmt::format("  row {}, block {}\n", example.row, example.block) +
@@ -52,18 +54,13 @@ std::string ToText(const QuantizerReport& report) {
         "no recipe reproduces the kernel's bytes\n  closest  {}, which differs in {} of {}\n",
         report.closest, Grouped(report.differing_blocks), blocks);
   } else {
-    text += fmt::format("{} {} reproduced by {}\n",
+    text += fmt::format("{} {} reproduced by {}{}\n",
                         report.open_blocks + report.near_tie_blocks == 0 ? "all" : "the",
-                        blocks + " are", ListNames(report.recipes, "and"));
+                        blocks + " are", ListNames(report.recipes, "and"),
+                        report.near_tie_blocks == 0 ? "" : ", but for their rounding");
   }
   text += fmt::format("  codes    {}\n  scales   {}\n", LayoutNames(report.data_layouts),
                       LayoutNames(report.scale_layouts));
-  if (report.near_tie_blocks > 0) {
-    text += fmt::format(
-        "That kernel uses approximate reciprocals, so either neighbour was allowed at near-ties: "
-        "{} blocks needed that.\n",
-        Grouped(report.near_tie_blocks));
-  }
   if (report.open_blocks > 0) {
     text += fmt::format(
         "{} blocks were passed over: the library leaves their bytes undefined (NaN, infinity or "
@@ -71,6 +68,10 @@ std::string ToText(const QuantizerReport& report) {
         Grouped(report.open_blocks));
   }
   for (const std::string& note : report.notes) text += note + "\n";
+  for (const Cause& cause : report.causes) {
+    text += fmt::format("If the kernel is meant to work this way, add {}\n",
+                        advice::Options(cause.settings.values()));
+  }
   if (report.examples.empty()) return text;
   text += report.unexplained_blocks > 0
               ? fmt::format("Blocks that no recipe explains: {}. The first:\n",

@@ -7,39 +7,44 @@
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/verify/quantizer_check.h"
 #include "quantizer/layout_guess.h"
+#include "quantizer/stochastic.h"
 
 namespace fpemu::quantizer {
 
-// Each of an approximate kernel's reciprocals is off by up to one unit in the last place, and
-// at most two of them and two roundings lie between it and the exact y or t.
-inline constexpr float kNearTie = 4 * 0x1p-23F;
-
-enum class BlockState : uint8_t { kEqual, kOpen, kNearTie, kDiffers };
+enum class BlockState : uint8_t { kEqual, kOpen, kDiffers };
 
 // The global scale that came with the case.
 struct GivenScale {
   GlobalForm form = GlobalForm::kNone;
-  float value = 0;
+  std::vector<float> values;  // one, or one for each index of the first dimension of x
 
   bool Suits(const Recipe& recipe) const {
+    if (values.size() > 1)
+      return recipe.nv.form == form && !recipe.nv.hadamard && recipe.nv.tile_rows == 1;
     if (form == GlobalForm::kNone || form == GlobalForm::kAmax) return true;
-    return recipe.nv.form == form || (recipe.nv.form == GlobalForm::kNone && value == 1);
+    return recipe.nv.form == form || (recipe.nv.form == GlobalForm::kNone && values[0] == 1);
   }
 };
 
 // One recipe's bytes, beside the kernel's in the layouts that suit it best.
 class RecipeAttempt {
  public:
-  RecipeAttempt(const GpuVariant& candidate, const Tensor& x, const GivenScale& given)
-      : candidate_(candidate), x_(candidate.recipe.nv.hadamard ? HadamardTransform(x) : x) {
-    Recipe recipe = candidate.recipe;
-    recipe.nv.hadamard = false;
+  // Of each row of `x`, the first `length` elements count. The others are zeros that pad it.
+  RecipeAttempt(const Recipe& recipe, const Tensor& x, int64_t length, const GivenScale& given)
+      : recipe_(recipe), x_(recipe.nv.hadamard ? HadamardTransform(x) : x), length_(length) {
+    Recipe plain = recipe;
+    plain.nv.hadamard = false;
     QuantizeOptions options;
-    if (given.form != GlobalForm::kNone)
-      (given.form == GlobalForm::kAmax ? options.amax : options.global) = given.value;
-    expected_ = Quantize(x_, recipe, options);
-    quantizer_.emplace(candidate.recipe, *Info(x.dtype).format, 0,
-                       expected_.global.value_or(GlobalScale()).stored);
+    if (given.values.size() > 1) {
+      options.globals = given.values;
+      const int64_t count = std::ssize(given.values);
+      x_ = Reinterpret(x, x.dtype, {count, x.items() / count / x.shape.back(), x.shape.back()});
+    } else if (given.form != GlobalForm::kNone) {
+      (given.form == GlobalForm::kAmax ? options.amax : options.global) = given.values[0];
+    }
+    expected_ = Quantize(x_, plain, options);
+    for (const float global : expected_.global.value_or(GlobalScale()).AllStored())
+      quantizers_.emplace_back(recipe, *Info(x.dtype).format, 0, global);
   }
 
   void ReadKernel(LayoutGuess& data, LayoutGuess& scales) {
@@ -58,19 +63,37 @@ class RecipeAttempt {
   }
 
   BlockState StateOf(int64_t block) const {
-    if (IsEqual(block)) return BlockState::kEqual;
+    if (IsEqual(block) || IsSoundPadding(block)) return BlockState::kEqual;
     std::array<float, kLargestBlock> buffer{};
     const std::span<const float> x = Source(block, buffer);
     using Defined = BlockQuantizer::Defined;
     // Where rows share a scale, a NaN in another row shows only in that scale.
     const bool nan_scale = expected_.scales.data[block] == NanCode(kUE4M3) && format() == kNvfp4;
-    const Defined defined = nan_scale ? Defined::kNothing : quantizer_->DefinedPart(x);
+    const Defined defined = nan_scale ? Defined::kNothing : QuantizerOf(block).DefinedPart(x);
     if (defined == Defined::kNothing ||
         (defined == Defined::kScale && scales_[block] == expected_.scales.data[block])) {
       return BlockState::kOpen;
     }
-    return candidate_.approximate && IsNearTie(block, x) ? BlockState::kNearTie
-                                                         : BlockState::kDiffers;
+    return BlockState::kDiffers;
+  }
+
+  bool HasRightScale(int64_t block) const {
+    return scales_[block] == expected_.scales.data[block] || StateOf(block) == BlockState::kOpen;
+  }
+
+  void AddTo(StochasticTest& test) const {
+    std::array<float, kLargestBlock> buffer{};
+    for (int64_t block = 0; block < blocks(); ++block) {
+      const std::span<const float> x = Source(block, buffer);
+      const BlockQuantizer& quantizer = QuantizerOf(block);
+      // Where rows share a scale, it does not follow from this block's elements.
+      const BlockScale scale =
+          recipe_.nv.tile_rows > 1
+              ? quantizer.RoundScale(static_cast<float>(Decode(kUE4M3, scales_[block])))
+              : quantizer.Scale(LargestMagnitude(x));
+      for (int i = 0; i < format().block; ++i)
+        test.Add(quantizer.Scaled(x[i], scale), CodeIn(codes_, block, i));
+    }
   }
 
   // Whether a block of FP4 has the expected values, whatever the signs of its zeros.
@@ -104,7 +127,7 @@ class RecipeAttempt {
   size_t scale_reading = 0;
 
  private:
-  const BlockFormat& format() const { return candidate_.recipe.format; }
+  const BlockFormat& format() const { return recipe_.format; }
 
   std::span<const float> Source(int64_t block, std::array<float, kLargestBlock>& buffer) const {
     WidenToFloat(x_.dtype, x_.data + block * format().block * x_.item_bytes(), format().block,
@@ -118,28 +141,25 @@ class RecipeAttempt {
                                              : codes[index / 2] >> index % 2 * 4 & 15;
   }
 
-  bool IsNearTie(int64_t block, std::span<const float> x) const {
-    const float t = quantizer_->Target(LargestMagnitude(x));
-    // A power of two needs no reciprocal, so only its choice is in doubt.
-    const float slack = format().scale == kE8M0 ? 0 : kNearTie;
-    for (const float moved : {t * (1 - kNearTie), t * (1 + kNearTie)}) {
-      const BlockScale scale = quantizer_->RoundScale(moved);
-      bool fits = scale.byte == scales_[block];
-      for (int i = 0; fits && i < format().block; ++i) {
-        const float y = quantizer_->Scaled(x[i], scale);
-        const int code = CodeIn(codes_, block, i);
-        fits =
-            code == quantizer_->Code(y * (1 - slack)) || code == quantizer_->Code(y * (1 + slack));
-      }
-      if (fits) return true;
-    }
-    return false;
+  const BlockQuantizer& QuantizerOf(int64_t block) const {
+    return quantizers_[block / (blocks() / std::ssize(quantizers_))];
   }
 
-  const GpuVariant& candidate_;
+  // A GEMM may read the padding, so it must be zeros under any scale but a NaN.
+  bool IsSoundPadding(int64_t block) const {
+    if (recipe_.nv.hadamard || block % expected_.scales.shape.back() * format().block < length_)
+      return false;
+    for (int i = 0; i < format().block; ++i) {
+      if (Decode(format().element, CodeIn(codes_, block, i)) != 0) return false;
+    }
+    return Unpack(format().scale, scales_[block]).kind != Kind::kNan;
+  }
+
+  const Recipe& recipe_;
   Tensor x_;
+  int64_t length_;
   Quantized expected_;
-  std::optional<BlockQuantizer> quantizer_;
+  std::vector<BlockQuantizer> quantizers_;  // one for each global scale
   const uint8_t* codes_ = nullptr;
   const uint8_t* scales_ = nullptr;
 };

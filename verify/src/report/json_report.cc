@@ -43,7 +43,7 @@ Json MatchJson(const Match& match) {
 // JSON has no NaN or infinity: such a value is null, and its bits say which it is.
 Json DriftJson(const Drift& drift, const FloatFormat& format) {
   const auto bits = [&](uint32_t code) {
-    return fmt::format("0x{:0{}X}", code, CodeBits(format) / 4);
+    return fmt::format("0x{:0{}X}", code, CeilDiv(CodeBits(format), 4));
   };
   const auto bucket = [](const UlpBucket& x) -> Json {
     return {{"min_ulps", x.least},
@@ -94,7 +94,7 @@ Json FindingJson(const Finding& finding) {
 Json ReportJson(const Report& report) {
   const FloatEnvironment environment;
   const bool bounded = report.verdict != Verdict::kBitExact;
-  return {
+  Json json = {
       {"schema", 1},
       {"verdict", Name(report.verdict)},
       {"device", report.device},
@@ -123,6 +123,13 @@ Json ReportJson(const Report& report) {
       {"findings", Each(report.findings, FindingJson)},
       {"warnings", report.warnings},
   };
+  if (!report.layer) return json;
+  if (!report.layer->multiplies) json["arithmetic"] = Json::object();
+  for (const auto& [name, value] : report.layer->steps.values()) json["arithmetic"][name] = value;
+  json["drift"]["stages"] = Each(report.layer->stages, [](const StageDrift& x) -> Json {
+    return {{"stage", x.stage}, {"share", x.share}};
+  });
+  return json;
 }
 
 Json ReportJson(const QuantizerReport& report) {
@@ -151,7 +158,8 @@ Json ReportJson(const QuantizerReport& report) {
           {"unexplained_blocks", report.unexplained_blocks},
           {"nan_padding", report.nan_padding},
           {"examples", examples},
-          {"notes", report.notes}};
+          {"notes", report.notes},
+          {"causes", Each(report.causes, CauseJson)}};
 }
 
 Json PartJson(const Part& part) {
@@ -197,8 +205,10 @@ std::string ToJson(const Result& result) {
   Json whole = PartJson(result.worst());
   if (result.worst().group) AddGroups(result, whole);
   whole["op"] = result.op;
-  whole["parts"] = Each(result.parts, [](const Part& part) -> Json {
-    return {{"name", part.name}, {"verdict", Name(part.verdict())}};
+  whole["parts"] = Each(result.parts, [&](const Part& part) -> Json {
+    Json own = {{"name", part.name}, {"verdict", Name(part.verdict())}};
+    if (result.parts.size() > 1 && !part.group) own["report"] = PartJson(part);
+    return own;
   });
   return Dumped(whole);
 }

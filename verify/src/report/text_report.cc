@@ -15,16 +15,18 @@ namespace {
 
 constexpr std::string_view kVerdicts[] = {"bit-exact", "rounding", "lossy", "wrong"};
 
-std::string DriftLine(const Drift& drift, int64_t outputs) {
+std::string DriftLine(const Report& report) {
+  const Drift& drift = report.drift;
   return fmt::format(
-      "{} have the exact sum's bits; error up to {:.3g} ({} ulp), RMS {:.3g}, bias {:+.3g}, on "
+      "{} have {} bits; error up to {:.3g} ({} ulp), RMS {:.3g}, bias {:+.3g}, on "
       "outputs of RMS {:.3g}",
-      Percent(static_cast<double>(drift.equal) / outputs), drift.max_error, Grouped(drift.max_ulps),
-      drift.rms_error, drift.bias, drift.rms_exact);
+      Percent(static_cast<double>(drift.equal) / report.outputs),
+      report.layer ? "that arithmetic's" : "the exact sum's", drift.max_error,
+      Grouped(drift.max_ulps), drift.rms_error, drift.bias, drift.rms_exact);
 }
 
 std::string WorstLine(const Report& report, const WorstOutput& output) {
-  const int digits = CodeBits(report.out_format) / 4;
+  const int digits = CeilDiv(CodeBits(report.out_format), 4);
   return fmt::format("[{}{}, {}] is {:.9g} (0x{:0{}X}), exact {:.9g} (0x{:0{}X})",
                      report.batch > 1 ? fmt::format("{}, ", output.at.batch) : "", output.at.row,
                      output.at.column, output.got, output.got_bits, digits, output.exact,
@@ -56,6 +58,8 @@ std::string ArithmeticLine(const Report& report) {
   std::string line = Describe(match.arithmetic);
   if (match.evidence != Evidence::kDefinition)
     line += fmt::format(" (evidence: {})", Explain(match.evidence));
+  if (const std::optional<LayerInfo>& layer = report.layer)
+    line = (layer->multiplies ? line + "; " : "") + advice::Options(layer->steps.values());
   if (report.bit_equal < report.outputs)
     return fmt::format("nearest is {}, with {} outputs equal", line, Grouped(report.bit_equal));
   std::vector<std::string> others;
@@ -106,6 +110,12 @@ std::string Describe(const Arithmetic& arithmetic) {
   if (path.k_ways != 0) text += fmt::format(" dealt to {} accumulators", path.k_ways);
   if (path.k_width != 0) text += fmt::format(", k_width {}", path.k_width);
   if (path.k_residue != 0) text += fmt::format(", residue of {} first", path.k_residue);
+  if (preparation.scales_in_unit) text += ", scales in the unit";
+  if (arithmetic.scale_order != ScaleOrder::kProduct)
+    text +=
+        arithmetic.scale_order == ScaleOrder::kAFirst ? ", A's scale first" : ", B's scale first";
+  if (arithmetic.activation_form != ActivationForm{})
+    text += fmt::format(", activation in the form {}", arithmetic.activation_form.name);
   if (arithmetic.scales_slices) text += ", each times alpha";
   const Intermediates& intermediates = arithmetic.intermediates;
   for (const auto& [words, format] : {std::pair("sums stored", path.partial),
@@ -119,7 +129,7 @@ std::string Describe(const Arithmetic& arithmetic) {
                                       {"activation", intermediates.activation}}) {
     if (format != kF32) text += fmt::format(", {} in {}", words, format.name);
   }
-  if (!arithmetic.fused_epilogue) text += ", bias added separately";
+  if (!arithmetic.fused_epilogue) text += ", multiplying and adding separately";
   if (arithmetic.out_rounding == Rounding::kTowardZero) text += ", output truncated";
   return text;
 }
@@ -139,10 +149,15 @@ std::string ToText(const Report& report) {
                            advice::Options(cause.settings.values())));
   }
   for (const Finding& finding : report.findings) line("finding", finding.text);
-  if (report.verdict != Verdict::kWrong) line("arithmetic", ArithmeticLine(report));
+  if (report.verdict != Verdict::kWrong || report.layer) line("arithmetic", ArithmeticLine(report));
   if (report.verdict == Verdict::kRounding || report.verdict == Verdict::kWrong)
     line("bound", BoundLine(report));
-  line("drift", DriftLine(report.drift, report.outputs));
+  line("drift", DriftLine(report));
+  for (size_t i = 0; report.layer && i < report.layer->stages.size(); ++i) {
+    const StageDrift& stage = report.layer->stages[i];
+    line(i == 0 ? "stages" : "",
+         fmt::format("{} adds an error of {}", stage.stage, Percent(stage.share)));
+  }
   for (const auto& [label, content] : drift::StudyLines(report)) line(label, content);
   const size_t shown = std::min<size_t>(report.drift.worst.size(), report.Passes() ? 1 : 3);
   for (size_t i = 0; i < shown; ++i)
@@ -157,17 +172,20 @@ std::string ToText(const Report& report) {
 }
 
 std::string ToText(const Result& result) {
-  if (!result.worst().group)
+  if (result.parts.size() == 1 && !result.worst().group)
     return std::visit([](const auto& report) { return ToText(report); }, result.worst().report);
-  std::string text = fmt::format("{}: {} of {} groups\n", Name(result.verdict()),
+  std::string text = fmt::format("{}: {} of {} {}\n", Name(result.verdict()),
                                  std::ranges::count(result.parts, result.verdict(), &Part::verdict),
-                                 result.parts.size());
+                                 result.parts.size(), result.worst().group ? "groups" : "parts");
   for (const Part& part : result.parts) {
     const auto& group = std::get<Report>(part.report);
-    text += fmt::format("{} ({}x{}x{}) is ", part.name, group.m, group.n, group.k);
+    text += part.group ? fmt::format("{} ({}x{}x{}) is ", part.name, group.m, group.n, group.k)
+                       : part.name + " is ";
     const bool brief = group.verdict == Verdict::kBitExact && group.warnings.empty();
-    text += brief ? fmt::format("bit-exact: {}\n", Describe(group.arithmetic.arithmetic))
-                  : ToText(group);
+    text +=
+        brief ? fmt::format("bit-exact: {}\n", group.layer ? ArithmeticLine(group)
+                                                           : Describe(group.arithmetic.arithmetic))
+              : ToText(group);
   }
   return text;
 }

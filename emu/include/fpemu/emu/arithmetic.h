@@ -7,6 +7,7 @@
 #include "fpemu/emu/epilogue.h"
 #include "fpemu/emu/path.h"
 #include "fpemu/emu/problem.h"
+#include "fpemu/emu/promotion.h"
 #include "fpemu/emu/unit.h"
 
 namespace fpemu {
@@ -23,6 +24,7 @@ struct Preparation {
   FloatFormat share_format = kF32;  // to which each operand's share of alpha is rounded
   // The unit starts from zero, and alpha * acc joins the bias.
   bool adds_acc_last = false;
+  bool scales_in_unit = false;  // float scales along K become MX scales
 
   bool operator==(const Preparation&) const = default;
 };
@@ -39,6 +41,8 @@ struct Arithmetic {
   Preparation preparation;
   bool scales_slices = false;  // alpha multiplies each partial sum before the sum is stored
   Intermediates intermediates;
+  ScaleOrder scale_order = ScaleOrder::kProduct;  // never kUnit, which is a preparation
+  ActivationForm activation_form = ActivationForms().front();
 
   bool operator==(const Arithmetic&) const = default;
 };
@@ -57,6 +61,7 @@ struct Plan {
   Evidence evidence = Evidence::kDefinition;
   std::optional<FloatFormat> widened_to;
   bool scales_slices = false;  // as in Arithmetic: the sums then include their alphas
+  Promotion promotion = {};
 };
 
 Epilogue EpilogueOf(const Problem& problem, const Arithmetic& arithmetic);

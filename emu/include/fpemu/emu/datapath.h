@@ -6,12 +6,6 @@
 
 #include "fpemu/formats/block_format.h"
 
-#ifdef __CUDACC__
-#define FPEMU_HOST_DEVICE __host__ __device__
-#else
-#define FPEMU_HOST_DEVICE
-#endif
-
 namespace fpemu {
 
 // docs/units.md defines the algorithms that are named by letters.

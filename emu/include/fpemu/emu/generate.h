@@ -29,6 +29,10 @@ struct GenerateOptions {
   // Formats (by default NVFP4; one given serves for both), layouts, `a_recipe` and `batch_axis`
   // shape the tensors. All settings go into the case.
   Settings settings;
+  // For fpemu::ops::Generate.
+  int64_t experts = 8;
+  int64_t topk = 2;
+  bool residual = false;
 };
 
 // A case without `out`. The same options give the same bytes on every machine.

@@ -1,6 +1,6 @@
-// The steps that some kernels take around the matrix unit: rounding the operands, scaling each
-// slice, and 16-bit steps in the epilogue. The host takes them for every engine, so that they are
-// defined once.
+// The steps that some kernels take around the matrix unit: rounding the operands, promoting or
+// scaling each slice, and all but the plainest epilogues. The host takes them for every engine, so
+// that they are defined once.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@
 
 namespace fpemu {
 
-bool HasHostSteps(const Arithmetic& arithmetic);
+bool HasHostSteps(const Problem& problem, const Arithmetic& arithmetic);
 
 // The problem as the matrix unit sees it, with the preparation already applied. Run the result
 // under an arithmetic that has no preparation.
@@ -18,6 +18,12 @@ Problem Prepared(const Problem& problem, const Preparation& preparation);
 
 // Whether alpha is a factor for each row of A times a factor for each row of B.
 bool CanFoldAlpha(const Problem& problem);
+
+// The MX format with these elements; the format itself if it has block scales, or MX has none.
+BlockFormat MxFormatOf(const BlockFormat& format);
+
+// Whether the problem has float scales along K that a matrix unit could take as MX scales.
+bool CanScaleInUnit(const Problem& problem);
 
 // One branch's sums before the epilogue. Where alpha takes part in them, it is divided out again.
 std::vector<double> BareSums(const Problem& problem, size_t branch, Arithmetic arithmetic,

@@ -17,6 +17,7 @@ namespace fpemu {
 enum class Holding : uint8_t {
   kAsSet,
   kColumnMajor,     // K x N by shape, N x K in memory
+  kByColumns,       // N x K by shape, K x N in memory
   kMatrix,          // tiled scales in their padded shape
   kMatrixFlipped,   // the transposed view of kMatrix
   kStripes,         // tiled data; each row of the tensor holds 16 matrix rows
@@ -37,6 +38,9 @@ struct PresetArgument {
   Holding holding = Holding::kAsSet;
   // Its path in nested lists, with `#` for the group. Empty: its index among the arguments.
   std::string_view path = {};
+  // The library's name for it, which a case may use too. Entry 2 of a list is "2.name".
+  std::string_view keyword = {};
+  bool by_position = true;
 };
 
 struct Preset {
@@ -61,7 +65,10 @@ struct Preset {
   bool float_scales = false;
   bool two_levels = false;  // the library's function takes such lists
 
-  bool grouped() const { return !arguments.front().path.empty(); }
+  // Takes the place of those conventions. `given` are the settings that the case itself has.
+  void (*adapt)(Case& input, const Settings& given) = nullptr;
+
+  bool grouped() const { return arguments.front().path.find('#') != std::string_view::npos; }
   bool Takes(std::string_view role) const;
   std::string PathOf(size_t argument, int group) const;
 };

@@ -39,7 +39,8 @@ Outline OutlineOf(const Case& input);
 // Reads data only to convert a tensor, to copy one that no strides describe, or to quantize A. If
 // such a tensor is `on_device`, this throws NeedsHost.
 Problem Resolve(const Outline& outline);
-// For a kernel that applies the case's a_recipe itself: A stays in bf16.
+// For a production kernel, which applies the case's a_recipe itself: A stays in bf16. Fails on a
+// problem that needs the host.
 Problem ResolveUnquantized(const Outline& outline);
 
 }  // namespace fpemu

@@ -34,11 +34,22 @@ struct Matrix {
   }
 };
 
+// F32 scales that change along K. Rows may share theirs, which the placement says.
+struct FloatScales {
+  Matrix values;
+  int64_t block = 0;  // the elements that a scale serves; the last block may be shorter
+
+  float At(int64_t batch, int64_t row, int64_t k) const {
+    return std::bit_cast<float>(values.At(batch, row, k / block));
+  }
+};
+
 // Rows of K elements. The columns of `codes` are items, so FP4 has K / 2 of them.
 struct Operand {
   BlockFormat format;
   Matrix codes;
   Matrix scales;  // only for a scaled format
+  std::optional<FloatScales> float_scales;
 };
 
 struct Branch {
@@ -55,10 +66,14 @@ struct Problem {
   Operand a;
   std::vector<Branch> branches;  // one, or gate and up
   Activation activation;
+  bool activates = false;  // a single product goes through the activation, after its bias
   // F32, and indexed as the output is. So are the branches' alphas.
   std::optional<Matrix> acc;
   std::optional<Matrix> alpha;
   std::optional<Matrix> bias;
+  // Where alpha is the product of A's and B's float scales, for each tensor or row: those scales.
+  std::optional<Matrix> scale_a;
+  std::optional<Matrix> scale_b;
 
   FloatFormat out_format = kF32;
   // The tensor `out` that an emulation writes: its shape, and where output (l, m, n) lies in it.
@@ -82,6 +97,12 @@ std::vector<std::string> UnusedTensors(const Case& input);
 
 // The bare f32 sums of one branch: no activation, alpha or bias.
 Problem SumsOnly(const Problem& problem, size_t branch);
+
+// The elements of K over which no float scale changes; 0 if the operands have none along K.
+int64_t FloatScaleBlock(const Problem& problem);
+
+// What the settings `activation`, `activation_limit` and `activation_slope` say.
+Activation ActivationOf(const Settings& settings);
 
 bool HasAlpha(const Problem& problem);
 // The alpha that multiplies the sum of a branch: `alpha`, or in a dual GEMM `alpha1` or `alpha2`.

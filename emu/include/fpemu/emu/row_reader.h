@@ -18,6 +18,9 @@ class RowReader {
   void Read(int64_t batch, int64_t row, Range elements, Unpacked* factors) const;
   std::vector<Unpacked> Read(int64_t batch, int64_t row) const;
 
+  // What the operand's float scales multiply each factor of a row by; empty if it has none.
+  std::vector<float> FloatScalesOf(int64_t batch, int64_t row) const;
+
   const Reading& reading() const { return reading_; }
 
  private:

@@ -25,10 +25,13 @@ struct Setting {
   std::string_view help;
   // Returns the value's one spelling, or fails.
   std::function<std::string(std::string_view)> check;
+  std::vector<Op> ops = {Op::kGemm, Op::kMoe};  // the operations that take it
   SettingKind kind = SettingKind::kOperation;
 };
 
 std::span<const Setting> SettingTable();
+
+std::string Name(Op op);
 
 // Holds only known settings with valid values, each in its one spelling.
 class Settings {
@@ -57,6 +60,10 @@ class Settings {
   Settings& Update(const Settings& other);
   void Erase(AnyKey key) { values_.erase(std::string(key.name)); }
   Settings WithoutArithmetic() const;
+
+  // Fails on a setting that the operation has no place for. Leaving the setting out would check the
+  // kernel against another operation than the user described.
+  void RequireSuitFor(Op op) const;
 
   // As text, the way files and reports hold them.
   const Metadata& values() const { return values_; }

@@ -8,6 +8,12 @@
 #include <limits>
 #include <string_view>
 
+#ifdef __CUDACC__
+#define FPEMU_HOST_DEVICE __host__ __device__
+#else
+#define FPEMU_HOST_DEVICE
+#endif
+
 namespace fpemu {
 
 // Which codes are not numbers.

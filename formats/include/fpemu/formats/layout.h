@@ -12,7 +12,8 @@
 
 namespace fpemu {
 
-enum class LayoutUse : uint8_t { kAny, kScales, kData };
+// kFloatScales is for the scales of block FP8, and kScales for those of NVFP4 and the MX formats.
+enum class LayoutUse : uint8_t { kAny, kScales, kData, kFloatScales };
 
 // What a layout does about a dimension that is no multiple of its tile.
 struct Multiple {

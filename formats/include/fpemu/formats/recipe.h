@@ -18,21 +18,24 @@ struct Recipe {
   BlockFormat format;
   ElementRules element;
   MxRules mx;  // where scales are e8m0
-  NvRules nv;  // where they are not
+  NvRules nv;  // where they are e4m3
+  FloatScaleRules floats = {};
+  // For a GPU form, the recipe that it varies: a library's kernel may multiply where its reference
+  // divides, or use approximate instructions.
+  std::string_view of = {};
+
+  bool has_float_scales() const { return floats.rows != 0; }
+  // Whether a case that names this recipe admits `other`.
+  bool Admits(const Recipe& other) const { return other.name == name || other.of == name; }
 };
 
+// The NVFP4 and MX recipes as their libraries define them, which checkpoints can hold.
 std::span<const Recipe> Recipes();
 const Recipe& FindRecipe(std::string_view name);
 
-// What the libraries' GPU code computes where that differs from their CPU code. These rows come
-// from reading the sources, not from running them, so they serve only to check a kernel's output.
-struct GpuVariant {
-  Recipe recipe;
-  std::string_view of;       // the recipe that it varies
-  bool approximate = false;  // uses approximate reciprocals, so near-ties may go either way
-};
-
-std::span<const GpuVariant> GpuVariants();
+// Those, then their GPU forms, then the recipes with float scales.
+std::span<const Recipe* const> AllRecipes();
+const Recipe& FindAnyRecipe(std::string_view name);
 
 // NVFP4's second level of scaling, in the form in which the recipe's library keeps it. A number and
 // its reciprocal do not convert exactly, so the form is part of the value.
@@ -77,6 +80,9 @@ struct Quantized {
   std::optional<GlobalScale> global;
   int64_t nonfinite_blocks = 0;  // how many blocks of the source held a NaN or an infinity
   Decoder decoder = Decoder::kStandard;
+  // Under float scales, the format is a plain one, and each scale serves a tile of this size.
+  int64_t tile_rows = 0;
+  int64_t tile_columns = 0;
 
   // [..., K]
   Shape shape() const;
@@ -86,15 +92,21 @@ struct Quantized {
 DType CodesDType(const BlockFormat& format);
 Shape CodesShape(const BlockFormat& format, Shape shape);
 Shape ScalesShape(const BlockFormat& format, Shape shape);
+// Ragged tiles count as whole ones. A single scale for everything has the shape [1].
+Shape ScalesShape(const Recipe& recipe, Shape shape);
 
 struct QuantizeOptions {
   std::optional<float> amax;    // stands in for the largest magnitude of the tensor
   std::optional<float> global;  // stands in for the global scale, in the recipe's own form
+  std::vector<float> globals;   // or one such for each index of the first dimension
 };
 
 // `x` is F32, BF16 or F16. Blocks run along its last dimension, except under a recipe with
 // `nv.hadamard`, which quantizes HadamardTransform(x).
 Quantized Quantize(const Tensor& x, const Recipe& recipe, const QuantizeOptions& options = {});
+
+// The codes as a product takes them, in the dtype of `quantized.format`: integers become BF16.
+Tensor CodesAsOperand(const Quantized& quantized);
 
 // The largest magnitude among the finite elements.
 float FiniteAmax(const Tensor& x);

@@ -90,4 +90,19 @@ struct NvRules {
   float range = kNvfp4Range;
 };
 
+// As the size of a tile: all that there is.
+inline constexpr int64_t kWhole = int64_t{1} << 40;
+
+// For FP8 and 8-bit integers, whose scales are floats that each serve a tile of elements.
+struct FloatScaleRules {
+  int64_t rows = 0;  // of a tile; 0 for a recipe that has no such scales
+  int64_t columns = 0;
+  Formula t;
+  Formula factor;        // y = x * factor
+  bool divides = false;  // y = x / factor
+  bool given = false;    // the kernel is given its one scale, as g
+  bool integers = false;
+  FloatFormat scale = kF32;  // s is t rounded to this
+};
+
 }  // namespace fpemu

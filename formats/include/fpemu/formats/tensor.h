@@ -126,6 +126,9 @@ Tensor Contiguous(const Tensor& tensor);
 Tensor Reinterpret(const Tensor& tensor, DType dtype, const Shape& shape);
 // A view whose dimension i is dimension order[i] of `tensor`.
 Tensor Permute(const Tensor& tensor, const std::vector<int>& order);
+// A view of `count` indices of one dimension, from `first` on.
+Tensor Narrow(Tensor tensor, int dimension, int64_t first, int64_t count);
+
 // A view with the last two dimensions exchanged.
 Tensor Transposed(Tensor matrices);
 // The values of a floating-point or integer tensor in row-major order; two for an item of F4.

@@ -143,8 +143,8 @@ std::unique_ptr<Engine> MakeCudaEngine(int index) { return std::make_unique<Cuda
 void LaunchEmulation(const Problem& problem, const Arithmetic& arithmetic, void* out,
                      Stream stream) {
   RequireIndexable(problem);
-  if (HasHostSteps(arithmetic)) {
-    Fail("16-bit steps around the matrix unit are taken on the host: use MakeEngine(\"cuda\")");
+  if (HasHostSteps(problem, arithmetic)) {
+    Fail("the host takes this arithmetic's steps around the matrix unit: use MakeEngine(\"cuda\")");
   }
   EmulateWindow(problem, MakePlan(problem, arithmetic), WholeOutput(problem),
                 DestinationOf(problem, out), stream);

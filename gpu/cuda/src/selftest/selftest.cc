@@ -13,6 +13,7 @@
 #include "fpemu/gpu/cuda.h"
 #include "runtime.h"
 #include "selftest/probe_inputs.h"
+#include "selftest/sweep.h"
 
 namespace fpemu::cuda {
 namespace {
@@ -160,6 +161,14 @@ SelfTestReport RunSelfTest(int index, const SelfTestOptions& options, const Prog
       done += count;
     }
     report.checks.push_back(checker.Finish());
+  }
+  for (int i = 0; i < std::ssize(kApproximateInstructions); ++i) {
+    const Sweep sweep = SweepInstruction(i);
+    InstructionCheck& check = report.checks.emplace_back(
+        InstructionCheck{kApproximateInstructions[i], "-", static_cast<int64_t>(sweep.compared),
+                         static_cast<int64_t>(sweep.mismatches)});
+    if (sweep.mismatches > 0)
+      check.examples.push_back(fmt::format("the first input is {:#010x}", sweep.first_mismatch));
   }
   return report;
 }

@@ -1,4 +1,5 @@
-// Runs a card's own matrix instructions on adversarial inputs, against the table of units.
+// Runs a card's own matrix instructions on adversarial inputs, against the table of units, and
+// its approximate instructions on every input.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +28,7 @@ struct SelfTestReport {
 };
 
 struct SelfTestOptions {
-  int64_t outputs = 20'000'000;  // at least this many, over all instructions
+  int64_t outputs = 20'000'000;  // at least this many, over all matrix instructions
   uint64_t seed = 0;
 };
 

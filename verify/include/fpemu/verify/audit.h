@@ -39,6 +39,7 @@ struct AuditReport {
   std::vector<UnnoticedFault> unnoticed;
   // The generated inputs, of the case's shape, that expose the most unnoticed faults, if any do.
   std::optional<GenerateOptions> better_inputs;
+  bool tries_inputs = true;  // only the audit of a plain product looks for those
   bool has_sources = false;
   // Set if the test compares with the product of `a_source` and `b_source`: a right kernel's
   // cosine. With rtol and atol, it is not set if a right kernel would fail that comparison.

@@ -13,7 +13,7 @@ namespace fpemu {
 
 // What has a verdict of its own: a stage of the operation, or one group of a grouped GEMM.
 struct Part {
-  std::string name;  // "gemm", "quantize" or "group 2"
+  std::string name;  // the operation's, or such as "group 2", "h" or "residual"
   std::variant<Report, QuantizerReport> report;
   std::optional<int> group;
 
@@ -23,7 +23,7 @@ struct Part {
 };
 
 struct Result {
-  std::string op;           // "gemm" or "quantize"
+  std::string op;           // as the setting `op` has it
   std::vector<Part> parts;  // never empty; a group with no rows is no part
 
   // The first of the parts with the worst verdict.

@@ -22,7 +22,8 @@ struct UnexplainedBlock {
 };
 
 struct QuantizerReport {
-  // `rounding` means a kernel with approximate reciprocals, whose near-ties may go either way.
+  // `rounding` means declared stochastic rounding, or float scales that no known formula gives in
+  // their last bits. Stochastic rounding that is not declared is `lossy`.
   Verdict verdict = Verdict::kWrong;
   std::string format;
   // Every recipe that reproduces the bytes. If none does, the fields below describe `closest`.
@@ -32,22 +33,21 @@ struct QuantizerReport {
   std::vector<std::string> scale_layouts;
   int64_t blocks = 0;
   int64_t open_blocks = 0;         // differ where the library leaves the bytes undefined
-  int64_t near_tie_blocks = 0;     // differ only in near-ties
+  int64_t near_tie_blocks = 0;     // differ only as that verdict allows
   int64_t differing_blocks = 0;    // differ otherwise
   int64_t unexplained_blocks = 0;  // differing blocks that no other recipe explains either
   // NaN scales in the padding along K. A kernel multiplies them by zeros, so one makes it `wrong`.
   int64_t nan_padding = 0;
   std::vector<UnexplainedBlock> examples;
   std::vector<std::string> notes;
+  std::vector<Cause> causes;
 
   bool Passes(Verdict required = Verdict::kRounding) const { return verdict <= required; }
 };
 
-// Whether the case has `x_codes` or `x_scale`, and no operand of a product.
-bool IsQuantizerCase(const Case& input);
-
-// The kernel's global scale may be given as `x_scale_2`, `x_global_scale` or `x_amax`. The setting
-// `a_recipe` admits that recipe only, and `a_layout` and `sfa_layout` those layouts only.
+// The kernel's global scale may be given as `x_scale_2`, `x_global_scale` or `x_amax`: one number,
+// or one for each row or each matrix. The setting `a_recipe` admits that recipe only, and
+// `a_layout` and `sfa_layout` those layouts only.
 QuantizerReport CheckQuantizer(const Case& input, const Progress& progress = {});
 
 std::string ToText(const QuantizerReport& report);

@@ -100,6 +100,21 @@ struct Finding {
   std::map<std::string, std::vector<double>> data;
 };
 
+// The error that one stage of a longer operation adds, on a sample of rows.
+struct StageDrift {
+  std::string stage;
+  double share = 0;  // its RMS, over that of the stage's values
+};
+
+// What a report adds for an operation that is more than one product. There `drift` is measured
+// against the values of `arithmetic`, before the last cast or the result's quantizer.
+struct LayerInfo {
+  Op op = Op::kGemm;
+  bool multiplies = false;  // it has a product, so that the report's `arithmetic` means something
+  Settings steps;           // the rest of the arithmetic
+  std::vector<StageDrift> stages;
+};
+
 struct Report {
   Verdict verdict = Verdict::kWrong;
   std::string device;
@@ -122,6 +137,7 @@ struct Report {
   BoundInfo bound;
   Drift drift;
   std::optional<DriftStudy> study;
+  std::optional<LayerInfo> layer;
   ErrorMap map;
   std::vector<Cause> causes;
   std::vector<Finding> findings;

@@ -65,6 +65,11 @@ void AddMixings(const Model& model, Faults& faults) {
           OperandModel& operand = changed.Edit(branch + 1);
           if ((moved & 1) != 0) operand.codes = mixed(&OperandModel::codes);
           if ((moved & 2) != 0 && scaled) operand.scales = mixed(&OperandModel::scales);
+          if ((moved & 2) == 0 || !before[0]->float_scale || !before[1]->float_scale) continue;
+          operand.float_scale = [=](int64_t batch, int64_t row, int64_t k) {
+            const int64_t source = mixing.source(branch, row);
+            return before[source / n]->float_scale(batch, source % n, k);
+          };
         }
         if (moved == 7)
           changed.Adjust(
@@ -126,11 +131,38 @@ void AddActivations(const Model& model, Faults& faults) {
   }
 }
 
+// Another function in place of the case's, or none, or one that a single product does not name.
+void AddFunctions(const Model& model, Faults& faults) {
+  const Problem& problem = model.problem;
+  const auto add = [&](const std::string& text, const std::function<void(Problem&)>& change) {
+    return &faults.emplace_back(
+        Fault{{{.id = "activation",
+                .text = text,
+                .fix = "Pass the model's activation through to this back end."}},
+              kActivation,
+              [change](Model& changed) { change(changed.problem); },
+              problem.dual() || problem.activates});
+  };
+  if (problem.activates)
+    add("The kernel applies no activation.", [](Problem& changed) { changed.activates = false; });
+  for (const char* name : {"silu", "gelu", "gelu_tanh", "relu", "relu2"}) {
+    const Activation other = ActivationOf(Settings().Set("activation", name));
+    if ((problem.dual() || problem.activates) && other.function == problem.activation.function)
+      continue;
+    add(fmt::format("The kernel's activation is {}.", name), [other](Problem& changed) {
+      changed.activation = other;
+      changed.activates = !changed.dual();
+    })->redescription["activation"] = name;
+  }
+}
+
 }  // namespace
 
 void AddGateFaults(const Model& model, Faults& faults) {
+  AddFunctions(model, faults);
   if (!model.problem.dual()) return;
-  AddActivations(model, faults);
+  if (model.problem.activation.function == Activation::Function::kSigmoid)
+    AddActivations(model, faults);
   AddMixings(model, faults);
 }
 

@@ -40,6 +40,7 @@ Problem GridProblem(const Fitting& fitting) {
                      .k = model.depth,
                      .a = operand(0),
                      .activation = whole.activation,
+                     .activates = whole.activates,
                      .out_format = whole.out_format};
   for (size_t i = 0; i < whole.branches.size(); ++i) {
     problem.branches.push_back(

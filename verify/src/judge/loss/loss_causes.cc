@@ -101,8 +101,12 @@ std::vector<Cause> CausesOfLoss(const Problem& problem, const Settings& steps) {
                problem.dual() ? "Both products are rounded to {} before the activation."
                : problem.bias || problem.acc
                    ? "The product is rounded to {} before the bias is added."
-                   : "The product is rounded to {} before the last cast.");
-  intermediate(key::kGateDtype, formats.gate, "The gate is rounded to {} before the activation.");
+               : problem.activates ? "The product is rounded to {} before the activation."
+                                   : "The product is rounded to {} before the last cast.");
+  intermediate(key::kGateDtype, formats.gate,
+               problem.dual()
+                   ? "The gate is rounded to {} before the activation."
+                   : "The product and its bias are rounded to {} before the activation.");
   intermediate(key::kUpDtype, formats.up, "Up is rounded to {} before it meets the gate.");
   intermediate(key::kSigmoidDtype, formats.sigmoid, "The gate's sigmoid is rounded to {}.");
   intermediate(key::kActivationDtype, formats.activation,

@@ -74,7 +74,7 @@ class Patterns {
     constexpr int64_t kMostPartials = 64;
     RunningSums sums(specimen_);
     Epilogue unrounded = specimen_.bound().epilogue();
-    unrounded.intermediates.reset();
+    if (unrounded.intermediates) unrounded.intermediates = Intermediates{};
     double best = kPatternBeyondChance;
     std::optional<NarrowPath> found;
     ByCell predicted(errors_.size());

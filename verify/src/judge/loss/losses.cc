@@ -57,7 +57,8 @@ std::function<void(Epilogue&, const FloatFormat&)> SetsIntermediate(
 // Rounding both branches is `product_dtype`, and that leaves nothing for either branch to round.
 bool RoundsAProductTwice(const Epilogue& epilogue) {
   const Intermediates formats = epilogue.intermediates.value_or(Intermediates{});
-  return std::ranges::count(std::array{formats.product, formats.gate, formats.up}, kF32) < 2;
+  return epilogue.dual &&
+         std::ranges::count(std::array{formats.product, formats.gate, formats.up}, kF32) < 2;
 }
 
 // Every combination of the steps that the case leaves open, with `narrow` as their format.
@@ -66,7 +67,7 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   std::vector<FloatFormat> precisions = {narrow};
   if (narrow == kF16) precisions.push_back(kTf32);
   std::vector<Choice> choices;
-  const bool something_follows = sums.has_bias || declared.dual;
+  const bool something_follows = sums.has_bias || declared.dual || declared.activates;
   if (sums.has_alpha || !something_follows)
     choices.push_back({key::kSumDtype, precisions, SetsIntermediate(&Intermediates::sum)});
   if (sums.has_alpha) {
@@ -77,13 +78,16 @@ std::vector<EpilogueSteps> EpiloguesIn(const FloatFormat& narrow, const Epilogue
   }
   if (sums.has_alpha || something_follows)
     choices.push_back({key::kProductDtype, {narrow}, SetsIntermediate(&Intermediates::product)});
-  if (declared.dual) {
+  if (declared.dual || (declared.activates && sums.has_bias))
     choices.push_back({key::kGateDtype, {narrow}, SetsIntermediate(&Intermediates::gate)});
+  if (declared.dual) {
     choices.push_back({key::kUpDtype, {narrow}, SetsIntermediate(&Intermediates::up)});
     choices.push_back(
         {key::kActivationDtype, {narrow}, SetsIntermediate(&Intermediates::activation)});
-    choices.push_back({key::kSigmoidDtype, {narrow}, SetsIntermediate(&Intermediates::sigmoid)});
   }
+  if ((declared.dual || declared.activates) &&
+      declared.activation.function == Activation::Function::kSigmoid)
+    choices.push_back({key::kSigmoidDtype, {narrow}, SetsIntermediate(&Intermediates::sigmoid)});
   std::vector<EpilogueSteps> all = {{{}, declared}};
   for (const Choice& choice : choices) {
     if (settings.Get(choice.setting).value_or(kF32) != kF32) continue;

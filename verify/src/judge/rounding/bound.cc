@@ -40,24 +40,36 @@ double SigmoidError(double argument) {
   const double size = std::abs(argument);
   // A fast exponential loses bits in proportion to its argument.
   const double by_exponential = Sigmoid(argument) * kUlp * (8 + (argument < 0 ? 2 * size : 0));
-  // In (tanh(x / 2) + 1) / 2 the error does not shrink with the result. The hardware's tanh is good
-  // to 2^-11 until it saturates, and no f32 near 1 is better than 2^-24.
-  if (size < 80) return by_exponential + (size < 20 ? 0x1p-12 : kUlp);
+  // In (tanh(x / 2) + 1) / 2 the error does not shrink with the result. The hardware's tanh is off
+  // by up to 2^-16.9 until it saturates, and no f32 near 1 is better than 2^-24.
+  if (size < 80) return by_exponential + (size < 20 ? 0x1p-17 : kUlp);
   // Here every form has saturated, and a fast exponential may overflow.
   return argument < 0 ? Sigmoid(argument) : kUlp;
 }
 
-Estimate Activated(const Activation& activation, const Estimate& gate) {
-  const auto activate = [&](double g) { return g * Sigmoid(activation.slope * g); };
+// What the forms of an activation lose at this gate, as a share of the gate.
+double FormError(const Activation& activation, double gate) {
+  using enum Activation::Function;
+  if (activation.function == kSigmoid) return SigmoidError(activation.slope * gate);
+  if (activation.function == kRelu || activation.function == kReluSquared)
+    return activation.function == kRelu ? 0 : kUlp * std::abs(gate);
+  // 1 + erf cancels, and the usual polynomials for erf are good to about 2^-21.
+  return activation.function == kGeluTanh && std::abs(gate) < 6 ? 0x1p-17 + 8 * kUlp : 8 * kUlp;
+}
+
+Estimate ActivatedWithin(const Activation& activation, const Estimate& gate) {
+  const auto activate = [&](double g) { return TrueActivation(activation, g); };
   const double middle = std::min<double>(gate.value, activation.limit);
   const auto change = [&](double g) {
     return std::abs(activate(std::min<double>(g, activation.limit)) - activate(middle));
   };
   double error = std::max(change(gate.value - gate.error), change(gate.value + gate.error));
   // The curve has one dip, which the two ends can miss.
-  if (std::abs(activation.slope * middle) < 2 + activation.slope * gate.error)
-    error += std::pow(std::min(activation.slope * gate.error, 1.0), 2) * 0.3 / activation.slope;
-  return {activate(middle), error + std::abs(middle) * SigmoidError(activation.slope * middle)};
+  const double slope =
+      activation.function == Activation::Function::kSigmoid ? activation.slope : 1.7;
+  if (std::abs(slope * middle) < 2 + slope * gate.error)
+    error += std::pow(std::min(slope * gate.error, 1.0), 2) * 0.3 / slope;
+  return {activate(middle), error + std::abs(middle) * FormError(activation, middle)};
 }
 
 Estimate Clamped(const Estimate& x, double low, double high) {
@@ -78,6 +90,19 @@ Estimate ActivatedInSteps(const Activation& activation, const FloatFormat& forma
 }
 
 }  // namespace
+
+Interval ActivationRange(const Activation& activation, const ActivationSteps& steps,
+                         const Interval& gate) {
+  const Estimate x = Between(gate.low, gate.high);
+  const bool in_steps =
+      steps.sigmoid != kF32 && activation.function == Activation::Function::kSigmoid;
+  Estimate y = in_steps ? ActivatedInSteps(activation, steps.sigmoid, x, {true})
+                        : ActivatedWithin(activation, x);
+  // The steps of an exponential or a tanh are too many to follow, so their sum is allowed for.
+  if (steps.exponential != kF32)
+    y.error += HalfUlp(steps.exponential) * (3 * std::abs(y.value) + std::abs(x.value));
+  return {y.value - y.error, y.value + y.error};
+}
 
 double TypicalTotal(double sum, double acc, const PartialSums& partials) {
   // In a shuffled order, the running total is a straight line plus a random bridge, whose mean
@@ -115,23 +140,28 @@ Estimate Bound::Propagate(const EpilogueInputs& inputs, const PerBranch& sums,
     const Estimate sum = round(formats.sum, {sums[branch], errors[branch]});
     return round(formats.product, Times(sum, alpha(factor)));
   };
+  const auto activated = [&](const Estimate& x) {
+    const Estimate gate = round(formats.gate, x);
+    const bool in_steps =
+        formats.sigmoid != kF32 && epilogue_.activation.function == Activation::Function::kSigmoid;
+    return round(formats.activation,
+                 in_steps ? ActivatedInSteps(epilogue_.activation, formats.sigmoid, gate, round)
+                          : ActivatedWithin(epilogue_.activation, gate));
+  };
   Estimate y = product(epilogue_.dual ? inputs.alpha1 : inputs.alpha, 0);
   if (epilogue_.dual) {
     const Activation& activation = epilogue_.activation;
-    y = round(formats.gate, y);
-    const Estimate gate = formats.sigmoid == kF32
-                              ? Activated(activation, y)
-                              : ActivatedInSteps(activation, formats.sigmoid, y, round);
+    const Estimate gate = activated(y);
     Estimate up =
         Clamped(round(formats.up, product(inputs.alpha2, 1)), -activation.limit, activation.limit);
     if (activation.shift != 0)
       up = round(formats.activation, Times({up.value + activation.shift, up.error}, {1}));
-    y = Times(round(formats.activation, Times(round(formats.activation, gate), up)),
-              alpha(inputs.alpha));
+    y = Times(round(formats.activation, Times(gate, up)), alpha(inputs.alpha));
   }
   // A kernel may start its accumulator from the bias, and truncate the total after every 4 of K.
   y.error += (k_ / 4 + 1) * kUlp * std::abs(inputs.bias) + Decode(kF32, 1);
-  return {y.value + inputs.bias, y.error};
+  y.value += inputs.bias;
+  return epilogue_.activates ? activated({y.value, y.error + kUlp * std::abs(y.value)}) : y;
 }
 
 Estimate Bound::Smooth(const EpilogueInputs& inputs, const PerBranch& sums,

@@ -30,6 +30,10 @@ constexpr double HalfUlp(const FloatFormat& format) {
   return PowerOfTwo(-format.mantissa_bits - 1);
 }
 
+// The values that any form of the activation may give for a gate in this range.
+Interval ActivationRange(const Activation& activation, const ActivationSteps& steps,
+                         const Interval& gate);
+
 // The size of the running total on the way to `sum`, which includes `acc`. Rounding errors grow
 // with it, so every rate is a share of it.
 double TypicalTotal(double sum, double acc, const PartialSums& partials);

@@ -16,10 +16,14 @@ namespace fpemu::judge {
 namespace {
 
 // K in pieces of whole blocks. Order 0 runs forwards, 1 backwards and 2 from the middle on; the
-// others are shuffled.
+// next three are shuffled. Later ones are in turn shuffled and begun at some tile, as the later
+// parts of a split are.
 std::vector<Range> OrderOfK(const Problem& problem, int order) {
-  const int64_t piece =
-      std::max({problem.a.format.block, problem.branches.front().b.format.block, 8});
+  int64_t piece = std::max({problem.a.format.block, problem.branches.front().b.format.block, 8});
+  for (const Operand* operand :
+       {&problem.a, &problem.branches.front().b, &problem.branches.back().b}) {
+    if (operand->float_scales) piece = std::max(piece, operand->float_scales->block);
+  }
   std::vector<Range> pieces;
   for (int64_t first = 0; first + piece <= problem.k; first += piece)
     pieces.push_back({first, piece});
@@ -27,7 +31,13 @@ std::vector<Range> OrderOfK(const Problem& problem, int order) {
   if (order == 2)
     std::rotate(pieces.begin(), pieces.begin() + std::ssize(pieces) / 2, pieces.end());
   Random random(0, order);
-  for (size_t i = pieces.size(); order > 2 && i > 1; --i)
+  const bool rotates = order >= 6 && order % 2 == 0 && pieces.size() > 1;
+  if (rotates) {
+    const size_t tile = std::max<int64_t>(1, 32 / piece);
+    const auto first = static_cast<int64_t>(random.Next() % pieces.size() / tile * tile);
+    std::rotate(pieces.begin(), pieces.begin() + first, pieces.end());
+  }
+  for (size_t i = pieces.size(); order > 2 && !rotates && i > 1; --i)
     std::swap(pieces[i - 1], pieces[random.Next() % i]);
   if (problem.k % piece != 0) pieces.push_back({problem.k / piece * piece, problem.k % piece});
   return pieces;
@@ -172,8 +182,10 @@ std::vector<Candidate> UnitsToMeasure(const Problem& problem, Settings settings,
                                       const Arithmetic& declared) {
   const Arithmetic bare = {declared.unit, declared.widen_to, declared.accumulator};
   if (!TryPlan(problem, bare)) return {};
-  std::vector<Candidate> units =
-      UnitCandidates(problem, settings.Set(key::kEpilogue, EpilogueForm::kFma), bare);
+  std::vector<Candidate> units = UnitCandidates(
+      problem,
+      settings.Set(key::kEpilogue, EpilogueForm::kFma).Set(key::kScaleOrder, ScaleOrder::kProduct),
+      bare);
   // An undeclared widening to f16 may lose scales. Where it does not, it adds nothing to bf16.
   std::erase_if(units, [&](const Candidate& unit) {
     return !declared.widen_to && unit.plan.widened_to == kF16 &&
@@ -212,7 +224,9 @@ std::vector<Family> HonestFamilies(const Specimen& specimen, const Settings& set
       arithmetic.path = path;
       arithmetic.scales_slices = declared.scales_slices;
       if (declared.scales_slices) arithmetic.alpha_format = declared.alpha_format;
-      if (TryPlan(problem, arithmetic)) coarse.push_back(Emulated(kind, arithmetic));
+      if (!TryPlan(problem, arithmetic)) continue;
+      coarse.push_back(Emulated(kind, arithmetic));
+      if (path.total != kF32) coarse.back().roundings = path.Accumulators(problem.k);
     }
   };
   if (IsNarrow(declared.path)) on_paths(kDeclared, {});

@@ -1,6 +1,7 @@
 #include "judge/rounding/partial_sums.h"
 
 #include "fpemu/emu/step.h"
+#include "fpemu/formats/block_quantizer.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "judge/rounding/partial_sums.cc"
@@ -87,6 +88,13 @@ ScaledRow::ScaledRow(const RowReader& reader, int64_t batch, int64_t row) {
     const int exponent = std::clamp(factors[i].exponent - top, -kRange, 0) - fraction_bits;
     scaled[i] =
         static_cast<float>(factors[i].significand) * std::bit_cast<float>((exponent + 127) << 23);
+  }
+  const std::vector<float> scales = reader.FloatScalesOf(batch, row);
+  if (const float largest = scales.empty() ? 1 : LargestMagnitude(scales); !scales.empty()) {
+    finite &= std::isfinite(largest);
+    unit *= largest > 0 ? largest : 1;
+    for (size_t i = 0; largest > 0 && i < scales.size(); ++i) scaled[i] *= scales[i] / largest;
+    if (largest == 0) std::fill_n(scaled, scales.size(), 0.0F);
   }
   const PartialSums squares = MeasurePartialSums(*this, *this);
   roots = {std::sqrt(squares.sum), std::sqrt(squares.spread), std::sqrt(squares.walk)};

@@ -30,7 +30,7 @@ struct ScaledRow {
   const float* values() const { return reinterpret_cast<const float*>(lines.data()); }
   int64_t size() const { return std::ssize(lines) * 16; }
 
-  std::vector<Line> lines;  // padded with zeros; no value is between 0 and 2^-30
+  std::vector<Line> lines;  // padded with zeros
   double unit = 1;          // what a value of 1 stands for
   bool finite = true;
   PartialSums roots;  // the roots of the figures of its product with itself

@@ -1,0 +1,2 @@
+fpemu_library(ops)
+target_link_libraries(fpemu_ops PUBLIC fpemu::emu)

@@ -1,0 +1,267 @@
+#include "layers/faults.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "fpemu/emu/groups.h"
+#include "fpemu/formats/layout.h"
+
+namespace fpemu::layers {
+namespace {
+
+class FaultList {
+ public:
+  FaultList(const Case& input, const ops::Layer& layer) : input_(input), layer_(layer) {}
+
+  std::vector<Fault> Run() {
+    if (std::ranges::count(layer_.stages, "gate", &ops::Stage::name) > 0) AddGateOrders();
+    if (layer_.op == Op::kGate || layer_.op == Op::kMoe || Has(key::kActivation) || Has("b1"))
+      AddActivations();
+    if (layer_.norm) AddNormFaults();
+    if (layer_.experts) AddRouterFaults();
+    for (const std::string name :
+         {"alpha", "alpha1", "alpha2", "out_global_scale", "x_global_scale", "h_global_scale"}) {
+      if (Has(name)) AddFactorFaults(name);
+    }
+    for (const std::string name : {"bias", "bias1", "bias2"}) {
+      if (Has(name))
+        Without(name,
+                {"bias", name, false, fmt::format("\"{}\" is never added.", name), "Add it."});
+    }
+    if (Has("sfw1") || Has("sfb")) AddScaleLayouts();
+    AddLosses();
+    return faults_;
+  }
+
+ private:
+  bool Has(const std::string& name) const { return input_.tensors.contains(name); }
+  bool Has(AnyKey key) const { return input_.settings.Has(key); }
+
+  // The kernel would be right under these settings.
+  Fault& Redescribed(Cause cause, const Metadata& settings) {
+    cause.settings = Settings(settings);
+    return faults_.emplace_back(
+        Fault{cause, [own = cause.settings](Case& input) { input.settings.Update(own); }});
+  }
+
+  void Without(const std::string& name, const Cause& cause) {
+    faults_.push_back({cause, [name](Case& input) { input.tensors.erase(name); }});
+  }
+
+  void Changed(const std::string& name, const Cause& cause,
+               const std::function<void(std::vector<double>&)>& change) {
+    faults_.push_back({cause, [name, change](Case& input) {
+                         Tensor& tensor = input.tensors.at(name);
+                         std::vector<double> values = Values(tensor);
+                         change(values);
+                         tensor = CopyTensor(DType::kF32, tensor.shape,
+                                             std::vector<float>(values.begin(), values.end()));
+                       }});
+  }
+
+  void AddGateOrders() {
+    const GateOrder own = layer_.gate_order;
+    for (const int64_t run : {0, 1, 8, 16, 32, 64, 128}) {
+      for (const bool up_first : {false, true}) {
+        if (GateOrder{up_first, run} == own) continue;
+        const std::string text =
+            run == own.run ? "The kernel exchanges gate and up."
+            : run == 0
+                ? fmt::format("The kernel takes gate and up to be two halves, {} first.",
+                              up_first ? "up" : "gate")
+                : fmt::format("The kernel takes gate and up to alternate in runs of {}, {} first.",
+                              run, up_first ? "up" : "gate");
+        Redescribed(
+            {.id = "gate-up", .text = text, .fix = "Reorder the rows as this kernel wants them."},
+            Settings().Set(key::kGateOrder, {up_first, run}).values())
+            .common = run == own.run || (run <= 1 && up_first == own.up_first);
+      }
+    }
+  }
+
+  void AddActivations() {
+    for (const char* name :
+         {"silu", "silu_clamped", "swiglu_oai", "gelu", "gelu_tanh", "relu", "relu2"}) {
+      if (ActivationOf(Settings().Set("activation", name)) == layer_.activation) continue;
+      Redescribed({.id = "activation",
+                   .text = fmt::format("The kernel's activation is {}.", name),
+                   .fix = "Pass the model's activation through to this back end."},
+                  {{"activation", name}})
+          .common = std::string_view(name) != "silu_clamped";
+    }
+  }
+
+  void AddNormFaults() {
+    if (layer_.norm.value().residual) {
+      faults_.push_back({{"residual", "residual", false,
+                          "The residual is not added before the norm.", "Normalize x + residual."},
+                         [](Case& input) {
+                           input.tensors.erase("residual");
+                           input.tensors.erase("residual_out");
+                         }});
+    }
+    Changed("weight",
+            {"norm-weight", "weight", false, "The weight is not applied.", "Multiply by it."},
+            [offset = input_.settings.Get(key::kWeightOffset).value_or(0)](std::vector<double>& x) {
+              std::ranges::fill(x, 1 - offset);
+            });
+    const Cause offset = {"norm-weight", "weight", false,
+                          Has(key::kWeightOffset)
+                              ? "The kernel adds nothing to the weight."
+                              : "The kernel adds 1 to the weight, as Gemma does.",
+                          "Use the model's own form of RMSNorm."};
+    if (Has(key::kWeightOffset)) {
+      faults_.push_back({offset, [](Case& input) { input.settings.Erase(key::kWeightOffset); }});
+    } else {
+      Redescribed(offset, {{"weight_offset", "1"}});
+    }
+    for (const double eps : {1e-5, 1e-6, 0.0}) {
+      if (static_cast<float>(eps) == layer_.norm->eps) continue;
+      Changed(
+          "eps",
+          {"eps", "eps", false, fmt::format("The kernel's eps is {:g}.", eps), "Pass eps through."},
+          [eps](std::vector<double>& x) { x[0] = eps; });
+    }
+  }
+
+  void AddRouterFaults() {
+    const int64_t slots = layer_.experts.value().slots;
+    const auto weights = [&](const char* text,
+                             const std::function<void(std::span<double>)>& change) {
+      Changed("topk_weights",
+              {"router-weights", "topk_weights", false, text,
+               "Multiply each expert's result by its weight, once."},
+              [slots, change](std::vector<double>& x) {
+                for (size_t first = 0; first < x.size(); first += slots)
+                  change(std::span(x).subspan(first, slots));
+              });
+    };
+    weights("The router's weights are not applied.",
+            [](std::span<double> x) { std::ranges::fill(x, 1); });
+    weights("The router's weights are applied twice.", [](std::span<double> x) {
+      for (double& weight : x) weight *= weight;
+    });
+    weights("The router's weights are scaled to a sum of 1.", [](std::span<double> x) {
+      const double sum = std::accumulate(x.begin(), x.end(), 0.0);
+      for (double& weight : x) weight /= sum;
+    });
+    faults_.back().common = false;
+    if (slots > 1) {
+      weights("Each token's last expert is left out.", [](std::span<double> x) { x.back() = 0; });
+      weights("Every expert gets the weight of the token's first.",
+              [](std::span<double> x) { std::ranges::fill(x, x.front()); });
+    }
+    for (const char* place : {"input", "product"}) {
+      Redescribed(
+          {"router-weights", "topk_weights", false,
+           fmt::format("The router's weights multiply the {}, before the activation.",
+                       place == std::string_view("input") ? "tokens" : "first GEMM's result"),
+           "Apply them after the activation, unless the model is built that way."},
+          {{"router_in", place}});
+    }
+    for (const std::string digit : {"1", "2"}) {
+      if (layer_.experts->count == 1) break;
+      if (Has("sfw" + digit)) FromFirstExpert({"sfw" + digit});
+      FromFirstExpert({"w" + digit, "sfw" + digit});
+    }
+  }
+
+  // As when the stride between experts is left out.
+  void FromFirstExpert(const std::vector<std::string>& names) {
+    const int64_t count = layer_.experts.value().count;
+    faults_.push_back({{"expert-index", names[0], false,
+                        fmt::format("Every expert takes the first expert's \"{}\".", names[0]),
+                        "Offset it by the expert's index."},
+                       [names, count](Case& input) {
+                         for (const std::string& name : names) {
+                           if (!input.tensors.contains(name)) continue;
+                           Tensor& stack = input.tensors.at(name);
+                           if (stack.items() == 1) continue;
+                           stack = PartOfStack(stack, 0, count).value();
+                           stack.shape.insert(stack.shape.begin(), count);
+                           stack.strides.insert(stack.strides.begin(), 0);
+                         }
+                       }});
+  }
+
+  void AddFactorFaults(const std::string& name) {
+    const auto cause = [&](std::string_view what) {
+      return Cause{"global-scale", name, false, fmt::format("\"{}\" is {}.", name, what),
+                   "Apply each factor once, in the form that the library keeps it in."};
+    };
+    Changed(name, cause("not applied"), [](std::vector<double>& x) { std::ranges::fill(x, 1); });
+    Changed(name, cause("applied as its inverse"), [](std::vector<double>& x) {
+      for (double& value : x) value = 1 / value;
+    });
+    if (!layer_.experts || input_.tensors.at(name).items() == 1) return;
+    FromFirstExpert({name});
+    if (!name.starts_with("alpha")) return;
+    // The activation's global scale, left out of an alpha that should hold its inverse.
+    const std::vector<float>& globals =
+        (name == "alpha1" ? layer_.experts->first : layer_.experts->second).global_scales;
+    if (std::ssize(globals) != input_.tensors.at(name).items()) return;
+    Changed(name, cause("applied without the activation's global scale"),
+            [globals](std::vector<double>& x) {
+              std::ranges::transform(x, globals, x.begin(), std::multiplies());
+            });
+  }
+
+  void AddScaleLayouts() {
+    const std::string_view own = input_.settings.LayoutOf(key::kSfbLayout).name;
+    for (const char* name : {"linear", "blocked_128x4", "triton_cdna4"}) {
+      if (name == own) continue;
+      Redescribed({"scale-layout", layer_.experts ? "sfw1" : "sfb", false,
+                   fmt::format("The kernel reads the weights' scales as {}, but they are in {}.",
+                               name, own),
+                   "Convert the scales when the weights are loaded."},
+                  {{"sfb_layout", name}});
+    }
+  }
+
+  void AddLosses() {
+    if (!layer_.output.quantized && layer_.output.format != kF32 && !Has(key::kOutRounding)) {
+      Redescribed(
+          {"output-rounding", "out", false, "The last cast truncates.", "Round to nearest."},
+          {{"out_rounding", "zero"}})
+          .loses_precision = true;
+    }
+    if (layer_.op != Op::kGemm || Has(key::kRoundAt)) return;
+    const auto add = [&](std::string_view what, const Metadata& steps) {
+      Redescribed({.id = "intermediate-rounding",
+                   .text = fmt::format("{} rounded to {}.", what, layer_.half.value().name),
+                   .fix = "Fuse the steps, and keep their values in f32 until the last."},
+                  steps)
+          .loses_precision = true;
+    };
+    const std::string half(layer_.half.value().name);
+    if (layer_.stages.size() > 1) {
+      add("The product is", {{"round_at", "product"}});
+      add("The gated result is", {{"round_at", "result"}});
+      add("The product and the gated result are", {{"round_at", "product,result"}});
+      add("The product and each step of the gate are", {{"round_at", "product,activation,result"}});
+      return;
+    }
+    add("Before it is quantized, the result is", {{"round_at", "product"}});
+    if (layer_.product.value().dual()) {
+      add("Both products and the result are", {{"round_at", "product"}, {"product_dtype", half}});
+      add("Both products and each step of the gate are",
+          {{"product_dtype", half}, {"activation_dtype", half}});
+    } else if (layer_.product->activates) {
+      add("The activation's input and result are", {{"round_at", "product"}, {"gate_dtype", half}});
+    }
+  }
+
+  const Case& input_;
+  const ops::Layer& layer_;
+  std::vector<Fault> faults_;
+};
+
+}  // namespace
+
+std::vector<Fault> FaultsOf(const Case& input, const ops::Layer& layer) {
+  return FaultList(input, layer).Run();
+}
+
+}  // namespace fpemu::layers
