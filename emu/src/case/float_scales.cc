@@ -105,6 +105,7 @@ class ScaleTensor {
     if (packed() && tiling_.columns == kWhole) return false;
     const int64_t stored = packed() ? CeilDiv(across, 4) : across;
     if (view_.shape == Shape{batch, down, stored}) return true;
+    if (view_.items() == 1) return batch * down * stored == 1;
     if (batch == 1 && view_.shape == Shape{down, stored}) return true;
     // Numbers for whole tensors or rows may come as a vector, upright or flat.
     const auto lengths = [](Shape shape) {

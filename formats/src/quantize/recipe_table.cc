@@ -171,6 +171,10 @@ constexpr Recipe kGpuForms[] = {
 }  // namespace
 }  // namespace formulas
 
+bool Recipe::Admits(const Recipe& other) const {
+  return other.name == name || (!other.of.empty() && Admits(FindAnyRecipe(other.of)));
+}
+
 std::span<const Recipe> Recipes() { return formulas::kRecipes; }
 
 const Recipe& FindRecipe(std::string_view name) {

@@ -50,7 +50,7 @@ def draw_matrices(random, m, n, k, count):
 
 def draw_store(random, half):
     """How a result is written: its name, and from f32 values to the outputs and their values."""
-    name = pick(random, half, half, half, "f32", "fp8_vllm", "fp8_vllm_row", "mx_ocp", "nv_vllm")
+    name = pick(random, half, half, half, "f32", "fp8_vllm", "fp8_vllm_row", "mx_ct", "nv_vllm")
 
     def store(values):
         if name in DTYPES:
@@ -121,10 +121,10 @@ def draw_block_gemm(random):
 
     case = {"a": a.codes, "sfa": a.scales, "b": bs[0].codes, "sfb": bs[0].scales}
     faults = dict.fromkeys(GAINS, FACTORS)
-    faults |= {"16 of K lost": {"k-range"}, "the next block's scales": {"scale-index"}}
+    faults |= {"16 of K lost": {"k-range"}, "the next block's scales": {"scale-layout"}}
     if groups > 1:
         case["b"], case["sfb"] = np.stack([b.codes for b in bs]), np.stack([b.scales for b in bs])
-        case["offsets"], faults["a row in the wrong group"] = ends, {"group-index"}
+        case["offsets"], faults["a row in the wrong group"] = ends, {"unwritten"}
     return Subject(f"{kind} block FP8 {groups}x{m}x{n}x{k} to {out}, {way}", case, kernel, faults)
 
 

@@ -105,6 +105,15 @@ std::vector<const Recipe*> FormsOf(const Recipe* declared) {
   return forms;
 }
 
+// Where the forms differ much, changing one of the two quantizers alone brings no output nearer.
+Choice OneFormForBoth(const ops::Layer& layer, const std::vector<const Recipe*>& forms) {
+  Choice choice;
+  if (layer.settings.Has(key::kXRecipe) || layer.settings.Has(key::kHRecipe)) return choice;
+  for (const Recipe* form : forms)
+    choice.push_back(Sets(Settings().Set(key::kXRecipe, form).Set(key::kHRecipe, form)));
+  return choice;
+}
+
 void AddNormChoices(const ops::Layer& layer, std::vector<Choice>& choices) {
   using enum Point;
   using enum NormTree;
@@ -162,6 +171,8 @@ std::vector<Choice> ChoicesOf(const ops::Layer& layer) {
     choices = {layouts, recipes};
   }
   const std::vector<const Recipe*> forms = FormsOf(layer.settings.Get(key::kARecipe));
+  if (has_stage("dispatch") && has_stage("combine") && !layer.x_scales)
+    choices.push_back(OneFormForBoth(layer, forms));
   if (layer.experts && has_stage("gate"))
     choices.push_back(Among(layer, key::kRouterIn, {RouterIn::kOutput, RouterIn::kIntermediate}));
   if (layer.experts && IsLarge(layer)) {
@@ -184,6 +195,12 @@ std::vector<Choice> ChoicesOf(const ops::Layer& layer) {
   }
   if (has_stage("dispatch") && !layer.x_scales)
     choices.push_back(Among(layer, key::kXRecipe, forms));
+  // The place of the router's weights decides which values around it are rounded.
+  if (has_stage("gate") && has_stage("combine")) {
+    choices.push_back(
+        Jointly(Among(layer, key::kRouterIn, {RouterIn::kOutput, RouterIn::kIntermediate}),
+                Subsets(layer, {kResult, kExpert, kWeighted})));
+  }
   if (has_stage("rmsnorm")) AddNormChoices(layer, choices);
   return choices;
 }

@@ -7,6 +7,7 @@
 
 #include "fpemu/emu/groups.h"
 #include "fpemu/formats/layout.h"
+#include "fpemu/formats/recipe.h"
 
 namespace fpemu::layers {
 namespace {
@@ -21,6 +22,7 @@ class FaultList {
       AddActivations();
     if (layer_.norm) AddNormFaults();
     if (layer_.experts) AddRouterFaults();
+    if (layer_.experts && !layer_.x_scales) AddRecipes();
     for (const std::string name :
          {"alpha", "alpha1", "alpha2", "out_global_scale", "x_global_scale", "h_global_scale"}) {
       if (Has(name)) AddFactorFaults(name);
@@ -165,6 +167,24 @@ class FaultList {
       if (layer_.experts->count == 1) break;
       if (Has("sfw" + digit)) FromFirstExpert({"sfw" + digit});
       FromFirstExpert({"w" + digit, "sfw" + digit});
+    }
+  }
+
+  void AddRecipes() {
+    const Recipe* own = input_.settings.Get(key::kARecipe);
+    if (own == nullptr) return;
+    for (const Recipe* other : AllRecipes()) {
+      if (other == own || !other->of.empty() || other->format != own->format ||
+          other->floats.rows > 1 || other->nv.tile_rows > 1 || other->nv.hadamard ||
+          other->floats.given != own->floats.given) {
+        continue;
+      }
+      Redescribed({.id = "recipe",
+                   .text = fmt::format("The kernel quantizes its activations by {}, not by {}.",
+                                       other->name, own->name),
+                   .fix = "Use the recipe that the model was calibrated for."},
+                  {{"a_recipe", std::string(other->name)}})
+          .common = false;
     }
   }
 

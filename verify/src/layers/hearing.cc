@@ -145,14 +145,20 @@ class LayerHearer {
     if (progress_) progress_("searching the arithmetic", 0);
     Search search(layer_, engine_);
     Pass best = Compare(search.best());
+    std::vector<uint8_t> marks = best.marks;  // of the last pass, which need not be the best
     for (int i = 1; i < kMostPasses && best.misses() > 0 && search.promising(); ++i) {
-      const auto first = std::ranges::find(best.marks, judge::kInexact) - best.marks.begin();
-      search.Refute(RowsWith(best.marks, judge::kInexact, first / layer_.columns),
+      const Settings refuted = search.best();
+      const auto first = std::ranges::find(marks, judge::kInexact) - marks.begin();
+      search.Refute(RowsWith(marks, judge::kInexact, first / layer_.columns),
                     first % layer_.columns);
-      if (search.best().values() == best.settings.values()) break;
+      if (search.best().values() == refuted.values()) break;
       Pass next = Compare(search.best());
-      if (next.misses() >= best.misses()) break;
-      best = std::move(next);
+      marks = next.marks;
+      if (next.misses() < best.misses()) {
+        best = std::move(next);
+      } else if (!search.fits_sample()) {
+        break;
+      }
     }
     return best;
   }

@@ -19,6 +19,8 @@ class Search {
   // Whether the best arithmetic gives so many of the sample's bits that another may give them all.
   bool promising() const { return score_.has_exact_row || 7 * score_.misses < score_.outputs; }
 
+  bool fits_sample() const { return score_.misses == 0; }
+
   // Adds rows that the best arithmetic misses to the sample, and searches again.
   void Refute(const std::vector<int64_t>& rows, int64_t column);
 

@@ -26,7 +26,7 @@ struct Recipe {
 
   bool has_float_scales() const { return floats.rows != 0; }
   // Whether a case that names this recipe admits `other`.
-  bool Admits(const Recipe& other) const { return other.name == name || other.of == name; }
+  bool Admits(const Recipe& other) const;
 };
 
 // The NVFP4 and MX recipes as their libraries define them, which checkpoints can hold.
