@@ -86,15 +86,17 @@ class Verifier {
     const diagnosis::Diagnosis diagnosis =
         diagnosis::Diagnose(input_, hearing_->comparison(),
                             hearing_->judgement().value().widest_rate, engine_, options_.progress);
-    if (diagnosis.loss) {
-      const judge::Loss both = {*diagnosis.loss, judge::Loss::Proof::kReproduced, HUGE_VAL};
+    const bool confirmed = std::ranges::any_of(diagnosis.causes, &Cause::confirmed);
+    if (diagnosis.loss && (confirmed || !loss)) {
+      using enum judge::Loss::Proof;
+      const judge::Loss both = {*diagnosis.loss, confirmed ? kReproduced : kNear, HUGE_VAL};
       if (std::optional<judge::FoundLoss> found =
               judge::TryLoss(*hearing_, both, engine_, options_.progress)) {
         loss = std::move(found);
         return;
       }
     }
-    if (std::ranges::any_of(diagnosis.causes, &Cause::confirmed)) loss.reset();
+    if (confirmed) loss.reset();
     if (loss) return;
     report_.causes = diagnosis.causes;
     report_.findings = diagnosis.findings;

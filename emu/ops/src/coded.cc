@@ -176,7 +176,7 @@ std::optional<Tensor> LinearScales(const Tensor& stored, const Recipe& recipe, c
   const bool exponents =
       stored.dtype == DType::kE8M0 || stored.dtype == DType::kU8 || stored.dtype == DType::kI32;
   if (layout.use == LayoutUse::kScales || stored.rank() > 3 ||
-      (!exponents && (type.is_integer || type.item_bytes == 1))) {
+      (!exponents && (type.is_integer || type.item_bytes == 1 || layout.name == "packed_ue8m0"))) {
     return std::nullopt;
   }
   Tensor items = stored;

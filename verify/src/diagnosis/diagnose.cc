@@ -138,6 +138,11 @@ class Detective {
     if (LeavesMuchOfASmallError(hypothesis, outcome)) return true;
     // One of two faults can excuse what the other leaves, just by reading out of bounds.
     if (hypothesis.faults.size() > 1 && outcome.unknown > 0) return true;
+    // A rounded alpha is itself a small factor, so beside a wrong factor it only refines the fit.
+    const std::vector<std::string> ids = hypothesis.Ids();
+    if (std::ranges::count(ids, "alpha-rounding") > 0 &&
+        std::ranges::count(ids, "global-scale") > 0)
+      return true;
     // A fitted parameter widens the bound by its own uncertainty, the slack, which can hide a small
     // second fault. In a 16-bit output that fault still shows as many wrong last bits.
     constexpr double kMostF32Slack = 1e-4;

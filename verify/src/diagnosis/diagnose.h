@@ -12,7 +12,8 @@ namespace fpemu::diagnosis {
 struct Diagnosis {
   std::vector<Cause> causes;
   std::vector<Finding> findings;
-  // Set if lost precision is all that is wrong: the settings that declare the loss.
+  // Set if lost precision explains all that is wrong, confirmed or not: the settings that declare
+  // the loss.
   std::optional<Settings> loss;
 };
 

@@ -58,7 +58,8 @@ Diagnosis DiagnosisOf(const Case& input, int64_t outputs, const Explanation& fou
     proof += fmt::format(" These inputs cannot tell it from {}.", ListNames(found.rivals));
   diagnosis.causes.back().text += proof;
   const std::optional<Settings> changes = Redescribed(input, hypothesis);
-  if (confirmed && hypothesis.OnlyLosesPrecision()) diagnosis.loss = changes;
+  if (!found.doubtful && outcome.informative && hypothesis.OnlyLosesPrecision())
+    diagnosis.loss = changes;
   for (Cause& cause : diagnosis.causes) {
     cause.confirmed = confirmed;
     cause.alternatives = found.rivals;

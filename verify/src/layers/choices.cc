@@ -205,6 +205,14 @@ std::vector<Choice> ChoicesOf(const ops::Layer& layer) {
   return choices;
 }
 
+Choice IntermediateChoice(const ops::Layer& layer, const Choice& products) {
+  using enum Point;
+  const Choice usual_points = Jointly({Subsets(layer, {kSigmoid, kExponential}).front()},
+                                      Subsets(layer, {kProduct, kActivation, kResult}));
+  return Jointly(Jointly(products, usual_points),
+                 Among(layer, key::kRouterIn, {RouterIn::kOutput, RouterIn::kIntermediate}));
+}
+
 Choice ProductChoice(const ops::Layer& layer, const Unit* card) {
   std::optional<Problem> problem = ops::SampleProduct(layer);
   if (!problem) return {};

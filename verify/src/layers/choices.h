@@ -26,4 +26,7 @@ std::vector<Choice> ChoicesOf(const ops::Layer& layer);
 // The products' arithmetic.
 Choice ProductChoice(const ops::Layer& layer, const Unit* card);
 
+// All that decides the codes between a MoE layer's GEMMs, in every combination with `products`.
+Choice IntermediateChoice(const ops::Layer& layer, const Choice& products);
+
 }  // namespace fpemu::layers

@@ -92,7 +92,16 @@ class LayerHearer {
       : layer_(layer), engine_(engine), progress_(progress), pieces_(Pieces(layer)) {}
 
   Hearing Run() {
-    Pass pass = BestPass();
+    if (progress_) progress_("searching the arithmetic", 0);
+    Search search(layer_, engine_);
+    Rule(BestPass(search));
+    if (!hearing_.passes() && search.Widen()) Rule(BestPass(search));
+    return std::move(hearing_);
+  }
+
+ private:
+  void Rule(Pass pass) {
+    hearing_ = {};
     hearing_.arithmetic = pass.settings;
     hearing_.marks = pass.marks;
     Report& report = hearing_.report;
@@ -111,10 +120,8 @@ class LayerHearer {
           "inputs were filled, and that the scales keep the result in range.";
     }
     report.map = judge::MapOf(hearing_.marks, layer_.rows, layer_.columns);
-    return std::move(hearing_);
   }
 
- private:
   void Tell(std::string_view stage, const ops::Piece& piece) const {
     if (progress_) progress_(stage, static_cast<double>(piece.rows.front()) / layer_.rows);
   }
@@ -140,10 +147,8 @@ class LayerHearer {
   }
 
   // Rows that an arithmetic misses join the sample, until the search finds nothing better.
-  Pass BestPass() const {
+  Pass BestPass(Search& search) const {
     constexpr int kMostPasses = 6;
-    if (progress_) progress_("searching the arithmetic", 0);
-    Search search(layer_, engine_);
     Pass best = Compare(search.best());
     std::vector<uint8_t> marks = best.marks;  // of the last pass, which need not be the best
     for (int i = 1; i < kMostPasses && best.misses() > 0 && search.promising(); ++i) {

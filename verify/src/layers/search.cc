@@ -59,6 +59,17 @@ void Search::Refute(const std::vector<int64_t>& rows, int64_t column) {
   Descend();
 }
 
+bool Search::Widen() {
+  constexpr double kBitsOfANearMiss = 20;  // an error of 6% of its row's size
+  if (!layer_.experts || IsLarge(layer_) ||
+      score_.cost > kBitsOfANearMiss * static_cast<double>(score_.outputs) ||
+      !Improve(IntermediateChoice(layer_, products_))) {
+    return false;
+  }
+  Descend();
+  return true;
+}
+
 void Search::Descend() {
   constexpr int kMostRounds = 4;
   score_ = trials_.Try(best_);

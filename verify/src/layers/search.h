@@ -21,6 +21,10 @@ class Search {
 
   bool fits_sample() const { return score_.misses == 0; }
 
+  // Choices that are settled one by one can each stand in for another. On a small MoE layer that is
+  // near its emulation, this tries them together. Returns whether that found a better arithmetic.
+  bool Widen();
+
   // Adds rows that the best arithmetic misses to the sample, and searches again.
   void Refute(const std::vector<int64_t>& rows, int64_t column);
 

@@ -175,8 +175,8 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   const Hearing& hearing = *found.hearing;
   // An output that is off by the whole proven gain stays wrong, whatever step could hide that much.
   const Drift& drift = plain.comparison().drift();
-  const bool left_open = loss.proof == Loss::Proof::kPlausible &&
-                         hearing.outcome() == Hearing::Outcome::kUndecided &&
+  const bool by_size = loss.proof == Loss::Proof::kPlausible || loss.proof == Loss::Proof::kPattern;
+  const bool left_open = by_size && hearing.outcome() == Hearing::Outcome::kUndecided &&
                          drift.rms_error < 0.75 * kProvenGain * drift.rms_exact;
   if (!hearing.passes() && !left_open) return std::nullopt;
   if (loss.proof == Loss::Proof::kNone || loss.proof == Loss::Proof::kReproduced) {
@@ -194,7 +194,6 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   // A bound that merely covers the errors has not explained them.
   constexpr double kLeastSpread = 0.25;
   const std::optional<Judgement>& judgement = hearing.judgement();
-  const bool by_size = loss.proof == Loss::Proof::kPlausible || loss.proof == Loss::Proof::kPattern;
   if (by_size && judgement && judgement->spread < kLeastSpread) {
     if (loss.proof == Loss::Proof::kPlausible) return std::nullopt;
     found.loss.proof = Loss::Proof::kPlausible;
