@@ -3,10 +3,12 @@
 #include <benchmark/benchmark.h>
 #include <malloc.h>
 
+#include <chrono>
 #include <fstream>
 
 #include "fpemu/emu/generate.h"
-#include "fpemu/verify/verify.h"
+#include "fpemu/ops/emulate.h"
+#include "fpemu/verify/check.h"
 #include "timing.h"
 
 namespace fpemu {
@@ -57,6 +59,46 @@ void Passing(benchmark::State& state, const Shape& shape, const std::string& pro
   }
 }
 
+// The CPU engine, and how long its products have taken.
+class TimedEngine : public Engine {
+ public:
+  std::string device() const override { return cpu_->device(); }
+  void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
+           std::span<uint32_t> codes) override {
+    const auto start = std::chrono::steady_clock::now();
+    cpu_->Run(problem, arithmetic, window, codes);
+    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  double seconds = 0;
+
+ private:
+  std::unique_ptr<Engine> cpu_ = MakeCpuEngine();
+};
+
+// The peer is the time that the kernel's own arithmetic spends in the layer's GEMMs.
+void PassingMoe(benchmark::State& state, const std::string& recipe, const Metadata& kernel) {
+  const Settings settings({{"op", "moe"}, {"a_recipe", recipe}});
+  Case input = ops::Generate({1, 128, 7168, 512, "outliers", 1, false, settings, 33, 9});
+  const Case run = {input.tensors, Settings(input.settings).Update(Settings(kernel))};
+  double products = HUGE_VAL;
+  for (int i = 0; i < 3; ++i) {
+    TimedEngine engine;
+    input.tensors["out"] = ops::Emulate(run, engine).outputs.at("out");
+    products = std::min(products, engine.seconds);
+  }
+  for ([[maybe_unused]] auto iteration : state) {
+    const auto verify = [&] {
+      if (Check(input, *MakeCpuEngine()).verdict() != Verdict::kBitExact)
+        state.SkipWithError("not bit-exact");
+    };
+    state.counters["extra_MiB"] = ExtraMiB(verify);
+    const double seconds = BestSeconds(verify);
+    state.SetIterationTime(seconds);
+    state.counters["emulations"] = seconds / products;
+  }
+}
+
 // `plant` turns the inputs into those that the faulty kernel sees.
 void Failing(benchmark::State& state, const std::string& id,
              const std::function<void(Case&)>& plant) {
@@ -104,6 +146,14 @@ void RegisterAll() {
   add("passing/f16", Passing, usual, "gaussian",
       Metadata{{"a_format", "f16"}, {"out_dtype", "f16"}}, Metadata{{"unit", "hopper"}});
   add("memory/8192x8192x4096", Passing, Shape{8192, 8192, 4096}, "outliers", Metadata{}, blackwell);
+  add("moe/nvfp4", PassingMoe, "nv_vllm",
+      Metadata{{"unit", "blackwell"}, {"round_at", "product,activation,result,expert"}});
+  add("moe/mxfp4", PassingMoe, "mx_aiter_even",
+      Metadata{{"unit", "blackwell"}, {"round_at", "result,weighted,total"}});
+  add("moe/block_fp8", PassingMoe, "fp8_vllm",
+      Metadata{{"unit", "hopper"},
+               {"scale_order", "a_first"},
+               {"round_at", "product,activation,result,weighted"}});
   const auto swap_nibbles = [](Case& c) {
     Rewrite(c, "b", [](int64_t, uint8_t x) -> uint8_t { return x << 4 | x >> 4; });
   };

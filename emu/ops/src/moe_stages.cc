@@ -147,8 +147,12 @@ Lines Dispatch(const Context& context, const Lines& /*none*/) {
 
 Lines FirstProduct(const Context& context, const Lines& tokens) {
   const ExpertProducts& products = context.layer.experts.value().first;
+  return Multiply(context, products, tokens, {0, products.n});
+}
+
+Lines StoreProduct(const Context& context, const Lines& sums) {
   const FloatFormat format = context.FormatAt(Point::kProduct);
-  Lines lines = Multiply(context, products, tokens, {0, products.n});
+  Lines lines = sums;
   ForEachLine(lines.count, lines.width, [&](int64_t line) {
     const float weight = RouterWeight(context, RouterIn::kProduct, line);
     for (float& value : lines[line]) value = RoundTo(format, value * weight);

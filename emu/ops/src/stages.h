@@ -12,6 +12,8 @@ Lines RmsNorm(const Context& context, const Lines& rows);
 
 Lines Dispatch(const Context& context, const Lines& none);
 Lines FirstProduct(const Context& context, const Lines& tokens);
+// A stage of its own, so that a search can vary it without repeating the product.
+Lines StoreProduct(const Context& context, const Lines& sums);
 Lines Requantize(const Context& context, const Lines& intermediate);
 Lines SecondProduct(const Context& context, const Lines& intermediate);
 Lines Combine(const Context& context, const Lines& by_slot);

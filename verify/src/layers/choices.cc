@@ -171,8 +171,9 @@ std::vector<Choice> ChoicesOf(const ops::Layer& layer) {
     choices = {layouts, recipes};
   }
   const std::vector<const Recipe*> forms = FormsOf(layer.settings.Get(key::kARecipe));
-  if (has_stage("dispatch") && has_stage("combine") && !layer.x_scales)
-    choices.push_back(OneFormForBoth(layer, forms));
+  // On a large layer the forms wait for the cheaper choices, as each repeats the first product.
+  const bool has_two_forms = has_stage("dispatch") && has_stage("combine") && !layer.x_scales;
+  if (has_two_forms && !IsLarge(layer)) choices.push_back(OneFormForBoth(layer, forms));
   if (layer.experts && has_stage("gate"))
     choices.push_back(Among(layer, key::kRouterIn, {RouterIn::kOutput, RouterIn::kIntermediate}));
   if (layer.experts && IsLarge(layer)) {
@@ -193,6 +194,7 @@ std::vector<Choice> ChoicesOf(const ops::Layer& layer) {
     choices.push_back(Among<ActivationForm>(layer, key::kActivationForm,
                                             {ActivationForms().begin(), ActivationForms().end()}));
   }
+  if (has_two_forms && IsLarge(layer)) choices.push_back(OneFormForBoth(layer, forms));
   if (has_stage("dispatch") && !layer.x_scales)
     choices.push_back(Among(layer, key::kXRecipe, forms));
   // The place of the router's weights decides which values around it are rounded.

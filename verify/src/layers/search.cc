@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include "judge/candidates.h"
 
 namespace fpemu::layers {
 namespace {
@@ -59,6 +62,27 @@ void Search::Refute(const std::vector<int64_t>& rows, int64_t column) {
   Descend();
 }
 
+// A 13-bit sum and a rounding point each flip so many of the intermediate's codes that neither
+// shows while the other is wrong. So each such unit is tried with all the points.
+bool Search::TryShortSums() {
+  const Problem product = ops::SampleProduct(layer_).value();
+  // By k_slice, and the newest unit first.
+  std::map<std::pair<int64_t, int64_t>, Option> options;
+  for (const Option& option : products_) {
+    const Arithmetic arithmetic = ArithmeticOf(ops::ProductArithmetic(With(best_, option)));
+    const std::optional<Plan> plan = TryPlan(product, arithmetic);
+    if (plan && judge::HasShortSums(plan->datapath))
+      options.try_emplace({arithmetic.path.k_slice, Units().data() - arithmetic.unit}, option);
+  }
+  bool improved = false;
+  for (const auto& [order, option] : options) {
+    if (promising() || !Improve(IntermediateChoice(layer_, {option}))) continue;
+    improved = true;
+    for (const Choice& choice : choices_) Improve(choice);
+  }
+  return improved;
+}
+
 bool Search::Widen() {
   constexpr double kBitsOfANearMiss = 20;  // an error of 6% of its row's size
   if (!layer_.experts || IsLarge(layer_) ||
@@ -91,8 +115,12 @@ bool Search::Adopt(const Settings& settings) {
 
 bool Search::Improve(const Choice& choice) {
   bool improved = false;
-  for (size_t i = 0; i < choice.size() && score_.cost > 0; ++i)
-    improved |= Adopt(With(best_, choice[i]));
+  for (size_t i = 0; i < choice.size() && score_.cost > 0; ++i) {
+    const Settings settings = With(best_, choice[i]);
+    // Another form of the tokens' quantizer would have changed many outputs, and is costly to try.
+    if (!IsLarge(layer_) || !promising() || settings.Get(key::kXRecipe) == best_.Get(key::kXRecipe))
+      improved |= Adopt(settings);
+  }
   return improved;
 }
 
@@ -101,6 +129,7 @@ bool Search::Improve(const Choice& choice) {
 bool Search::ImproveProducts() {
   constexpr size_t kMostTries = 3;
   if (!layer_.experts || !IsLarge(layer_)) return Improve(products_);
+  if (!promising() && !std::exchange(tried_short_sums_, true) && TryShortSums()) return true;
   if (score_.cost == 0) return false;
   std::vector<std::pair<double, Settings>> screened;
   for (const Option& option : products_) {
@@ -111,7 +140,10 @@ bool Search::ImproveProducts() {
       screened.emplace_back(score.cost, settings);
     }
   }
-  std::ranges::stable_sort(screened, {}, &std::pair<double, Settings>::first);
+  // Most kernels fuse a promotion's last multiplication with its addition.
+  std::ranges::stable_sort(screened, {}, [](const auto& x) {
+    return std::pair(x.first, x.second.Get(key::kEpilogue) == EpilogueForm::kSeparate);
+  });
   bool improved = false;
   for (size_t i = 0; i < std::min(screened.size(), kMostTries) && score_.cost > 0; ++i)
     improved |= Adopt(screened[i].second);

@@ -29,6 +29,7 @@ class Search {
   void Refute(const std::vector<int64_t>& rows, int64_t column);
 
  private:
+  bool TryShortSums();
   void Descend();
   bool Adopt(const Settings& settings);
   bool Improve(const Choice& choice);
@@ -40,6 +41,7 @@ class Search {
   Choice products_;
   Settings best_;
   Score score_;
+  bool tried_short_sums_ = false;
 };
 
 }  // namespace fpemu::layers
