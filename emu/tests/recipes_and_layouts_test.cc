@@ -61,6 +61,7 @@ TEST_CASE("no layout of either operand changes the output") {
       const Case plain = Product(operand(128, 1), operand(384, 2));
       const std::vector<double> expected = Output(plain);
       for (const Layout& layout : Layouts()) {
+        if (layout.use == LayoutUse::kFloatScales) continue;
         for (const std::string tensor : {"a", "sfa", "b", "sfb"}) {
           if (layout.use == (tensor.size() == 1 ? LayoutUse::kScales : LayoutUse::kData)) continue;
           INFO(std::string(name), " ", tensor, " in ", layout.name, ", rank ", 2 + batch.size());

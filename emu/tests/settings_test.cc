@@ -22,8 +22,10 @@ std::string Shouted(std::string_view name) {
 
 TEST_CASE("every setting and value means the same in capitals, with dashes and between blanks") {
   std::vector<std::string> values = {
-      "32",   "1.5",        "1e-3", "none",     "silu_clamped",       "last",
-      "zero", "swiglu_oai", "fma",  "epilogue", "torch.float8_e4m3fn"};
+      "32",         "1.5",        "1e-3",        "none",     "silu_clamped",        "last",
+      "zero",       "swiglu_oai", "fma",         "epilogue", "torch.float8_e4m3fn", "moe",
+      "1x128",      "stochastic", "up_first_64", "a_first",  "intermediate",        "slots_fma",
+      "root_first", "4",          "halves"};
   for (const auto& names : {NamesOf(Units()), NamesOf(Layouts()), NamesOf(Recipes()),
                             NamesOf(Presets()), NamesOf(kBlockFormats)}) {
     values.insert(values.end(), names.begin(), names.end());

@@ -15,6 +15,7 @@ TEST_CASE("every layout gives its library's bytes, and takes them back") {
   const auto folder = testing::Vectors("layouts");
   if (!folder) return;
   for (const Layout& layout : Layouts().subspan(2)) {
+    if (layout.use == LayoutUse::kFloatScales) continue;  // DeepGEMM's are among the captures
     const TensorMap file =
         ReadSafetensors(*folder / fmt::format("{}.safetensors", layout.name)).tensors;
     REQUIRE(file.size() >= 6);

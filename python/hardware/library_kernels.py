@@ -16,6 +16,8 @@ Case = dict[str, Any]
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
 EPS = 1e-6
+# The gates share one function, which PyTorch would soon stop compiling and run eagerly.
+torch._dynamo.config.recompile_limit = 64
 
 
 class Draw:
@@ -135,7 +137,7 @@ def deepgemm_grouped(draw: Draw, masked: bool) -> Case:
 
 
 def quantizer(quantize: Callable[[Any], Any], draw: Draw) -> Case:
-    x = draw.floats(32 * draw.size, 512 * draw.size)
+    x = draw.floats(32 * draw.size, 768 * draw.size)
     x[1] = 0
     codes, scales = quantize(x)
     return {"x": x, "x_codes": codes, "x_scale": scales}
@@ -148,6 +150,14 @@ def _vllm_group_quantizer(x: Any, **options: Any) -> Any:
 def _vllm_triton_quantizer(x: Any, **options: Any) -> Any:
     """vLLM takes its Triton kernel for rows that are not contiguous."""
     return _vllm_group_quantizer(F.pad(x, (0, 8))[:, :-8], **options)
+
+
+def _deepgemm_layout(x: Any, packed: bool) -> Any:
+    """The scales as they lie in memory."""
+    library = _vllm("third_party.deep_gemm.utils")
+    codes, scales = library.per_token_cast_to_fp8(x, packed)
+    laid = getattr(library, f"get_mn_major_tma_aligned{'_packed_ue8m0' * packed}_tensor")(scales)
+    return codes, torch.empty(0, dtype=laid.dtype).set_(laid.untyped_storage())
 
 
 def gate(
@@ -310,6 +320,8 @@ KERNELS: dict[str, Callable[[Draw], Case]] = {
     "deepgemm-quant-2d": partial(
         quantizer, lambda x: _vllm("third_party.deep_gemm.utils").per_block_cast_to_fp8(x, False)
     ),
+    "deepgemm-quant-tma": partial(quantizer, partial(_deepgemm_layout, packed=False)),
+    "deepgemm-quant-packed": partial(quantizer, partial(_deepgemm_layout, packed=True)),
     **_gates(),
     "vllm-swiglu-oai": lambda draw: (
         gate(partial(_vllm_gate, "swigluoai_and_mul"), "swiglu_oai", draw)

@@ -168,7 +168,7 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
       (plain.passes() || !loss.usual))
     return std::nullopt;
   // Nor must a step that does no better than a factor, which is how a 13-bit sum leans.
-  if (plain.passes() && !loss.beats_a_factor) return std::nullopt;
+  if (plain.passes() && !plain.passes_in_f32() && !loss.beats_a_factor) return std::nullopt;
   const Case declared = With(plain.input(), loss.steps);
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
   FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
