@@ -1,6 +1,7 @@
 """The short form of the campaign that `./dev corpus` runs in full."""
 
-from campaign.trials import LAYERS, run
+import pytest
+from campaign.trials import LAYERS, Tally, run, try_layer_seed
 
 
 def test_the_campaign_has_no_complaint():
@@ -17,3 +18,10 @@ def test_the_campaign_of_whole_operations_has_no_complaint():
     assert tally.undecided <= tally.cases / 100
     for name in LAYERS:
         assert tally.counts[f"{name}, faulty", "wrong"] >= 5
+
+
+@pytest.mark.parametrize("seed", [11009, 14163, 19090, 23171])
+def test_layers_where_one_choice_can_stand_in_for_another(seed):
+    tally = Tally()
+    try_layer_seed(seed, tally)
+    assert (tally.cases, tally.complaints) == (2, [])

@@ -1,6 +1,6 @@
-"""Corners of torch.mm's outputs on an H100, at shapes for which cuBLAS takes unusual paths.
+"""Outputs from an H100: whole operations, and corners of torch.mm's on cuBLAS's unusual paths.
 
-In the first two, the products cancel in pairs, so that the output is nothing but rounding error.
+In the first two corners, the products cancel in pairs, so that the output is nothing but rounding error.
 """
 
 from pathlib import Path
@@ -32,4 +32,20 @@ def test_partial_sums_in_bf16_are_lossy():
     assert (report.verdict, report.arithmetic["k_slice"]) == ("lossy", 72)
     assert 'partial_dtype="bf16"' in repr(report)
     case["out"][3, 4] += 20
+    assert fpemu.verify(**case).verdict == "wrong"
+
+
+OPERATIONS = sorted((Path(__file__).parents[2] / "captures/h100-operations").glob("*.safetensors"))
+
+
+def test_all_operations_are_there():
+    assert len(OPERATIONS) == 15
+
+
+@pytest.mark.parametrize("path", OPERATIONS, ids=lambda path: path.stem)
+def test_a_whole_operation_is_reproduced(path):
+    case = fpemu.load(path)
+    assert fpemu.verify(**case).verdict == "bit-exact"
+    name = "out" if "out" in case else "x_codes"
+    case[name][2:4] = case[name][[3, 2]]
     assert fpemu.verify(**case).verdict == "wrong"

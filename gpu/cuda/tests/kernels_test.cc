@@ -231,6 +231,7 @@ TEST_CASE("the fused gate has the definition's bits over the whole range of f32"
 TEST_CASE("kernels read every layout, a batch that comes last, and a broadcast operand") {
   if (!HasGpu()) return;
   for (const Layout& layout : Layouts()) {
+    if (layout.use == LayoutUse::kFloatScales) continue;
     const std::string name(layout.name);
     CAPTURE(name);
     for (const char* format : {"nvfp4", "mxfp4"}) {

@@ -113,7 +113,10 @@ def try_seed(seed, tally, with_model, show=False):
 
 
 def try_layer_seed(seed, tally, show=False):
-    """A fault must fail if it moves some row of the result by 1.5% of that row's size."""
+    """A fault must fail if it moves some row of the result by 1.5% of that row's size.
+
+    One changed output is not enough, since a right kernel may flip one FP4 code near a tie.
+    """
     name = list(LAYERS)[seed % len(LAYERS)]
     random = np.random.default_rng(seed)
     subject = LAYERS[name](random)
@@ -127,6 +130,7 @@ def try_layer_seed(seed, tally, show=False):
     fault = layers.pick(random, *subject.faults)
     outputs, values = subject.kernel(fault)
     shows = np.any(np.linalg.norm(values - right, axis=1) > 0.015 * np.linalg.norm(right, axis=1))
+    shows &= np.count_nonzero(values != right) > 1
     kind = f"{name}, {'faulty' if shows else 'slightly faulty'}"
     case = subject.case | outputs
     verdict, _, complain = note(tally, f"{title}, {fault}", kind, subject.faults[fault], case, show)

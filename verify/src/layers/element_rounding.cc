@@ -37,6 +37,8 @@ class ElementJudge {
     Ruling ruling = {std::vector<bool>(got.size()), "that of " + tier_.name};
     ruling.lenient = tier_.narrow_activation;
     GainFit fit;
+    double moved = 0;
+    double outward = 0;  // how many more outputs have moved away from zero than toward it
     std::set<std::pair<float, double>> seen;  // equal values err alike
     const bool by_statistics = tier_.lean > 0 || tier_.narrow_activation;
     for (int64_t i = 0; i < got.size(); ++i) {
@@ -50,6 +52,9 @@ class ElementJudge {
       if (by_statistics && seen.size() < kMostFitted &&
           seen.emplace(evidence_.trace.back().values[i], error).second) {
         fit.Add(error, emulated.At(i), width * width + step * step);
+        if (error == 0 || got.ScaleAt(i) != emulated.ScaleAt(i)) continue;
+        ++moved;
+        outward += std::abs(got.At(i)) > std::abs(emulated.At(i)) ? 1 : -1;
       }
     }
     // A gate multiplies a gain on its sums by up to three.
@@ -58,6 +63,12 @@ class ElementJudge {
     if (by_statistics && fit.Exceeds(lean)) {
       ruling.objection = fmt::format("the outputs are {:.4g} times those of the nearest arithmetic",
                                      1 + fit.gain());
+    }
+    // Codes of 4 or 8 bits drown a gain in their steps, but show it in which way they flip.
+    if (tier_.narrow_activation && CodeBits(got.element) < 16 &&
+        std::abs(outward) > moved / 2 + 2 * std::sqrt(moved)) {
+      ruling.objection = fmt::format("the codes that differ are nearly all too {}",
+                                     outward > 0 ? "large" : "small");
     }
     return ruling;
   }

@@ -96,10 +96,25 @@ class LayerHearer {
     Search search(layer_, engine_);
     Rule(BestPass(search));
     if (!hearing_.passes() && search.Widen()) Rule(BestPass(search));
+    if (!hearing_.passes()) TryWithoutRarePoints();
     return std::move(hearing_);
   }
 
  private:
+  // A rare point can win the search by chance, where it mends what another order of a sum changed.
+  void TryWithoutRarePoints() {
+    using enum Point;
+    Settings plainer = hearing_.arithmetic;
+    Points points = plainer.Get(key::kRoundAt).value_or(Points());
+    size_t dropped = 0;
+    for (const Point rare : {kSquares, kMean, kRoot, kExponential, kSigmoid})
+      dropped += points.erase(rare);
+    if (dropped == 0 || layer_.settings.Has(key::kRoundAt) || IsLarge(layer_)) return;
+    Hearing first = std::move(hearing_);
+    Rule(Compare(plainer.Set(key::kRoundAt, points)));
+    if (!hearing_.passes()) hearing_ = std::move(first);
+  }
+
   void Rule(Pass pass) {
     hearing_ = {};
     hearing_.arithmetic = pass.settings;
