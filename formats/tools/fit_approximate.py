@@ -58,7 +58,7 @@ def fit_row(results: NDArray[np.float32], fraction_bits: int, skip_first: bool) 
 def fit_table(folder: Path, name: str) -> list[Row]:
     results = np.cumsum(np.load(folder / f"{name}.npz")["steps"], dtype=np.int32).view(np.float32)
     if name == "ex2":
-        results = results / 2
+        results /= np.float32(2)
     count = 128 if name == "rcp" else len(results) // STEPS
     # Exact cases, such as rcp(1), do not come from the table.
     exact = name in ("rcp", "rsqrt", "lg2")

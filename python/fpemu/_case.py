@@ -24,8 +24,10 @@ _OTHER_POSITIONAL = {
     "moe": ("x", "w1", "w2", "topk_weights", "topk_ids"),
 }
 # The beginnings of the names that may be plain numbers.
-_NUMBERS = ("alpha", "bias", "sf", "eps", "x_amax", "x_scale", "h_scale", "out_scale")
-_NUMBERS += ("x_global_scale", "h_global_scale", "out_global_scale")
+_NUMBERS = (
+    *("alpha", "bias", "sf", "eps", "x_amax", "x_scale", "h_scale", "out_scale"),
+    *("x_global_scale", "h_global_scale", "out_global_scale"),
+)
 _INDICES = ("offsets", "sfa_offsets", "counts", "group_ids", "expert_map")
 
 

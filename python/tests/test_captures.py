@@ -1,6 +1,6 @@
 """Outputs from an H100: whole operations, and corners of torch.mm's on cuBLAS's unusual paths.
 
-In the first two corners, the products cancel in pairs, so that the output is nothing but rounding error.
+In the first two corners the products cancel in pairs, so the output is only rounding error.
 """
 
 from pathlib import Path
