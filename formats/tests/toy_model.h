@@ -41,7 +41,7 @@ class Model {
   std::filesystem::path operator/(std::string_view name) const { return folder_ / name; }
 
   std::filesystem::path Quantized(std::string_view name, std::string_view recipe,
-                                  QuantizeOptions scale = {}) const {
+                                  const QuantizeOptions& scale = {}) const {
     QuantizeCheckpoint(OpenCheckpoint(folder_ / "floats"), folder_ / name,
                        {.recipe = &FindRecipe(recipe), .scale = scale});
     return folder_ / name;

@@ -20,7 +20,7 @@ def test_the_campaign_of_whole_operations_has_no_complaint():
         assert tally.counts[f"{name}, faulty", "wrong"] >= 5
 
 
-@pytest.mark.parametrize("seed", [11009, 14163, 19090, 23171])
+@pytest.mark.parametrize("seed", [11009, 14163, 19090, 23171, 100157, 102039])
 def test_layers_where_one_choice_can_stand_in_for_another(seed):
     tally = Tally()
     try_layer_seed(seed, tally)

@@ -45,7 +45,7 @@ Case Parse(std::string_view input) {
   return ApplyLike({std::move(file.tensors), settings});
 }
 
-Tensor ComputeCorners(const Case& input) {
+TensorMap ComputeCorners(const Case& input) {
   const Problem problem = Resolve(input);
   const Arithmetic arithmetic = ArithmeticOf(input);
   SettingsOf(arithmetic);
@@ -58,7 +58,7 @@ Tensor ComputeCorners(const Case& input) {
                                {&code, 1});
   }
   if (problem.out) problem.out->At(last.batch, last.row, last.column);
-  return NewTensor(DTypeOf(problem.out_format), {}).tensor;
+  return {{"out", NewTensor(DTypeOf(problem.out_format), {}).tensor}};
 }
 
 void Try(std::string_view input) { ComputeOutputs(Parse(input), ComputeCorners); }

@@ -55,7 +55,7 @@ class LayerGenerator {
                                    .profile = profile == "leaderboard" ? "gaussian" : profile,
                                    .seed = Random(options_.seed, ++stream_).Next(),
                                    .settings = Settings().Set(key::kAFormat, Unscaled(format))};
-    const Tensor values = fpemu::Generate(plain).tensors.at("a");
+    Tensor values = fpemu::Generate(plain).tensors.at("a");
     if (factor == 1 && offset == 0) return values;
     Lines lines = ReadLines(values, Selection::Of({{}, {0, rows}, {}}).rows);
     for (float& value : lines.values) value = value * factor + offset;

@@ -179,6 +179,7 @@ std::string Spelling(const Value& value) {
                        value.run == 0 ? "" : fmt::format("_{}", value.run));
   } else if constexpr (std::is_same_v<Value, Points>) {
     std::vector<std::string> names;
+    names.reserve(value.size());
     for (const Point point : value) names.push_back(Spelling(point));
     return names.empty() ? "none" : Spelling(names);
   } else if constexpr (std::is_pointer_v<Value>) {

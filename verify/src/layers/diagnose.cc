@@ -109,6 +109,10 @@ class LayerDiagnoser {
     cause.confirmed = mended >= kFewestMended || best->report.verdict == Verdict::kBitExact;
     cause.confirmed &= report_.outputs - report_.bit_equal >= kFewestMended;
     if (hearing_.passes() && !cause.confirmed) return false;
+    if (cause.id == "expert-index" && bad_rows_.size() == 1) {
+      cause.alternatives.emplace_back("routing");
+      cause.text += " But one bad token cannot tell it from a token sent to the wrong expert.";
+    }
     report_.causes = {cause};
     report_.verdict = lossy ? Verdict::kLossy : Verdict::kWrong;
     if (hearing_.lenient && report_.out_of_bound == 0)

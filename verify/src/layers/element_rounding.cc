@@ -118,7 +118,10 @@ bool MayHaveUnknownSteps(const Evidence& evidence) {
   for (int64_t i = 0; i < evidence.got.size(); ++i)
     misses += evidence.got.SameAt(evidence.emulated, i) ? 0 : 1;
   const int64_t rarity = CodeBits(evidence.got.element) < 16 ? 400 : 16;
-  return layer.op == Op::kGate && layer.half && !layer.settings.Has(key::kRoundAt) &&
+  using enum Activation::Function;
+  const bool has_steps =
+      layer.activation.function != kRelu && layer.activation.function != kReluSquared;
+  return layer.op == Op::kGate && has_steps && layer.half && !layer.settings.Has(key::kRoundAt) &&
          evidence.got.size() >= kFewestOutputs && rarity * misses > evidence.got.size();
 }
 
@@ -128,9 +131,9 @@ double StepAt(const FloatFormat& format, uint32_t code) {
   return PowerOfTwo(Unpack(format, code).exponent - format.mantissa_bits);
 }
 
-ops::Coded WithProvenGain(const Evidence& evidence) {
+ops::Coded WithProvenGain(const Evidence& evidence, int sign) {
   ops::Lines values = evidence.trace.back();
-  for (float& value : values.values) value *= static_cast<float>(1 + judge::kProvenGain);
+  for (float& value : values.values) value *= static_cast<float>(1 + sign * judge::kProvenGain);
   return ops::Encoded(evidence.context, values);
 }
 
@@ -147,7 +150,8 @@ Ruling JudgeElements(const Evidence& evidence) {
     const ElementJudge judge(evidence, tier);
     Ruling ruling = judge.Judge(evidence.got);
     if (ruling.passes()) {
-      ruling.proves = !judge.Judge(WithProvenGain(evidence)).passes();
+      ruling.proves = !judge.Judge(WithProvenGain(evidence)).passes() &&
+                      !judge.Judge(WithProvenGain(evidence, -1)).passes();
       return ruling;
     }
     // A failure is shown against the widest bound that some output breaks.

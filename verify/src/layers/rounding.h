@@ -35,8 +35,8 @@ Ruling JudgeElements(const Evidence& evidence);
 // For the weighted sum of a MoE layer's experts.
 Ruling JudgeExperts(const Evidence& evidence);
 
-// The same outputs, stored again after a gain of 2%.
-ops::Coded WithProvenGain(const Evidence& evidence);
+// The same outputs, stored again after a gain of 2% or, with a `sign` of -1, such a loss.
+ops::Coded WithProvenGain(const Evidence& evidence, int sign = 1);
 
 // A factor on some values that comes nearest to their errors, by weighted least squares.
 class GainFit {
