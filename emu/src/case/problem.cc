@@ -5,6 +5,7 @@
 
 #include "fpemu/emu/like.h"
 #include "fpemu/emu/scalars.h"
+#include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
 
 namespace fpemu {
