@@ -10,6 +10,7 @@
 #include "fpemu/emu/like.h"
 #include "fpemu/emu/outline.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/recipe.h"
 
 namespace fpemu {
 namespace {
