@@ -5,6 +5,21 @@ import numpy as np
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E4M3, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
+# The presets that test_layer_presets.py covers.
+LAYER_PRESETS = {
+    "deep_gemm.fp8_gemm_nt",
+    "deep_gemm.m_grouped_fp8_gemm_nt_contiguous",
+    "deep_gemm.m_grouped_fp8_gemm_nt_masked",
+    "gpumode.fp8_mm",
+    "torch._scaled_grouped_mm",
+    "flashinfer.group_gemm_nvfp4_nt_groupwise",
+    "vllm.fused_experts",
+    "vllm.cutlass_moe_fp4",
+    "flashinfer.cutlass_fused_moe",
+    "flashinfer.trtllm_fp4_block_scale_routed_moe",
+    "aiter.fused_moe",
+    "gpumode.moe_mxfp4",
+}
 
 
 def unpack(codes):

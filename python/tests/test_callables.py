@@ -41,7 +41,7 @@ def test_a_right_kernel_survives(kernel, settings):
     assert sum(result.verdicts.values()) == 20 and result.unstable == 0
 
 
-@pytest.mark.parametrize("like", _core.preset_names())
+@pytest.mark.parametrize("like", sorted(set(_core.preset_names()) - plain.LAYER_PRESETS))
 def test_arguments_are_made_as_each_preset_reads_them(like):
     def kernel(*inputs, out_dtype="f32"):
         return fpemu.emulate(*inputs, like=like, out_dtype=out_dtype)

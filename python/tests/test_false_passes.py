@@ -120,7 +120,6 @@ def test_an_overflow_or_underflow_excuses_nothing(alpha, settings):
 @pytest.mark.parametrize(
     "ignored",
     [
-        {"activation": "silu"},
         {"activation_limit": 7},
         {"sigmoid_dtype": "bf16"},
         {"a_amax": 3},
@@ -155,3 +154,7 @@ def test_a_gain_does_not_pass_for_another_split_of_a_13_bit_sum():
     out = fpemu.emulate(a, b, alpha=1e-5, unit="h100", out_dtype="bf16")
     gained = (out.astype(np.float32) * 1.02).astype(BF16)
     assert fpemu.verify(gained, a, b, alpha=1e-5).verdict == "wrong"
+
+
+def test_an_activation_that_the_kernel_lacks_fails():
+    assert fpemu.verify(gemm(**case()), **case(), activation="silu").verdict == "wrong"

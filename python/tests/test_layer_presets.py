@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from plain import BF16, aiter_data, aiter_scales, blocked, same_bits
+from plain import BF16, LAYER_PRESETS, aiter_data, aiter_scales, blocked, same_bits
 
 import fpemu
 
@@ -105,27 +105,17 @@ def test_flashinfer_groups():
     assert same_bits(got, np.concatenate(fpemu.emulate(**c)))
 
 
-@pytest.mark.parametrize(
-    "like",
-    [
-        "deepgemm",
-        "deepgemm_contiguous",
-        "deepgemm_masked",
-        "gpumode.fp8_mm",
-        "scaled_grouped_mm",
-        "fused_experts",
-        "cutlass_moe_fp4",
-        "cutlass_fused_moe",
-        "aiter_moe",
-        "gpumode.moe_mxfp4",
-    ],
-)
+@pytest.mark.parametrize("like", sorted(LAYER_PRESETS))
 def test_fuzz_calls_a_kernel_as_its_library_would(like):
     def kernel(*arguments, **keywords):
         return fpemu.emulate(*arguments, **keywords, like=like)
 
-    result = fpemu.fuzz(kernel, like=like, arrays="numpy", trials=4, largest=(64, 256, 256))
-    assert result.verdicts.keys() == {"bit-exact"}
+    options = {"like": like, "arrays": "numpy", "trials": 4, "largest": (64, 256, 256)}
+    if "group_gemm" in like or "trtllm" in like:
+        with pytest.raises(fpemu.Error, match="fuzz cannot make the arguments"):
+            fpemu.fuzz(kernel, **options)
+    else:
+        assert fpemu.fuzz(kernel, **options).verdicts.keys() == {"bit-exact"}
 
 
 def test_scaled_grouped_mm_is_emulated():

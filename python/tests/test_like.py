@@ -128,7 +128,8 @@ CALLS = [
 
 
 def test_every_preset_is_tested():
-    assert {_core.preset(like).name for like, _ in CALLS} == set(_core.preset_names())
+    tested = {_core.preset(like).name for like, _ in CALLS}
+    assert tested | plain.LAYER_PRESETS == set(_core.preset_names())
 
 
 @pytest.mark.parametrize(("like", "make"), CALLS)
@@ -187,7 +188,7 @@ def test_scales_that_a_library_does_not_take():
         ({"sfa": sfa, "sfb": [sfb[0], np.ones(48, "f4")]}, "one f32 number"),
         ({"sfa": sfa, "sfb": sfb, "alpha": 2.0}, "Remove it"),
         ({"sfa": sfa[0], "sfb": sfb[0], "scale_recipe_a": recipe}, "does not go with"),
-        ({"sfa": sfa[0], "sfb": sfb[0], "scale_recipe_a": 4}, "but fpemu takes"),
+        ({"sfa": sfa[0], "sfb": sfb[0], "scale_recipe_a": 6}, "but fpemu takes"),
         ({"sfa": sfa[0], "sfb": sfb[0], "swizzle_a": 2}, "but fpemu takes"),
     ):
         with pytest.raises(fpemu.Error, match=message):
@@ -234,10 +235,9 @@ def test_float_scales_of_scaled_mm():
     like = {"like": "torch._scaled_mm"}
     fpemu.assert_gemm(sums * (rows[0] * columns[0]), a, b.T, rows[0], columns[0], **like)
     fpemu.assert_gemm(sums * rows * columns.T, a, b.T, rows, columns.T, **like)
-    with pytest.raises(fpemu.Error, match="along K"):
-        fpemu.verify(sums, a, b.T, np.ones((16, 2), "f4"), np.ones((2, 1), "f4"), **like)
-    with pytest.raises(fpemu.Error, match="one for each tensor"):
-        fpemu.verify(sums, a, b.T, rows, columns[0], **like)
+    fpemu.assert_gemm(sums, a, b.T, np.ones((16, 2), "f4"), np.ones((2, 1), "f4"), **like)
+    with pytest.raises(fpemu.Error, match="but float scales for 16 rows"):
+        fpemu.verify(sums, a, b.T, rows[:15], columns.T, **like)
 
 
 def test_the_tuple_of_another_problem():
