@@ -19,6 +19,19 @@ int64_t LineCount(const Context& context) {
   return std::ssize(context.piece.rows) * context.layer.experts.value().slots;
 }
 
+// RoundTo for a whole line. For bf16 it is an addition on the bits, which the compiler vectorizes.
+void RoundAll(const FloatFormat& format, std::span<float> values) {
+  if (format == kBf16) {
+    for (float& value : values) {
+      const auto bits = std::bit_cast<uint32_t>(value);
+      const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+      value = std::bit_cast<float>((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFF0000 : rounded);
+    }
+  } else if (format != kF32) {
+    for (float& value : values) value = RoundTo(format, value);
+  }
+}
+
 // The format that a GEMM takes floats in, where no recipe quantizes them.
 FloatFormat PlainFormat(const Layer& layer) {
   return layer.x.dtype == DType::kF32 ? kF32 : layer.half.value_or(kF32);
@@ -133,8 +146,21 @@ Lines Dispatch(const Context& context, const Lines& /*none*/) {
     lines.operand = OperandOfLines({{"a", layer.x}, {"sfa", *layer.x_scales}}, tokens);
     return lines;
   }
-  if (context.settings.Get(key::kRouterIn) != RouterIn::kInput)
-    return AsOperand(context, products, OperandOfLines({{"a", layer.x}}, tokens).at("a"));
+  if (context.settings.Get(key::kRouterIn) != RouterIn::kInput) {
+    const bool by_expert =
+        std::ranges::adjacent_find(products.global_scales, std::not_equal_to()) !=
+        products.global_scales.end();
+    if (by_expert)
+      return AsOperand(context, products, OperandOfLines({{"a", layer.x}}, tokens).at("a"));
+    // All slots of a token get the same codes, so the token is quantized once.
+    Lines lines =
+        AsOperand(context, products, OperandOfLines({{"a", layer.x}}, context.piece.rows).at("a"));
+    for (size_t line = 0; line < tokens.size(); ++line)
+      tokens[line] = static_cast<int64_t>(line) / layer.experts->slots;
+    lines.count = std::ssize(tokens);
+    lines.operand = OperandOfLines(lines.operand, tokens);
+    return lines;
+  }
 
   const FloatFormat format = PlainFormat(layer);
   Lines weighted = ReadLines(layer.x, tokens);
@@ -155,7 +181,8 @@ Lines StoreProduct(const Context& context, const Lines& sums) {
   Lines lines = sums;
   ForEachLine(lines.count, lines.width, [&](int64_t line) {
     const float weight = RouterWeight(context, RouterIn::kProduct, line);
-    for (float& value : lines[line]) value = RoundTo(format, value * weight);
+    for (float& value : lines[line]) value *= weight;
+    RoundAll(format, lines[line]);
   });
   return lines;
 }
@@ -188,15 +215,20 @@ Lines Combine(const Context& context, const Lines& by_slot) {
     std::iota(lines.begin(), lines.end(), row * experts.slots);
     std::erase_if(lines, [&](int64_t line) { return id(line) < 0; });
     if (by_expert) std::ranges::stable_sort(lines, {}, id);
+    std::vector<float> terms(by_slot.width);
     for (const int64_t line : lines) {
       const float weight = RoundTo(router, RouterWeight(context, RouterIn::kOutput, line));
-      float* sum = sums[row].data();
-      for (const float own : by_slot[line]) {
-        const float value = RoundTo(expert, own);
-        *sum = RoundTo(
-            total, fused ? fmaf(weight, value, *sum) : *sum + RoundTo(weighted, weight * value));
-        ++sum;
+      const std::span<float> sum = sums[row];
+      std::ranges::copy(by_slot[line], terms.begin());
+      RoundAll(expert, terms);
+      if (fused) {
+        for (size_t n = 0; n < terms.size(); ++n) sum[n] = fmaf(weight, terms[n], sum[n]);
+      } else {
+        for (float& term : terms) term *= weight;
+        RoundAll(weighted, terms);
+        for (size_t n = 0; n < terms.size(); ++n) sum[n] += terms[n];
       }
+      RoundAll(total, sum);
     }
   });
   return sums;
