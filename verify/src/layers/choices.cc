@@ -138,9 +138,15 @@ bool IsLarge(const ops::Layer& layer) { return layer.work >= int64_t{1} << 24; }
 
 Settings FirstGuess(const ops::Layer& layer, const Unit* card) {
   Settings settings = ops::WithDefaults(layer);
-  if (const Choice products = ProductChoice(layer, card); !products.empty())
-    products[card != nullptr && !layer.settings.Has(key::kUnit) && products.size() > 1 ? 1 : 0](
+  if (const Choice products = ProductChoice(layer, card); !products.empty()) {
+    // After `exact` comes the card's unit, or one with an instruction for the operands. Only
+    // Blackwell has one for NVFP4, and on a large layer a wrong guess costs a whole pass.
+    const bool favours_second =
+        card != nullptr ||
+        (layer.experts && IsLarge(layer) && ops::SampleProduct(layer).value().a.format == kNvfp4);
+    products[favours_second && !layer.settings.Has(key::kUnit) && products.size() > 1 ? 1 : 0](
         settings);
+  }
   if (!layer.output.quantized) return settings;
   const Choice readings = RecipesAndLayouts(layer).second;
   if (readings.empty()) {
