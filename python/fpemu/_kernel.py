@@ -137,24 +137,23 @@ class Kernel:
         )
         slots = sum(p.kind != p.KEYWORD_ONLY and p.name not in extras for p in plain)
         open_ended = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-        if self._by_name or not self._preset:
-            takes_alpha = "alpha" in self._names
-        else:
-            takes_alpha = "alpha" in roles and (open_ended or slots >= len(roles))
-        self.takes = [*(self._names - {"alpha"}), *["alpha"] * takes_alpha]
+        self.takes = sorted(self._names)
         """The names of its parameters, which say what a call may hold."""
+        if self._preset and not self._by_name:  # alpha goes by its place, whatever its name
+            self.takes = sorted(self._names - {"alpha"})
+            if "alpha" in roles and (open_ended or slots >= len(roles)):
+                self.takes.append("alpha")
         # A kernel's own default dtype stands, unless the settings name one.
         wanted = self._names if "out_dtype" in self.settings else required
         self._dtype_keyword = next((name for name in _DTYPE_KEYWORDS if name in wanted), None)
         bound = function.keywords if isinstance(function, functools.partial) else {}
-        takes_any = self._takes_any
         unlisted = _UNLISTED_DTYPE_KEYWORDS.get(self.settings.get("like", ""))
-        if unlisted and takes_any and unlisted not in {*bound, *self._names}:
+        if unlisted and self._takes_any and unlisted not in {*bound, *self._names}:
             self._dtype_keyword = unlisted
         self._keywords = {
             name: value
             for name, value in format_keywords.items()
-            if name not in bound and (takes_any or name in self._names)
+            if name not in bound and (self._takes_any or name in self._names)
         }
 
     def _invoke_layer(self, pairs: list[tuple[_core.Argument, Array]]) -> Any:
