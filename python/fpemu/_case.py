@@ -69,7 +69,7 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list | tuple) and not _is_numbers(value):
         for index, item in enumerate(value):
             yield from _entries(f"{path}.{index}", item)
-    elif value is not None and not isinstance(value, Mapping):  # GPU MODE's sizes are in the shapes
+    elif value is not None:
         yield path, value
 
 
@@ -156,10 +156,14 @@ def _with_positional(
             positional = positional[0]
         if preset.grouped:
             positional = positional[:3]  # the sizes that follow are in the shapes too
+        if "w1" in preset.roles and positional and isinstance(positional[-1], Mapping):
+            positional = positional[:-1]  # so are those of a MoE layer
         for index, value in enumerate(positional):
             arrays.update(_entries(str(index), value))
-    elif preset and "0.0" in preset.paths:  # DeepGEMM's pairs, and last its hint `expected_m`
-        for index, value in enumerate(positional[:4]):
+    elif preset and "0.0" in preset.paths:  # DeepGEMM's pairs
+        if "counts" in preset.roles and len(positional) == 5:
+            positional = positional[:4]  # `expected_m` is a hint, and changes no result
+        for index, value in enumerate(positional):
             arrays.update(_entries(str(index), value))
     else:
         roles: Sequence[str] = _OTHER_POSITIONAL.get(op, POSITIONAL)

@@ -42,6 +42,8 @@ def test_deepgemm():
     rows = tuple(x.reshape(16, -1) for x in pairs[0])
     ids, d = np.int32([0] * 8 + [1] * 3 + [-1] * 5), d.reshape(16, -1)
     assert fpemu.verify(d, rows, pairs[1], d, ids, like="deepgemm_contiguous")
+    with pytest.raises(fpemu.Error, match="entry number 4"):
+        fpemu.verify(d, rows, pairs[1], d, ids, (1, 1, 128), like="deepgemm_contiguous")
 
 
 def test_gpumode_fp8_mm():
