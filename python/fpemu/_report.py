@@ -24,12 +24,16 @@ class Cause:
     alternatives: list[str]
     settings: dict[str, str]
     """If the kernel is meant to work this way: the settings under which it passes."""
+    stage: str | None
+    """In an operation of several stages: the one that has the fault."""
+    telling_input: dict[str, Any] | None
+    """Where other faults fit too: the `profile` and `shape` of inputs that tell them apart."""
     group: int | None
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What is known of a fault that has no confirmed cause."""
+    """What is known of a fault beside its causes."""
 
     id: str
     text: str

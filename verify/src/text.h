@@ -20,8 +20,12 @@ std::string Printable(const std::string& text);
 
 // Lines that the terminal text and the HTML page share.
 struct Report;
+struct Cause;
+struct Finding;
 std::string Headline(const Report& report);
 std::string ArithmeticLine(const Report& report);
 std::string BoundLine(const Report& report);
+// For a terminal.
+std::string CauseLines(const std::vector<Cause>& causes, const std::vector<Finding>& findings);
 
 }  // namespace fpemu

@@ -14,6 +14,7 @@
 #include "judge/loss/lossy.h"
 #include "judge/runs.h"
 #include "text.h"
+#include "verify_group.h"
 
 namespace fpemu {
 namespace {
@@ -49,8 +50,10 @@ Report Heading(const Case& input, const Problem& problem, const Engine& engine) 
 // One output of one case, from its hearing to its report.
 class Verifier {
  public:
-  Verifier(const Case& input, Engine& engine, const VerifyOptions& options)
+  Verifier(const Case& input, const diagnosis::Siblings& siblings, Engine& engine,
+           const VerifyOptions& options)
       : input_(input),
+        siblings_(siblings),
         engine_(engine),
         options_(options),
         problem_(Resolve(input)),
@@ -84,7 +87,7 @@ class Verifier {
   // are found as a pair of faults.
   void LookForFault(std::optional<judge::FoundLoss>& loss) {
     const diagnosis::Diagnosis diagnosis =
-        diagnosis::Diagnose(input_, hearing_->comparison(),
+        diagnosis::Diagnose(input_, siblings_, hearing_->comparison(),
                             hearing_->judgement().value().widest_rate, engine_, options_.progress);
     const bool confirmed = std::ranges::any_of(diagnosis.causes, &Cause::confirmed);
     if (diagnosis.loss && (confirmed || !loss)) {
@@ -166,6 +169,7 @@ class Verifier {
   }
 
   const Case& input_;
+  const diagnosis::Siblings& siblings_;
   Engine& engine_;
   const VerifyOptions& options_;
   Problem problem_;
@@ -177,12 +181,17 @@ class Verifier {
 }  // namespace
 
 Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
-  if (input.settings.Has(key::kLike)) return Verify(ApplyLike(input), engine, options);
+  return VerifyGroup(input.settings.Has(key::kLike) ? ApplyLike(input) : input, {}, engine,
+                     options);
+}
+
+Report VerifyGroup(const Case& input, const diagnosis::Siblings& siblings, Engine& engine,
+                   const VerifyOptions& options) {
   const FloatEnvironment environment;
   return judge::JudgeRuns(input, [&](const Case& run, bool diagnose) {
     VerifyOptions own = options;
     own.diagnose &= diagnose;
-    return Verifier(run, engine, own).Run();
+    return Verifier(run, siblings, engine, own).Run();
   });
 }
 

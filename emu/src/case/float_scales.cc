@@ -61,6 +61,7 @@ class ScaleTensor {
 
   bool changes_along_k() const { return tiling_.shape[2] > 1; }
   int64_t block() const { return tiling_.columns; }
+  int64_t rows() const { return tiling_.rows; }
 
   // F32, with a row for each row of the operand.
   Matrix Read() const {
@@ -228,7 +229,7 @@ void AddFloatScales(const Case& input, const Sizes& sizes, Problem& problem) {
     if (!scales.contains(name)) return std::nullopt;
     const ScaleTensor& own = scales.at(name);
     if (block == 0) return OverOutputs(own.Read(), name == "a", problem);
-    operand.float_scales = {own.Read(), own.changes_along_k() ? own.block() : block};
+    operand.float_scales = {own.Read(), own.changes_along_k() ? own.block() : block, own.rows()};
     return std::nullopt;
   };
 

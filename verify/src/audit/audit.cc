@@ -6,6 +6,7 @@
 #include "audit/layer_audit.h"
 #include "audit/tolerance_test.h"
 #include "diagnosis/fault.h"
+#include "diagnosis/other_inputs.h"
 #include "diagnosis/region.h"
 #include "drift/sources.h"
 #include "fpemu/emu/groups.h"
@@ -19,8 +20,8 @@ namespace fpemu {
 namespace {
 
 // The common faults of the catalogue, and typical instances of those that have a parameter.
-diagnosis::Faults AuditedFaults(const Case& input, const diagnosis::Model& model) {
-  diagnosis::Faults faults = diagnosis::Catalogue(input, model);
+diagnosis::Faults AuditedFaults(const diagnosis::Model& model) {
+  diagnosis::Faults faults = diagnosis::Catalogue(model);
   std::erase_if(faults, [](const diagnosis::Fault& fault) { return !fault.common; });
   const Problem& problem = model.problem;
   const int64_t granules = (problem.k + diagnosis::kGranule - 1) / diagnosis::kGranule;
@@ -56,12 +57,13 @@ class Auditor {
  public:
   Auditor(const Case& input, const Tolerance& tolerance, Engine& engine)
       : model_(input),
-        faults_(AuditedFaults(input, model_)),
+        faults_(AuditedFaults(model_)),
         tolerance_(tolerance),
         engine_(engine),
         right_{Emulate(model_.problem, {}, engine), model_.problem.out_placement} {}
 
   const diagnosis::Faults& faults() const { return faults_; }
+  const diagnosis::Model& model() const { return model_; }
   const Problem& problem() const { return model_.problem; }
 
   // From now on the test expects the result of the sources. Returns their cosine with a right
@@ -158,22 +160,6 @@ Case LargestGroup(const Case& input) {
   });
 }
 
-GenerateOptions LikeCase(const Case& input, const Problem& problem, std::string_view profile) {
-  GenerateOptions options = {problem.batch,        problem.m, problem.n,      problem.k,
-                             std::string(profile), 0,         problem.dual(), input.settings};
-  const diagnosis::Model model(input);
-  // B keeps its padding.
-  if (input.settings.Has(key::kN)) options.n = model.operands[1]->stored_codes.rows;
-  if (!input.settings.Has(key::kARecipe)) options.settings.Set(key::kAFormat, problem.a.format);
-  options.settings.Set(key::kBFormat, problem.branches[0].b.format);
-  for (const size_t i : {0, 1}) {
-    const diagnosis::Stored& scales = model.operands[i]->stored_scales;
-    if (scales.layout != nullptr && scales.layout->name != "linear")
-      options.settings.Set(i == 0 ? key::kSfaLayout : key::kSfbLayout, scales.layout);
-  }
-  return options;
-}
-
 }  // namespace
 
 Tolerance ToleranceOf(std::optional<double> rtol, std::optional<double> atol,
@@ -228,7 +214,7 @@ AuditReport Audit(const Case& given, const Tolerance& tolerance, Engine& engine,
   int64_t most = 0;
   for (const std::string_view profile : {"gaussian", "faint", "outliers", "adversarial"}) {
     if (most == std::ssize(report.unnoticed)) break;
-    const GenerateOptions options = LikeCase(input, auditor.problem(), profile);
+    const GenerateOptions options = diagnosis::LikeCase(auditor.model(), profile);
     const Auditor other(BetterInputs(input, options), tolerance, engine);
     if (!other.OutputIsFinite()) continue;
     int64_t exposed = 0;

@@ -2,7 +2,7 @@
 
 #include "audit/tolerance_test.h"
 #include "fpemu/formats/error.h"
-#include "layers/faults.h"
+#include "layers/diagnosis/faults.h"
 #include "layers/search.h"
 
 namespace fpemu::audit {

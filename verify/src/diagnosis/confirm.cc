@@ -15,9 +15,9 @@ namespace {
 enum Gain : uint8_t { kNothing, kMendedUnknown, kMended, kRightBits };
 
 // Judges the kernel's outputs in a region against the model, in the same way as any output. Outputs
-// that are unwritten, or that depend on bytes outside the tensors, are ignored.
-judge::Comparison JudgeRegion(const Model& model, const Region& region, bool narrow, Engine& engine,
-                              Confirmation& outcome) {
+// that are unwritten or not struck, or that depend on bytes outside the tensors, are ignored.
+judge::Comparison JudgeRegion(const Model& model, const Strikes& strikes, const Region& region,
+                              bool narrow, Engine& engine, Confirmation& outcome) {
   Arithmetic arithmetic = model.arithmetic;
   judge::Comparison local(judge::LeavesShareOpen(arithmetic.preparation)
                               ? region.problem
@@ -36,9 +36,10 @@ judge::Comparison JudgeRegion(const Model& model, const Region& region, bool nar
     const Position start = window.LineStart(line);
     uint8_t* marks = &local.MarksAt({line / window.rows.count, line % window.rows.count, 0});
     for (int64_t c = 0; c < window.columns.count; ++c) {
-      const bool unwritten =
-          model.unwritten && model.unwritten({start.batch, start.row, start.column + c});
-      if (unwritten || !region.Knows(line, c)) marks[c] |= judge::kIgnored;
+      const Position at = {start.batch, start.row, start.column + c};
+      if ((model.unwritten && model.unwritten(at)) || (strikes && !strikes(at)) ||
+          !region.Knows(line, c))
+        marks[c] |= judge::kIgnored;
     }
   }
   outcome.tight |= local.inexact() == 0 ||
@@ -49,8 +50,9 @@ judge::Comparison JudgeRegion(const Model& model, const Region& region, bool nar
 
 }  // namespace
 
-Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
-                     std::span<const Grid> grids, Engine& engine, const Progress& progress) {
+Confirmation Confirm(const Model& model, const Strikes& strikes,
+                     const judge::Comparison& comparison, std::span<const Position> used,
+                     Engine& engine, const Progress& progress) {
   constexpr size_t kAnchors = 64;
   const Problem& whole = comparison.problem();
   const bool narrow = model.arithmetic.path.partial != kF32 || model.arithmetic.path.total != kF32;
@@ -66,11 +68,12 @@ Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
     if (progress) progress("emulating a fault", static_cast<double>(w) / std::ssize(windows));
     const Window& window = windows[w];
     const Region region = MakeRegion(model, window);
-    const judge::Comparison local = JudgeRegion(model, region, narrow, engine, outcome);
+    const judge::Comparison local = JudgeRegion(model, strikes, region, narrow, engine, outcome);
     squares += std::pow(local.drift().rms_error, 2) * window.size();
     for (int64_t line = 0; line < window.lines(); ++line) {
       Position at = window.LineStart(line);
       for (int64_t c = 0, i = index(at); c < window.columns.count; ++c, ++i, ++at.column) {
+        if (strikes && !strikes(at)) continue;
         const bool unwritten = model.unwritten && model.unwritten(at);
         const bool known = region.Knows(line, c);
         const uint8_t marks = local.marks()[line * window.columns.count + c];
@@ -102,9 +105,7 @@ Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
   outcome.informative &= comparison.DistinctInexact(2) == 2;  // not by the bias alone
   outcome.mended =
       std::ranges::count(explained, kMended) + std::ranges::count(explained, kMendedUnknown);
-  for (const Grid& grid : grids) {
-    for (int64_t cell = 0; cell < grid.size(); ++cell) explained[index(grid.At(cell))] = kNothing;
-  }
+  for (const Position& at : used) explained[index(at)] = kNothing;
   outcome.fresh_and_known = std::ranges::count(explained, kMended);
   outcome.fresh = outcome.fresh_and_known + std::ranges::count(explained, kMendedUnknown);
   outcome.fresh_bits = std::ranges::count(explained, kRightBits);

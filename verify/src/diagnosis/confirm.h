@@ -20,12 +20,11 @@ struct Confirmation {
   int64_t misses = 0;    // outputs without the model's bits
   double rms_error = 0;  // of the finite outputs, against the model
   int64_t mended = 0;    // outputs that were out of bound, and that the model explains
-  // The mended outputs that lie in no grid. The fault was chosen on the grids, so only these
-  // outputs are independent evidence.
+  // The mended outputs on which the fault was not chosen. Only these are independent evidence.
   int64_t fresh = 0;
   // The fresh outputs whose inputs all lie within the tensors.
   int64_t fresh_and_known = 0;
-  // Evidence for 16-bit partial sums: outputs that lie in no grid and within the bound, and whose
+  // Evidence for 16-bit partial sums: unused outputs that lie within the bound, and whose
   // bits the model gives but the exact sum does not.
   int64_t fresh_bits = 0;
   // The model explains outputs that are finite, not zero and not all alike.
@@ -35,7 +34,12 @@ struct Confirmation {
   bool tight = false;
 };
 
-Confirmation Confirm(const Model& model, const judge::Comparison& comparison,
-                     std::span<const Grid> grids, Engine& engine, const Progress& progress);
+// Says of an output whether a fault strikes there. Empty for a fault that strikes everywhere.
+using Strikes = std::function<bool(const Position&)>;
+
+// `used` are the outputs on which the fault was chosen.
+Confirmation Confirm(const Model& model, const Strikes& strikes,
+                     const judge::Comparison& comparison, std::span<const Position> used,
+                     Engine& engine, const Progress& progress);
 
 }  // namespace fpemu::diagnosis

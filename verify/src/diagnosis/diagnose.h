@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "diagnosis/stored.h"
 #include "judge/comparison.h"
 #include "judge/rounding/bound.h"
 
@@ -19,7 +20,7 @@ struct Diagnosis {
 
 // `comparison` must have the bad outputs marked kOutOfBound. `widest_rate` is the error rate
 // (judge::Bound) of the least accurate arithmetic that a correct kernel may use.
-Diagnosis Diagnose(const Case& input, judge::Comparison& comparison, double widest_rate,
-                   Engine& engine, const Progress& progress);
+Diagnosis Diagnose(const Case& input, const Siblings& siblings, judge::Comparison& comparison,
+                   double widest_rate, Engine& engine, const Progress& progress);
 
 }  // namespace fpemu::diagnosis

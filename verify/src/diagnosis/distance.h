@@ -61,4 +61,11 @@ inline std::vector<Eigen::MatrixXd> AllRunningSums(const Grid& grid, const Model
   return sums;
 }
 
+// Each block's own sum, for each branch.
+inline std::vector<Eigen::MatrixXd> BlockSums(const Grid& grid, const Model& model, int64_t block) {
+  std::vector<Eigen::MatrixXd> sums = AllRunningSums(grid, model, block);
+  for (Eigen::MatrixXd& x : sums) x = (x.bottomRows(x.rows() - 1) - x.topRows(x.rows() - 1)).eval();
+  return sums;
+}
+
 }  // namespace fpemu::diagnosis

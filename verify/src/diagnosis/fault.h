@@ -36,6 +36,9 @@ enum Aspect : uint32_t {
   kAddends = 1 << 16,
 };
 
+// The cost of a fault with many fitted numbers, which therefore goes after every simple one.
+inline constexpr double kFittedBits = 24;
+
 struct Fault {
   // One cause for each operand that the fault affects. A cause with no id is reported as a finding.
   std::vector<Cause> causes;
@@ -45,6 +48,10 @@ struct Fault {
   bool provable = true;    // reproducing the output is enough to confirm the fault
   Metadata redescription;  // the settings under which the kernel would be right
   std::string doubt;       // if set, why reproducing this output does not confirm the fault
+  double bits = 8;       // its cost, as in rules/rule.h: of the faults that fit, the cheapest leads
+  bool is_rule = false;  // it only changes where items are looked up
+  bool symmetric = false;  // the inverse order in the other operand would give the same products
+  std::optional<Finding> map;  // a sample of the items that a rule moves
 
   bool LosesPrecision() const { return (aspects & ~(kPrecision | kAlphaPrecision)) == 0; }
 };
@@ -70,12 +77,18 @@ std::vector<Target> ScaledTargets(const Model& model);
 std::vector<Cause> ForOperands(const Model& model, const Target& target, const std::string& prefix,
                                const Cause& cause);
 
+// Both faults as one.
+Fault Together(const Fault& first, const Fault& second);
+
 // Faults that can be listed without seeing an output, simplest first within each family.
-Faults Catalogue(const Case& input, const Model& model);
+Faults Catalogue(const Model& model);
 void AddLayoutFaults(const Model& model, Faults& faults);
 void AddOrderFaults(const Model& model, Faults& faults);
-void AddDecodeFaults(const Case& input, const Model& model, Faults& faults);
+void AddDecodeFaults(const Model& model, Faults& faults);
+void AddOtherRecipes(const Model& model, Faults& faults);
+void AddFloatScaleFaults(const Model& model, Faults& faults);
 void AddAlphaFaults(const Model& model, Faults& faults);
+void AddSiblingAlphas(const Siblings& siblings, Faults& faults);
 void AddBranchGains(Faults& faults);
 void AddGateFaults(const Model& model, Faults& faults);
 void AddOverrunFaults(const Model& model, Faults& faults);
@@ -93,15 +106,18 @@ struct Fitting {
 void FitGain(const Fitting& fitting, Faults& faults);
 void FitFusedScales(const Fitting& fitting, Faults& faults);
 void FitKRange(const Fitting& fitting, Faults& faults);
+// Unlike the search for rules, this also works beside a second fault.
 void FitScaleShift(const Fitting& fitting, Faults& faults);
+// No rule for whole scales describes these.
+void FitHalfBlockShift(const Fitting& fitting, Faults& faults);
 void FitValueTable(const Fitting& fitting, Faults& faults);
+void FitScaleValues(const Fitting& fitting, Faults& faults);
 void FitPrecision(const Fitting& fitting, Faults& faults);
 
-// Faults that show in where the bad outputs lie.
+// Faults that show in the outputs as a whole.
 void AddUnwritten(const judge::Comparison& comparison, Faults& faults);
-void AddRowOffsetFaults(const judge::Comparison& comparison, const Model& model, Faults& faults);
-// An offset that wraps to below the tensor, which no dump can reproduce.
-std::optional<Cause> SuspectOffsetOverflow(const judge::Comparison& comparison, const Model& model);
+// A kernel that quantizes A, though the case does not say so. The errors' size picks the recipes.
+void AddUndeclaredRecipes(const Drift& drift, const Model& model, Faults& faults);
 
 // Single faults with given parameters, for the fits and for audits.
 Fault PowerOfTwoFault(double gain);
@@ -113,6 +129,8 @@ Fault GainFault(const Model& model, double gain, double error);
 // The products from k = first * kGranule up to end * kGranule count `weight` times: 0 if the kernel
 // skips them, and 2 if it adds them twice.
 Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight);
+// Why products that count more than once prove no fault of the K loop; empty if they do.
+std::string DoubtOfWeights(const Model& model);
 // A loss of precision, given as the settings that would declare it.
 Fault LossFault(const Problem& problem, const Settings& steps);
 

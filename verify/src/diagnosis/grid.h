@@ -11,6 +11,7 @@
 
 #include "diagnosis/model.h"
 #include "judge/rounding/bound.h"
+#include "spread.h"
 
 namespace fpemu::diagnosis {
 
@@ -89,9 +90,5 @@ class Grid {
 
 // Combine (epilogue.h) on other sums.
 double ValueWith(const Epilogue& epilogue, EpilogueInputs inputs, double sum, double sum2);
-
-// Up to `count` of `indices`, spread over the whole list.
-std::vector<int64_t> Spread(const std::vector<int64_t>& indices, int64_t count);
-std::vector<int64_t> Indices(int64_t count);
 
 }  // namespace fpemu::diagnosis

@@ -58,6 +58,12 @@ std::vector<std::string> Hypothesis::Ids() const {
   return ids;
 }
 
+double Hypothesis::Bits() const {
+  double bits = 0;
+  for (const FaultRef& fault : faults) bits += fault->bits;
+  return bits;
+}
+
 Bench::Bench(Grid grid, const Model& base, Hypothesis start, std::span<const uint8_t> marks)
     : grid_(std::move(grid)), base_(base), start_(std::move(start)), model_(start_.Apply(base)) {
   grid_.Pin(base_);
@@ -112,6 +118,34 @@ Scored Bench::Score(const Hypothesis& hypothesis, const Model& model, const Faul
           suspects == 0 ? 0 : static_cast<double>(mended) / suspects};
 }
 
+std::vector<Position> Bench::Suspects() const {
+  constexpr int64_t kMost = 48;
+  std::vector<int64_t> cells = Indices(grid_.size());
+  std::erase_if(cells, [&](int64_t cell) { return suspects_[cell] == 0; });
+  std::vector<Position> suspects;
+  for (const int64_t cell : Spread(cells, kMost)) suspects.push_back(grid_.At(cell));
+  return suspects;
+}
+
+std::vector<FaultRef> Bench::Nearest(std::vector<FaultRef> faults) const {
+  constexpr int64_t kElementsToDecode = int64_t{1} << 24;  // about 70 ms of one core
+  const int64_t lines =
+      std::ssize(grid_.rows()) + std::ssize(grid_.columns()) * std::ssize(model_.problem.branches);
+  const int64_t most = std::max<int64_t>(4, kElementsToDecode / lines / model_.depth);
+  if (std::ssize(faults) <= most) return faults;
+  Grid corner = grid_.Corner(4, 4);
+  corner.Pin(model_);
+  std::vector<std::pair<double, FaultRef>> ranked(faults.size());
+  ParallelFor(std::ssize(faults), [&](int64_t i, int /*thread*/) {
+    ranked[i] = {start_.Admits(*faults[i]) ? corner.Predict(ModelOf(faults[i])).distance : HUGE_VAL,
+                 faults[i]};
+  });
+  std::ranges::stable_sort(ranked, {}, &std::pair<double, FaultRef>::first);
+  faults.clear();
+  for (const auto& [distance, fault] : std::span(ranked).first(most)) faults.push_back(fault);
+  return faults;
+}
+
 std::vector<Scored> Bench::Try(const std::vector<FaultRef>& faults, bool all) const {
   Grid corner = grid_.Corner(2, 2);
   corner.Pin(model_);
@@ -129,7 +163,7 @@ std::vector<Scored> Bench::Try(const std::vector<FaultRef>& faults, bool all) co
 }
 
 std::vector<Scored> Bench::TryPairs(const std::vector<FaultRef>& faults) const {
-  const int64_t most = std::max<int64_t>(500, (int64_t{1} << 25) / base_.depth);
+  const int64_t most = std::max<int64_t>(500, (int64_t{1} << 23) / base_.depth);
   std::vector<Hypothesis> pairs;
   for (size_t i = 0; i < faults.size(); ++i) {
     const Hypothesis first = {{faults[i]}};

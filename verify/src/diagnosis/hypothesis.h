@@ -20,6 +20,7 @@ struct Hypothesis {
   Model Apply(Model model) const;
   bool OnlyLosesPrecision() const;
   std::vector<std::string> Ids() const;
+  double Bits() const;
 };
 
 struct Scored {
@@ -43,7 +44,10 @@ class Bench {
   const Hypothesis& start() const { return start_; }
   const Prediction& prediction() const { return prediction_; }
   Fitting fitting() const { return {grid_, model_, prediction_}; }
+  std::vector<Position> Suspects() const;
 
+  // Those of `faults` that come nearest on a few cells, as many as are worth scoring on all.
+  std::vector<FaultRef> Nearest(std::vector<FaultRef> faults) const;
   // Scores the starting hypothesis plus one fault, for each fault that it admits. Unless `all` is
   // set, a fault that fails a quick test on four cells is dropped.
   std::vector<Scored> Try(const std::vector<FaultRef>& faults, bool all) const;

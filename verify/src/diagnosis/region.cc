@@ -13,24 +13,12 @@ bool KeepsFormat(const Model& model, size_t index) {
   const OperandModel& operand = *model.operands[index];
   const auto plain = [](float weight) { return weight == 0 || weight == 1; };
   return operand.element_values.empty() && operand.scale_values.empty() && !operand.block_of &&
+         !operand.stale_scales && !operand.elsewhere &&
          (index > 0 || std::ranges::all_of(model.weights, plain));
 }
 
-std::optional<FloatScales> FloatScalesOf(const OperandModel& operand, Range batches, Range rows,
-                                         int64_t depth) {
-  if (!operand.float_scale) return std::nullopt;
-  const int64_t blocks = CeilDiv(depth, operand.float_block);
-  const NewTensor scales(DType::kF32, {batches.count, rows.count, blocks});
-  for (int64_t i = 0; i < scales.tensor.items(); ++i) {
-    const auto [batch, row] = std::div(i / blocks, rows.count);
-    scales.as<float>()[i] = operand.float_scale(batches.first + batch, rows.first + row,
-                                                i % blocks * operand.float_block);
-  }
-  return FloatScales{{scales.tensor, RowMajor(rows.count, blocks)}, operand.float_block};
-}
-
-Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
-                  std::vector<char>& known) {
+Operand AsRead(const Model& model, size_t index, Range batches, Range rows,
+               std::vector<char>& known) {
   const OperandModel& operand = *model.operands[index];
   if (operand.untouched && batches.first == 0 && rows.first == 0 &&
       model.depth == model.problem.k && (index > 0 || model.weights.empty())) {
@@ -39,10 +27,12 @@ Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
   const bool keeps = KeepsFormat(model, index);
   const BlockFormat format = keeps ? operand.format : Unscaled(kF32);
   const int64_t items = model.depth / format.elements_per_item();
-  const int64_t blocks = format.scaled() ? model.depth / format.block : 0;
+  const int64_t blocks =
+      keeps && operand.scale_block() != 0 ? CeilDiv(model.depth, operand.scale_block()) : 0;
   const int bytes = format.item_bytes();
   const NewTensor codes(DTypeOf(format.element), {batches.count, rows.count, items});
-  const NewTensor scales(DType::kU8, {batches.count, rows.count, blocks});
+  const NewTensor scales(format.scaled() ? DType::kU8 : DType::kF32,
+                         {batches.count, rows.count, blocks});
   ParallelFor(batches.count * rows.count, [&](int64_t line, int /*thread*/) {
     const int64_t batch = batches.first + line / rows.count;
     const int64_t r = rows.first + line % rows.count;
@@ -54,7 +44,7 @@ Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
       return;
     }
     bool inside = true;
-    std::vector<uint32_t> row = model.Codes(index, batch, r, inside);
+    std::vector<uint32_t> row = model.Codes(operand, batch, r, inside);
     for (int64_t k = 0;
          index == 0 && k < std::min<int64_t>(model.depth, std::ssize(model.weights) * kGranule);
          ++k) {
@@ -65,14 +55,16 @@ Operand OperandOf(const Model& model, size_t index, Range batches, Range rows,
     } else {
       for (int64_t i = 0; i < items; ++i) StoreItem(to + i * bytes, bytes, row[i]);
     }
-    if (format.scaled())
-      std::ranges::copy(model.ScaleCodes(index, batch, r, inside), scales.data + line * blocks);
+    if (blocks > 0) row = model.ScaleCodes(operand, batch, r, inside);
+    if (format.scaled()) std::copy_n(row.begin(), blocks, scales.data + line * blocks);
+    if (!format.scaled()) std::copy_n(row.begin(), blocks, scales.as<uint32_t>() + line * blocks);
     if (!inside) known[line] = 0;
   });
-  return {format,
-          {codes.tensor, RowMajor(rows.count, items)},
-          {scales.tensor, RowMajor(rows.count, blocks)},
-          keeps ? FloatScalesOf(operand, batches, rows, model.depth) : std::nullopt};
+  Operand read = {format,
+                  {codes.tensor, RowMajor(rows.count, items)},
+                  {scales.tensor, RowMajor(rows.count, blocks)}};
+  if (!format.scaled() && blocks > 0) read.float_scales = {read.scales, operand.float_block};
+  return read;
 }
 
 // Makes a matrix that is indexed like the output start at the window's first output.
@@ -131,10 +123,10 @@ Region MakeRegion(const Model& model, const Window& window) {
   problem.k = model.depth;
   problem.out_shape = {problem.batch, problem.m, problem.n};
   problem.out_placement = RowMajor(problem.m, problem.n);
-  problem.a = OperandOf(model, 0, window.batches, window.rows, region.known_rows);
+  problem.a = AsRead(model, 0, window.batches, window.rows, region.known_rows);
   for (size_t i = 0; i < problem.branches.size(); ++i) {
     problem.branches[i].b =
-        OperandOf(model, i + 1, window.batches, window.columns, region.known_columns);
+        AsRead(model, i + 1, window.batches, window.columns, region.known_columns);
     MoveOrigin(problem.branches[i].alpha, window);
   }
   for (std::optional<Matrix>* matrix : {&problem.acc, &problem.alpha, &problem.bias, &problem.out})

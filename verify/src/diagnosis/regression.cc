@@ -73,7 +73,8 @@ Regression Regress(const Grid& grid, const Model& model, const Prediction& predi
     solver.compute(normal);
     result.coefficients += solver.solve(slopes * misses);
   }
-  if (count <= 64) {
+  constexpr Eigen::Index kMostInverted = 128;
+  if (count <= kMostInverted) {
     const double variance = squares(fitted) / static_cast<double>(std::ssize(fitted) - count);
     result.errors =
         (solver.solve(Eigen::MatrixXd::Identity(count, count)).diagonal() * variance).cwiseSqrt();

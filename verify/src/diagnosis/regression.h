@@ -12,7 +12,7 @@ namespace fpemu::diagnosis {
 
 struct Regression {
   Eigen::VectorXd coefficients;
-  Eigen::VectorXd errors;  // their standard errors
+  Eigen::VectorXd errors;  // their standard errors; zero for a fit of very many
   // What remains of the RMS error, on the outputs that were held out of the fit.
   double residual = 1;
 };

@@ -8,7 +8,7 @@
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/names.h"
 #include "judge/runs.h"
-#include "layers/diagnose.h"
+#include "layers/diagnosis/diagnose.h"
 #include "layers/stage_drift.h"
 
 namespace fpemu::layers {

@@ -5,8 +5,10 @@
 #include "fpemu/formats/advice.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/float_environment.h"
+#include "quantizer/diagnosis/diagnose.h"
 #include "quantizer/float_scale_check.h"
 #include "quantizer/recipe_attempt.h"
+#include "text.h"
 
 namespace fpemu {
 namespace {
@@ -122,7 +124,72 @@ class Checker {
                : report;
   }
 
+  void Diagnose(QuantizerReport& report) {
+    if (report.nan_padding > 0) {
+      report.causes.push_back({"padding", "x_scale", true,
+                               fmt::format("{} scales in the padding along K are NaN. A GEMM reads "
+                                           "them, and NaN times zero is NaN.",
+                                           Grouped(report.nan_padding)),
+                               "Write zeros there."});
+    }
+    const bool at_random = input_.settings.Get(key::kCodeRounding) == CodeRounding::kStochastic;
+    if (!report.recipes.empty() || FindAnyRecipe(report.closest).nv.hadamard) return;
+    quantizer::Diagnosis found = quantizer::Diagnose(AsSubject());
+    if (found.closest == nullptr) return;
+    if (has_candidates() && !at_random && found.closest->name != report.closest &&
+        std::ranges::count(candidates_, found.closest) > 0) {
+      const std::vector<Cause> causes = report.causes;
+      report = ReportOn(Judge(*found.closest));
+      report.causes = causes;
+    }
+    if (!has_candidates()) report.closest = found.closest->name;
+    const auto keep_plain = [](const Layout* plain, const Layout* declared,
+                               std::vector<std::string>& names) {
+      if (declared != nullptr ||
+          (plain != nullptr && names.size() == 1 && names[0].starts_with(plain->name)))
+        return;
+      names.clear();
+      if (plain != nullptr) names.emplace_back(plain->name);
+    };
+    keep_plain(found.data_layout, input_.settings.Get(key::kALayout), report.data_layouts);
+    keep_plain(found.scale_layout, input_.settings.Get(key::kSfaLayout), report.scale_layouts);
+    report.causes.insert(report.causes.begin(), found.causes.begin(), found.causes.end());
+    report.findings = std::move(found.findings);
+  }
+
  private:
+  quantizer::Subject AsSubject() const {
+    const Tensor& given = input_.tensors.at("x");
+    quantizer::Subject subject = {"x_codes",
+                                  "x_scale",
+                                  given.shape == x_.shape ? given : x_,
+                                  codes_,
+                                  scales_,
+                                  input_.settings.Get(key::kARecipe),
+                                  input_.settings.Get(key::kALayout),
+                                  input_.settings.Get(key::kSfaLayout),
+                                  key::kARecipe.name,
+                                  key::kSfaLayout.name,
+                                  given_.form != GlobalForm::kNone};
+    for (const Recipe* recipe : AllRecipes()) {
+      const bool is_static = recipe->floats.given;
+      if (recipe->has_float_scales() == has_candidates() || recipe->nv.hadamard ||
+          (is_static && (subject.recipe == nullptr || !subject.recipe->floats.given))) {
+        continue;
+      }
+      if (has_candidates() ? Suits(*recipe)
+                           : recipe->floats.integers == (codes_.dtype == DType::kI8))
+        subject.candidates.push_back(recipe);
+    }
+    subject.quantize = [this](const Recipe& recipe, double /*gain*/) {
+      if (recipe.floats.given) return Quantize(x_, recipe, {.global = Values(scales_).at(0)});
+      return recipe.has_float_scales() && recipe.floats.rows != kWhole
+                 ? Quantize(x_, recipe)
+                 : given_.QuantizeBy(recipe, x_);
+    };
+    return subject;
+  }
+
   struct Result {
     const Recipe* recipe;
     bool matches = true;
@@ -184,18 +251,19 @@ class Checker {
     return guesses_.at(key);
   }
 
-  void Consider(const Recipe& recipe) {
+  bool Suits(const Recipe& recipe) const {
     const auto holds = [](const Tensor& tensor, const FloatFormat& format) {
       return Info(tensor.dtype).is_integer || tensor.dtype == DTypeOf(format);
     };
     const int along = recipe.nv.hadamard ? x_.rank() - 2 : x_.rank() - 1;
+    return !recipe.has_float_scales() && along >= 0 && x_.shape[along] % recipe.format.block == 0 &&
+           given_.Suits(recipe) && holds(codes_, recipe.format.element) &&
+           holds(scales_, recipe.format.scale);
+  }
+
+  void Consider(const Recipe& recipe) {
     const Recipe* declared = input_.settings.Get(key::kARecipe);
-    if (recipe.has_float_scales() || along < 0 || x_.shape[along] % recipe.format.block != 0 ||
-        !given_.Suits(recipe) || !holds(codes_, recipe.format.element) ||
-        !holds(scales_, recipe.format.scale) ||
-        (declared != nullptr && !declared->Admits(recipe))) {
-      return;
-    }
+    if (!Suits(recipe) || (declared != nullptr && !declared->Admits(recipe))) return;
     if (Guesses(recipe).data.possible() && Guesses(recipe).scales.possible())
       candidates_.push_back(&recipe);
   }
@@ -246,22 +314,6 @@ class Checker {
     const std::vector<int64_t>& shown = unexplained.empty() ? differing : unexplained;
     for (size_t i = 0; i < std::min(shown.size(), kExamples); ++i)
       report.examples.push_back(closest.Example(shown[i]));
-    const auto all_same = [&](bool swapped) {
-      return std::ranges::all_of(
-          differing, [&](int64_t block) { return closest.HasSameValues(block, swapped); });
-    };
-    if (all_same(false)) {
-      report.notes.emplace_back(
-          "Only the signs of zeros differ (codes 0 and 8), so the values are the same.");
-    } else if (all_same(true)) {
-      report.notes.emplace_back(
-          "The nibbles are swapped: element 2i belongs in the low nibble of byte i.");
-    } else if (given_.form == GlobalForm::kNone && recipe.format == kNvfp4 &&
-               2 * report.differing_blocks > report.blocks) {
-      report.notes.emplace_back(
-          "The global scale was taken from x. If the kernel was given one, supply it as "
-          "x_scale_2 (a multiplier), x_global_scale (a divisor) or x_amax.");
-    }
   }
 
   const Case& input_;
@@ -277,7 +329,7 @@ class Checker {
 
 }  // namespace
 
-QuantizerReport CheckQuantizer(const Case& input, const Progress& progress) {
+QuantizerReport CheckQuantizer(const Case& input, const Progress& progress, bool diagnose) {
   const FloatEnvironment environment;
   for (const auto& [name, value] : input.settings.values()) {
     if (name.starts_with("activation"))
@@ -298,9 +350,11 @@ QuantizerReport CheckQuantizer(const Case& input, const Progress& progress) {
   if (FiniteAmax(x) == 0)
     Fail("\"x\" has no finite element but zero, which tells nothing about a quantizer.");
   Checker checker(input, x, progress);
-  if (checker.has_candidates()) return checker.Run();
-  if (auto report = quantizer::CheckFloatScales(input, x, progress)) return *report;
-  checker.FailNothingFits();
+  std::optional<QuantizerReport> report =
+      checker.has_candidates() ? checker.Run() : quantizer::CheckFloatScales(input, x, progress);
+  if (!report) checker.FailNothingFits();
+  if (report->verdict == Verdict::kWrong && diagnose) checker.Diagnose(*report);
+  return *report;
 }
 
 }  // namespace fpemu

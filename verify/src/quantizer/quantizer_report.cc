@@ -1,9 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include "fpemu/formats/advice.h"
-#include "fpemu/formats/names.h"
 
+#include "fpemu/formats/names.h"
 #include "fpemu/verify/quantizer_check.h"
 #include "text.h"
 
@@ -11,6 +10,7 @@ namespace fpemu {
 namespace {
 
 std::string LayoutNames(const std::vector<std::string>& names) {
+  if (names.empty()) return "in no layout that the bytes single out";
   if (names.size() == 1) return names[0];
   return fmt::format("{} (here the same as {})", names[0],
                      ListNames({names.begin() + 1, names.end()}, "and"));
@@ -43,12 +43,9 @@ std::string ExampleText(const UnexplainedBlock& example, const QuantizerReport& 
 std::string ToText(const QuantizerReport& report) {
   std::string text = fmt::format("{}: ", Name(report.verdict));
   const std::string blocks = fmt::format("{} blocks of {}", Grouped(report.blocks), report.format);
-  if (report.nan_padding > 0) {
-    text += fmt::format(
-        "{} scales in the padding along K are NaN. A GEMM reads them, and NaN times zero is NaN: "
-        "write zeros there.\n  Apart from that, ",
-        Grouped(report.nan_padding));
-  }
+  if (report.nan_padding > 0)
+    text += fmt::format("{} scales in the padding along K are NaN.\n  Apart from that, ",
+                        Grouped(report.nan_padding));
   if (report.recipes.empty()) {
     text += fmt::format(
         "no recipe reproduces the kernel's bytes\n  closest  {}, which differs in {} of {}\n",
@@ -68,11 +65,8 @@ std::string ToText(const QuantizerReport& report) {
         Grouped(report.open_blocks));
   }
   for (const std::string& note : report.notes) text += note + "\n";
-  for (const Cause& cause : report.causes) {
-    text += fmt::format("If the kernel is meant to work this way, add {}\n",
-                        advice::Options(cause.settings.values()));
-  }
-  if (report.examples.empty()) return text;
+  text += CauseLines(report.causes, report.findings);
+  if (report.examples.empty() || std::ranges::any_of(report.causes, &Cause::confirmed)) return text;
   text += report.unexplained_blocks > 0
               ? fmt::format("Blocks that no recipe explains: {}. The first:\n",
                             Grouped(report.unexplained_blocks))

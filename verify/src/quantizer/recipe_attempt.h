@@ -24,6 +24,19 @@ struct GivenScale {
     if (form == GlobalForm::kNone || form == GlobalForm::kAmax) return true;
     return recipe.nv.form == form || (recipe.nv.form == GlobalForm::kNone && values[0] == 1);
   }
+
+  Quantized QuantizeBy(const Recipe& recipe, const Tensor& x) const {
+    QuantizeOptions options;
+    if (const auto count = std::ssize(values); count > 1) {
+      options.globals = values;
+      return Quantize(
+          Reinterpret(x, x.dtype, {count, x.items() / count / x.shape.back(), x.shape.back()}),
+          recipe, options);
+    }
+    if (form != GlobalForm::kNone)
+      (form == GlobalForm::kAmax ? options.amax : options.global) = values[0];
+    return Quantize(x, recipe, options);
+  }
 };
 
 // One recipe's bytes, beside the kernel's in the layouts that suit it best.
@@ -34,15 +47,7 @@ class RecipeAttempt {
       : recipe_(recipe), x_(recipe.nv.hadamard ? HadamardTransform(x) : x), length_(length) {
     Recipe plain = recipe;
     plain.nv.hadamard = false;
-    QuantizeOptions options;
-    if (given.values.size() > 1) {
-      options.globals = given.values;
-      const int64_t count = std::ssize(given.values);
-      x_ = Reinterpret(x, x.dtype, {count, x.items() / count / x.shape.back(), x.shape.back()});
-    } else if (given.form != GlobalForm::kNone) {
-      (given.form == GlobalForm::kAmax ? options.amax : options.global) = given.values[0];
-    }
-    expected_ = Quantize(x_, plain, options);
+    expected_ = given.QuantizeBy(plain, x_);
     for (const float global : expected_.global.value_or(GlobalScale()).AllStored())
       quantizers_.emplace_back(recipe, *Info(x.dtype).format, 0, global);
   }

@@ -73,6 +73,7 @@ Json DriftJson(const Drift& drift, const FloatFormat& format) {
 
 Json CauseJson(const Cause& cause) {
   const Metadata& settings = cause.settings.values();
+  const std::optional<TellingInput>& telling = cause.telling;
   return {
       {"id", cause.id},
       {"operand", OrNull(cause.operand)},
@@ -81,7 +82,12 @@ Json CauseJson(const Cause& cause) {
       {"fix", cause.fix},
       {"flags", settings.empty() ? Json() : Json(advice::Options(settings, advice::CommandLine()))},
       {"settings", settings},
-      {"alternatives", cause.alternatives}};
+      {"alternatives", cause.alternatives},
+      {"stage", cause.stage.empty() ? Json() : Json(cause.stage)},
+      {"telling_input", telling ? Json{{"profile", telling->profile},
+                                       {"shape", {telling->m, telling->n, telling->k}},
+                                       {"tried", telling->tried}}
+                                : Json()}};
 }
 
 Json FindingJson(const Finding& finding) {
@@ -159,7 +165,8 @@ Json ReportJson(const QuantizerReport& report) {
           {"nan_padding", report.nan_padding},
           {"examples", examples},
           {"notes", report.notes},
-          {"causes", Each(report.causes, CauseJson)}};
+          {"causes", Each(report.causes, CauseJson)},
+          {"findings", Each(report.findings, FindingJson)}};
 }
 
 Json PartJson(const Part& part) {

@@ -15,6 +15,10 @@ namespace {
 
 constexpr std::string_view kVerdicts[] = {"bit-exact", "rounding", "lossy", "wrong"};
 
+std::string Line(std::string_view label, const std::string& content) {
+  return fmt::format("  {:<11} {}\n", label, Printable(content));
+}
+
 std::string DriftLine(const Report& report) {
   const Drift& drift = report.drift;
   return fmt::format(
@@ -81,6 +85,26 @@ std::string BoundLine(const Report& report) {
                      Percent(report.bound.hidden_fault / report.drift.rms_exact));
 }
 
+std::string CauseLines(const std::vector<Cause>& causes, const std::vector<Finding>& findings) {
+  std::string text;
+  const auto line = [&](std::string_view label, const std::string& content) {
+    text += Line(label, content);
+  };
+  for (const Cause& cause : causes) {
+    if (cause.id == "bad-input") continue;  // a warning says the same
+    line(cause.confirmed ? "cause" : "suspect",
+         fmt::format("{}{}: {}", cause.id,
+                     cause.stage.empty() ? "" : ", in the stage \"" + cause.stage + "\"",
+                     cause.text));
+    line("fix", cause.fix);
+    if (!cause.settings.values().empty())
+      line("", fmt::format("If the kernel is meant to work this way, add {}",
+                           advice::Options(cause.settings.values())));
+  }
+  for (const Finding& finding : findings) line("finding", finding.text);
+  return text;
+}
+
 std::string_view Name(Verdict verdict) { return kVerdicts[static_cast<int>(verdict)]; }
 
 Verdict ParseVerdict(std::string_view name) {
@@ -138,17 +162,9 @@ std::string ToText(const Report& report) {
   const FloatEnvironment environment;
   std::string text = fmt::format("{}: {}\n", Name(report.verdict), Headline(report));
   const auto line = [&](std::string_view label, const std::string& content) {
-    text += fmt::format("  {:<11} {}\n", label, Printable(content));
+    text += Line(label, content);
   };
-  for (const Cause& cause : report.causes) {
-    if (cause.id == "bad-input") continue;  // a warning says the same
-    line(cause.confirmed ? "cause" : "suspect", fmt::format("{}: {}", cause.id, cause.text));
-    line("fix", cause.fix);
-    if (!cause.settings.values().empty())
-      line("", fmt::format("If the kernel is meant to work this way, add {}",
-                           advice::Options(cause.settings.values())));
-  }
-  for (const Finding& finding : report.findings) line("finding", finding.text);
+  text += CauseLines(report.causes, report.findings);
   if (report.verdict != Verdict::kWrong || report.layer) line("arithmetic", ArithmeticLine(report));
   if (report.verdict == Verdict::kRounding || report.verdict == Verdict::kWrong)
     line("bound", BoundLine(report));

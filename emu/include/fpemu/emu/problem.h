@@ -38,6 +38,7 @@ struct Matrix {
 struct FloatScales {
   Matrix values;
   int64_t block = 0;  // the elements that a scale serves; the last block may be shorter
+  int64_t rows = 1;   // how many rows share each scale in the case's own tensor
 
   float At(int64_t batch, int64_t row, int64_t k) const {
     return std::bit_cast<float>(values.At(batch, row, k / block));

@@ -29,7 +29,7 @@ struct QuantizerReport {
   // Every recipe that reproduces the bytes. If none does, the fields below describe `closest`.
   std::vector<std::string> recipes;
   std::string closest;
-  std::vector<std::string> data_layouts;  // every layout that gives the same bytes
+  std::vector<std::string> data_layouts;  // every layout that gives the same bytes; none if unclear
   std::vector<std::string> scale_layouts;
   int64_t blocks = 0;
   int64_t open_blocks = 0;         // differ where the library leaves the bytes undefined
@@ -41,6 +41,7 @@ struct QuantizerReport {
   std::vector<UnexplainedBlock> examples;
   std::vector<std::string> notes;
   std::vector<Cause> causes;
+  std::vector<Finding> findings;
 
   bool Passes(Verdict required = Verdict::kRounding) const { return verdict <= required; }
 };
@@ -48,7 +49,8 @@ struct QuantizerReport {
 // The kernel's global scale may be given as `x_scale_2`, `x_global_scale` or `x_amax`: one number,
 // or one for each row or each matrix. The setting `a_recipe` admits that recipe only, and
 // `a_layout` and `sfa_layout` those layouts only.
-QuantizerReport CheckQuantizer(const Case& input, const Progress& progress = {});
+QuantizerReport CheckQuantizer(const Case& input, const Progress& progress = {},
+                               bool diagnose = true);
 
 std::string ToText(const QuantizerReport& report);
 std::string ToJson(const QuantizerReport& report);

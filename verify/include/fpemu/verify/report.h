@@ -79,6 +79,15 @@ struct ErrorMap {
   std::vector<Cell> cells;  // row-major
 };
 
+// Inputs to run next, where a dump fits several faults.
+struct TellingInput {
+  std::string profile;  // as in GenerateOptions
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool tried = false;  // the faults were emulated on such inputs, and differ there
+};
+
 struct Cause {
   std::string id;
   std::optional<std::string> operand;  // a tensor's name
@@ -89,9 +98,11 @@ struct Cause {
   Settings settings;
   // The ids of other causes that these inputs cannot tell from this one.
   std::vector<std::string> alternatives;
+  std::optional<TellingInput> telling;
+  std::string stage;  // of an operation that has several, such as "first product"
 };
 
-// What is known of a fault that has no confirmed cause.
+// What is known of a fault beside its causes.
 struct Finding {
   std::string id;
   std::string text;

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "diagnosis/fault.h"
 
@@ -73,6 +74,25 @@ Fault FusedScaleFault(const std::string& operand, const std::string& text,
                    "shared one."}},
           kGain,
           [=](Model& model) { model.Adjust(change); }};
+}
+
+void AddSiblingAlphas(const Siblings& siblings, Faults& faults) {
+  const auto alpha_of = [&](size_t group) {
+    const TensorMap& tensors = siblings.groups[group].tensors;
+    const auto alpha = tensors.find("alpha");
+    return alpha != tensors.end() && alpha->second.items() == 1 ? Values(alpha->second)[0] : NAN;
+  };
+  for (size_t group = 0; group < siblings.groups.size(); ++group) {
+    const double ratio = alpha_of(group) / alpha_of(siblings.own);
+    if (ratio == 1 || !std::isfinite(ratio)) continue;
+    faults.push_back(FusedScaleFault(
+        "alpha",
+        fmt::format("The kernel uses the alpha of group {}, {:g}.", group, alpha_of(group)),
+        [ratio](const Position&, EpilogueInputs& in) {
+          in.alpha = static_cast<float>(in.alpha * ratio);
+        }));
+    faults.back().causes[0].fix = "Index alpha by the group, in the order of the groups' weights.";
+  }
 }
 
 void AddAlphaFaults(const Model& model, Faults& faults) {

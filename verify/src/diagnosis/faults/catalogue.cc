@@ -19,7 +19,8 @@ std::vector<Target> ScaledTargets(const Model& model) {
   std::vector<Target> targets = Targets(model);
   std::erase_if(targets, [&](const Target& target) {
     return target.title.size() == 2 || std::ranges::any_of(target.operands, [&](size_t i) {
-             return model.operands[i]->stored_scales.layout == nullptr;
+             return !model.operands[i]->format.scaled() ||
+                    !model.operands[i]->stored_scales.in_memory;
            });
   });
   return targets;
@@ -31,7 +32,7 @@ std::vector<Cause> ForOperands(const Model& model, const Target& target, const s
   for (const size_t operand : target.operands) {
     if (operand == 2 && target.operands.size() > 1) continue;
     causes.push_back(cause);
-    causes.back().operand = prefix + model.operands[operand]->stored_codes.name;
+    causes.back().operand = prefix + model.operands[operand]->stored_codes.name();
     const std::string title = operand == 0                   ? "A"
                               : target.operands.front() == 0 ? "B"
                                                              : target.title;
@@ -40,13 +41,31 @@ std::vector<Cause> ForOperands(const Model& model, const Target& target, const s
   return causes;
 }
 
-Faults Catalogue(const Case& input, const Model& model) {
+Fault Together(const Fault& first, const Fault& second) {
+  Fault both = first;
+  both.causes.insert(both.causes.end(), second.causes.begin(), second.causes.end());
+  both.aspects |= second.aspects;
+  both.apply = [x = first.apply, y = second.apply](Model& model) {
+    x(model);
+    y(model);
+  };
+  both.common = false;
+  both.provable &= second.provable;
+  both.redescription.insert(second.redescription.begin(), second.redescription.end());
+  if (first.redescription.empty() || second.redescription.empty()) both.redescription.clear();
+  both.bits = std::max(first.bits, second.bits) + 1;
+  return both;
+}
+
+Faults Catalogue(const Model& model) {
   Faults faults;
   AddAlphaFaults(model, faults);
   AddLayoutFaults(model, faults);
   AddOrderFaults(model, faults);
   AddGateFaults(model, faults);
-  AddDecodeFaults(input, model, faults);
+  AddOtherRecipes(model, faults);
+  AddDecodeFaults(model, faults);
+  AddFloatScaleFaults(model, faults);
   AddOverrunFaults(model, faults);
   AddShardFaults(model, faults);
   AddScaleIndexFaults(model, faults);

@@ -1,4 +1,4 @@
-// scale-decode, value-table and recipe: the right bytes, given other values.
+// scale-decode and value-table: the right bytes, given other values.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -6,8 +6,6 @@
 #include <limits>
 
 #include "diagnosis/fault.h"
-#include "fpemu/formats/error.h"
-#include "fpemu/formats/recipe.h"
 
 namespace fpemu::diagnosis {
 namespace {
@@ -146,40 +144,9 @@ void AddFormats(const Model& model, Faults& faults) {
   }
 }
 
-void AddRecipes(const Case& input, const Model& model, Faults& faults) {
-  const Recipe* declared = input.settings.Get(key::kARecipe);
-  for (const Recipe& recipe : Recipes()) {
-    if (!declared || &recipe == declared || recipe.format != model.problem.a.format) continue;
-    Case changed = input;
-    changed.settings.Set(key::kARecipe, &recipe);
-    std::shared_ptr<const Model> other;
-    try {
-      other = std::make_shared<Model>(changed);
-    } catch (const Error&) {
-      continue;  // it cannot take this shape
-    }
-    faults.push_back(
-        {{{.id = "recipe",
-           .operand = "a",
-           .text = fmt::format("The kernel quantizes A as {} does ({}), not as {}.", recipe.name,
-                               recipe.summary, declared->name),
-           .fix = fmt::format("Follow {}'s scale and tie rules; docs/recipes.md compares them.",
-                              declared->name)}},
-         kCodesOfA | kScalesOfA,
-         [other](Model& faulty) {
-           faulty.operands[0] = other->operands[0];
-           faulty.problem = other->problem;  // for A's per-tensor scale
-         },
-         recipe.name.ends_with("floor") || recipe.name.ends_with("aiter_away"),
-         true,
-         {{"a_recipe", std::string(recipe.name)}}});
-  }
-}
-
 }  // namespace
 
-void AddDecodeFaults(const Case& input, const Model& model, Faults& faults) {
-  AddRecipes(input, model, faults);
+void AddDecodeFaults(const Model& model, Faults& faults) {
   AddTables(model, true, faults);
   AddTables(model, false, faults);
   AddFormats(model, faults);

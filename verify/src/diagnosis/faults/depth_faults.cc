@@ -30,17 +30,18 @@ std::optional<std::string> OnlyScalesWithNanPadding(const Model& model, int64_t 
   std::vector<std::string> names;
   for (const auto& operand : model.operands) {
     const Stored& scales = operand->stored_scales;
-    if (scales.layout == nullptr || !operand->format.scaled()) continue;
+    if (!scales.in_memory || !operand->format.scaled()) continue;
     std::vector<uint32_t> codes(depth / operand->format.block);
-    if (std::ssize(codes) > Padded(scales.layout->columns, scales.columns)) return std::nullopt;
+    if (std::ssize(codes) > Padded(scales.site()->layout().columns, scales.columns()))
+      return std::nullopt;
     bool has_nan = false;
-    for (int64_t line = 0; line < scales.batches * scales.rows && !has_nan; ++line) {
-      operand->scales(line / scales.rows, line % scales.rows, codes);
-      has_nan = std::any_of(codes.begin() + scales.columns, codes.end(), [&](uint32_t code) {
+    for (int64_t line = 0; line < scales.batches() * scales.rows() && !has_nan; ++line) {
+      operand->scales(line / scales.rows(), line % scales.rows(), codes);
+      has_nan = std::any_of(codes.begin() + scales.columns(), codes.end(), [&](uint32_t code) {
         return std::isnan(Decode(operand->format.scale, code));
       });
     }
-    if (has_nan) names.push_back(scales.name);
+    if (has_nan) names.push_back(scales.name());
   }
   return names.size() == 1 ? std::optional(names.front()) : std::nullopt;
 }
@@ -72,15 +73,24 @@ Fault KRangeFault(const Model& model, int64_t first, int64_t end, float weight) 
           true};
 }
 
+std::string DoubtOfWeights(const Model& model) {
+  const Problem& problem = model.problem;
+  const bool one_row = (problem.m == 1 && model.operands[0]->stored_scales.in_memory) ||
+                       (problem.n == 1 && model.operands[1]->stored_scales.in_memory);
+  return one_row && problem.batch == 1
+             ? " But with a single row, wrong scales in that row would look the same."
+             : "";
+}
+
 void AddOverrunFaults(const Model& model, Faults& faults) {
   const int64_t k = model.problem.k;
   const int block = std::max(model.operands[0]->format.block, model.operands[1]->format.block);
   int64_t padded = 0;  // how far the scales' own padding goes
   for (const auto& operand : model.operands) {
     const Stored& scales = operand->stored_scales;
-    if (scales.layout != nullptr)
-      padded =
-          std::max(padded, Padded(scales.layout->columns, scales.columns) * operand->format.block);
+    if (scales.in_memory)
+      padded = std::max(padded, Padded(scales.site()->layout().columns, scales.columns()) *
+                                    operand->format.block);
   }
   std::vector<int64_t> depths;
   for (const int64_t tile : {64, 128, 256, 32, 16, 512}) {
@@ -175,8 +185,9 @@ void FitKRange(const Fitting& fitting, Faults& faults) {
     for (int64_t g = 0, end = best.end; g < end; ++g) consider(g, end);
     for (int64_t g = granules, first = best.first; g > first; --g) consider(first, g);
   }
-  if (best.weight != 1)
-    faults.push_back(KRangeFault(fitting.model, best.first, best.end, best.weight));
+  if (best.weight == 1) return;
+  faults.push_back(KRangeFault(fitting.model, best.first, best.end, best.weight));
+  if (best.weight != 0) faults.back().doubt = DoubtOfWeights(fitting.model);
 }
 
 }  // namespace fpemu::diagnosis

@@ -46,7 +46,8 @@ std::vector<Mixing> Mixings(int64_t n) {
 
 void AddMixings(const Model& model, Faults& faults) {
   const int64_t n = model.problem.n;
-  const bool scaled = model.operands[1]->format.scaled();
+  const bool scaled =
+      model.operands[1]->scale_block() != 0 && model.operands[2]->scale_block() != 0;
   for (const Mixing& mixing : Mixings(n)) {
     // Which of data (1), scales (2) and alphas (4) move.
     for (const int moved : {3, 7, 1, 2}) {
@@ -65,11 +66,6 @@ void AddMixings(const Model& model, Faults& faults) {
           OperandModel& operand = changed.Edit(branch + 1);
           if ((moved & 1) != 0) operand.codes = mixed(&OperandModel::codes);
           if ((moved & 2) != 0 && scaled) operand.scales = mixed(&OperandModel::scales);
-          if ((moved & 2) == 0 || !before[0]->float_scale || !before[1]->float_scale) continue;
-          operand.float_scale = [=](int64_t batch, int64_t row, int64_t k) {
-            const int64_t source = mixing.source(branch, row);
-            return before[source / n]->float_scale(batch, source % n, k);
-          };
         }
         if (moved == 7)
           changed.Adjust(

@@ -1,198 +1,97 @@
-// scale-layout and data-layout: the kernel finds an item at another address.
-#include <fmt/format.h>
-
+// scale-layout and data-layout: the mistakes with layouts that libraries invite. Unlike the search
+// for any rule (recovery/), these need no finite output, and so also serve pairs and audits.
 #include <algorithm>
 #include <set>
 
-#include "diagnosis/fault.h"
+#include "diagnosis/recovery/lookup.h"
 
 namespace fpemu::diagnosis {
 namespace {
 
-// The matrix is written in one layout and read at the offsets of another.
-struct Misreading {
-  const Layout* written;
-  Placement read;
-  std::string text;  // completes a sentence that starts "B's scales"
-  std::string fix;
-  const Layout* described = nullptr;  // the layout to declare, if the kernel is right
-  bool common = false;
-};
+constexpr double kCommonBits = 6;  // of the rules that audits try
 
-bool IsCommon(const Layout& layout) {
-  return layout.name == "linear" || layout.name == "transposed" || layout.name == "blocked_128x4" ||
-         layout.name == "aiter_scale" || layout.name == "aiter_data_16x16";
+// Equal for two rules that fetch the same items.
+std::vector<int64_t> Signature(const rules::Site& site,
+                               const std::function<int64_t(const rules::Index&)>& address_of) {
+  std::vector<int64_t> addresses;
+  const rules::Index last = site.Item(site.items() - 1);
+  for (const rules::Dim dim : rules::kDims) {
+    rules::Index item = {};
+    for (item[dim] = 1; item[dim] <= last[dim]; item[dim] *= 2)
+      addresses.push_back(address_of(item));
+  }
+  addresses.push_back(address_of(last));
+  return addresses;
 }
 
-std::vector<Misreading> Misreadings(const Stored& stored, LayoutUse use) {
-  const Layout& own = *stored.layout;
-  const Layout& linear = FindLayout("linear");
-  const int64_t rows = stored.rows;
-  const int64_t columns = stored.columns;
-  const Placement right = Place(own, rows, columns);
-  const auto with_pitch = [&](int64_t pitch) { return RowMajor(rows, pitch); };
-  std::vector<const Layout*> layouts;
-  for (const Layout& layout : Layouts()) {
-    const bool suits = layout.use == LayoutUse::kAny ||
-                       (layout.use == use && stored.matrix.tensor.item_bytes() == 1);
-    if (suits && !layout.moves_bits && Fits(layout, rows, columns)) layouts.push_back(&layout);
-  }
-  std::stable_partition(layouts.begin(), layouts.end(),
-                        [](const Layout* layout) { return IsCommon(*layout); });
-
-  std::vector<Misreading> all;
-  const auto add = [&](const Misreading& misreading) {
-    all.push_back(misreading);
-    // The kernel may know the true distance between batches.
-    if (stored.batches == 1 || misreading.written != &own ||
-        misreading.read.batch_stride == right.batch_stride)
-      return;
-    all.push_back(misreading);
-    all.back().read.batch_stride = right.batch_stride;
-    all.back().common = false;
-  };
-  for (const Layout* layout : layouts) {
-    if (layout == &own) continue;
-    add({&own, Place(*layout, rows, columns),
-         fmt::format("are {}, but the kernel reads them as {}", own.name, layout->name),
-         fmt::format(
-             "Store them as {} (`fpemu relayout` does), or have the kernel index them as {}.",
-             layout->name, own.name),
-         layout, IsCommon(*layout)});
-  }
-  const int64_t own_pitch = Padded(own.columns, columns);
-  for (const Layout* layout : layouts) {
-    if (layout->use == LayoutUse::kAny || (&own != &linear && layout != &own)) continue;
-    const int64_t pitch = Padded(layout->columns, columns);
-    const std::string text = fmt::format(
-        "go through the {} permutation once too often before the kernel reads them", layout->name);
-    const std::string fix =
-        "Remove the extra shuffle. A reload or a second wrapper often adds one.";
-    add({layout, RowMajor(Padded(layout->rows, rows), pitch), text, fix, nullptr,
-         IsCommon(*layout)});
-    Placement unpadded = with_pitch(columns);
-    unpadded.batch_stride = Place(*layout, rows, columns).batch_stride;
-    add({layout, unpadded, text, fix});
-  }
-  if (own.use != LayoutUse::kAny) {
-    add({&linear, right, fmt::format("are {}, and that permutation is undone twice", own.name),
-         "Remove one of the two unshuffles."});
-  }
-  // A row or a stripe of tiles is taken to be shorter or longer than it is.
-  const std::string pitch_fix =
-      fmt::format("Step from row to row by the stored length, {}.", own_pitch);
-  for (const int64_t multiple : {4, 8, 16}) {
-    if (&own != &linear) break;
-    const int64_t pitch = Padded({multiple}, columns);
-    add({&own, with_pitch(pitch),
-         fmt::format("have {} to a row, but the kernel steps by the padded length {}", columns,
-                     pitch),
-         pitch_fix, nullptr, multiple == 4});
-  }
-  for (const int64_t pitch :
-       {columns, columns / own.columns.of * own.columns.of, Padded({8}, columns)}) {
-    if (own.use == LayoutUse::kAny) break;
-    Placement read = right;
-    Mode& stripes = read.row.modes[read.row.rank - 1];
-    if (stripes.stride % own_pitch != 0) break;
-    stripes.stride = stripes.stride / own_pitch * pitch;
-    add({&own, read,
-         fmt::format("are padded to {} a row, but the kernel steps between stripes of tiles as if "
-                     "there were {}",
-                     own_pitch, pitch),
-         pitch_fix});
-  }
-  if (stored.batches > 1) {
-    for (const int64_t stride : {rows * columns, int64_t{0}}) {
-      Placement read = right;
-      read.batch_stride = stride;
-      all.push_back({&own, read,
-                     fmt::format("lie {} apart from batch to batch, but the kernel steps by {}",
-                                 right.batch_stride, stride),
-                     "Correct the batch stride; it includes padding.", nullptr, stride == 0});
+// The usual slips of one lookup that change something, each once.
+Faults UsualFaults(const Model& model, const Lookup& lookup) {
+  const rules::Site& site = *lookup.site;
+  std::set seen = {Signature(site, [&](const rules::Index& item) { return site.Address(item); })};
+  const bool one_branch = lookup.target.title.size() == 2;
+  Faults faults;
+  for (const rules::Rule& rule : rules::UsualSlips(site)) {
+    if (rule.kind == rules::Rule::Kind::kOffset || (one_branch && rule.bits > kCommonBits) ||
+        !seen.insert(Signature(site, [&](const rules::Index& item) { return rule.Address(item); }))
+             .second) {
+      continue;
     }
+    Fault& fault = faults.emplace_back(RuleFault(model, lookup, rule));
+    fault.common = lookup.target.title.size() == 1 && rule.bits <= kCommonBits;
   }
-  return all;
+  return faults;
 }
 
-// Equal for two misreadings that fetch the same items.
-std::vector<int64_t> Signature(const Stored& stored, const Misreading& misreading) {
-  const Placement written = Place(*misreading.written, stored.rows, stored.columns);
-  std::vector<int64_t> offsets;
-  for (const Placement& placement : {written, misreading.read}) {
-    for (int64_t i = 1; i < stored.rows; i *= 2) offsets.push_back(placement.row.Offset(i));
-    for (int64_t i = 1; i < stored.columns; i *= 2) offsets.push_back(placement.column.Offset(i));
-    offsets.push_back(placement.Offset(stored.batches - 1, stored.rows - 1, stored.columns - 1));
+// The same named layout for both operands, where their sizes give them different strides.
+void AddForBoth(const Faults& of_a, const Faults& of_b, Faults& faults) {
+  for (const Fault& a : of_a) {
+    const auto b = std::ranges::find(of_b, a.causes[0].text.substr(1),
+                                     [](const Fault& x) { return x.causes[0].text.substr(1); });
+    if (b != of_b.end() && a.causes[0].text.starts_with("A's")) faults.push_back(Together(a, *b));
   }
-  return offsets;
 }
 
-void AddFor(const Model& model, bool scales, Faults& faults) {
-  const auto stored = [&](size_t operand) -> const Stored& {
-    return scales ? model.operands[operand]->stored_scales : model.operands[operand]->stored_codes;
+// A library shuffles data and scales in one step, so a kernel expects both or neither.
+void AddSuites(const Faults& data, const Faults& scales, Faults& faults) {
+  constexpr std::pair<std::string_view, std::string_view> kSuites[] = {
+      {"transposed", "transposed"},
+      {"trtllm_data_32", "trtllm_scale_32"},
+      {"trtllm_data_16", "trtllm_scale_16"},
+      {"aiter_data_16x16", "aiter_scale"},
+      {"a16w4_data_gate_up", "a16w4_scale_gate_up"}};
+  const auto reading = [](const Faults& all, std::string_view layout) {
+    return std::ranges::find_if(all, [&](const Fault& fault) {
+      return !fault.redescription.empty() && fault.redescription.begin()->second == layout;
+    });
   };
-  std::vector<std::vector<Misreading>> by_operand;
-  for (size_t i = 0; i < model.operands.size(); ++i) {
-    by_operand.push_back(
-        stored(i).layout == nullptr
-            ? std::vector<Misreading>{}
-            : Misreadings(stored(i), scales ? LayoutUse::kScales : LayoutUse::kData));
-  }
-  for (const Target& target : Targets(model)) {
-    const bool one_branch =
-        model.problem.dual() && target.operands.size() == 1 && target.operands[0] > 0;
-    std::set<std::vector<int64_t>> seen;
-    const size_t last = target.operands.back();
-    for (size_t index = 0; index < by_operand[last].size(); ++index) {
-      const Misreading& lead = by_operand[last][index];
-      if (one_branch && !lead.common) continue;
-      Fault fault = {.aspects = target.Aspects(scales ? kScalesOfA : kCodesOfA),
-                     .common = lead.common && !one_branch && target.title != "A and B"};
-      std::vector<std::pair<size_t, RowSource>> sources;
-      std::vector<int64_t> signature;
-      Metadata changes;
-      bool harmless = false;
-      for (const size_t operand : target.operands) {
-        // The same mistake, at this operand's size.
-        const std::vector<Misreading>& own = by_operand[operand];
-        const auto same = index < own.size() && own[index].text == lead.text
-                              ? own.begin() + static_cast<int64_t>(index)
-                              : std::ranges::find(own, lead.text, &Misreading::text);
-        if (same == own.end()) break;
-        const Stored& held = stored(operand);
-        const std::vector<int64_t> offsets = Signature(held, *same);
-        harmless |= std::equal(offsets.begin(), offsets.begin() + std::ssize(offsets) / 2,
-                               offsets.begin() + std::ssize(offsets) / 2);
-        signature.insert(signature.end(), offsets.begin(), offsets.end());
-        sources.emplace_back(operand, held.Read(*same->written, same->read));
-        // No setting overrides the 6-D view.
-        if (same->described != nullptr && !one_branch &&
-            !PlaceSixDimensionalView(held.matrix.tensor))
-          changes[held.name.substr(0, held.name.find_first_of("12")) + "_layout"] =
-              same->described->name;
-      }
-      if (sources.size() < target.operands.size() || harmless || !seen.insert(signature).second)
-        continue;
-      fault.causes = ForOperands(
-          model, target, scales ? "sf" : "",
-          {.id = scales ? "scale-layout" : "data-layout",
-           .text = fmt::format("{{}}'s {} {}.", scales ? "scales" : "values", lead.text),
-           .fix = lead.fix});
-      fault.redescription = changes;
-      fault.apply = [sources, scales](Model& changed) {
-        for (const auto& [operand, source] : sources)
-          (scales ? changed.Edit(operand).scales : changed.Edit(operand).codes) = source;
-      };
-      faults.push_back(fault);
-    }
+  for (const auto& [data_layout, scale_layout] : kSuites) {
+    const auto x = reading(data, data_layout);
+    const auto y = reading(scales, scale_layout);
+    if (x == data.end() || y == scales.end()) continue;
+    // It goes before the shuffle of whole rows that it amounts to, since settings describe it.
+    faults.push_back(Together(*x, *y));
+    faults.back().bits = Fault().bits;
   }
 }
 
 }  // namespace
 
 void AddLayoutFaults(const Model& model, Faults& faults) {
-  AddFor(model, true, faults);
-  AddFor(model, false, faults);
+  std::map<std::pair<Lookup::Part, std::string>, Faults> each;
+  for (const Lookup::Part part : {Lookup::Part::kScales, Lookup::Part::kData}) {
+    for (const Target& target : Targets(model)) {
+      Faults& own = each[{part, target.title}];
+      if (const std::optional<Lookup> lookup = LookupOf(model, part, target))
+        own = UsualFaults(model, *lookup);
+      if (target.title == "A and B") {
+        std::erase_if(own, [](const Fault& fault) { return !fault.redescription.empty(); });
+        AddForBoth(each[{part, "A"}], each[{part, "B"}], own);
+      }
+      faults.insert(faults.end(), own.begin(), own.end());
+    }
+  }
+  for (const char* title : {"B", "A"})
+    AddSuites(each[{Lookup::Part::kData, title}], each[{Lookup::Part::kScales, title}], faults);
 }
 
 }  // namespace fpemu::diagnosis

@@ -74,7 +74,7 @@ void AddOrderFaults(const Model& model, Faults& faults) {
   };
   // A reordering of A gives the same products as its inverse in B, so only the source values could
   // say which is wrong. An A that the kernel packs itself has no order of its own.
-  const bool open = packed(0) && packed(1) && model.operands[0]->stored_codes.layout != nullptr;
+  const bool open = packed(0) && packed(1) && model.operands[0]->stored_codes.in_memory;
   const std::string fix =
       "Element 2i is the low nibble of byte i, and element 2i + 1 the high one.";
   for (const Target& target : Targets(model)) {
@@ -117,8 +117,8 @@ void AddOrderFaults(const Model& model, Faults& faults) {
          kPairing, [target](Model& changed) {
            for (const size_t index : target.operands) {
              OperandModel& operand = changed.Edit(index);
-             operand.codes = PackedAcrossRows(operand.codes, operand.stored_codes.rows,
-                                              operand.stored_codes.columns);
+             operand.codes = PackedAcrossRows(operand.codes, operand.stored_codes.rows(),
+                                              operand.stored_codes.columns());
            }
          }});
   }

@@ -1,4 +1,5 @@
-// scale-layout: the scales lie where the kernel thinks, but it gives an element the wrong one.
+// scale-layout: the scales lie where the kernel thinks, but it gives an element the wrong one, in a
+// way that no rule for whole blocks describes.
 #include <fmt/core.h>
 
 #include "diagnosis/fault.h"
@@ -9,7 +10,7 @@ namespace {
 void AddIndexings(const Model& model, const Target& target, Faults& faults) {
   const OperandModel& first = *model.operands[target.operands.front()];
   const int64_t block = first.format.block;
-  const int64_t blocks = first.stored_scales.columns;
+  const int64_t blocks = first.stored_scales.columns();
   if (blocks < 2 || model.operands[target.operands.back()]->format.block != block) return;
   const auto add = [&](const std::string& text, const std::string& fix, int run,
                        const std::function<int64_t(int64_t k)>& block_of) {
@@ -30,18 +31,6 @@ void AddIndexings(const Model& model, const Target& target, Faults& faults) {
           "{{}} has a scale for each {} elements, but the kernel steps to the next after {}.",
           block, other),
       divide, kGranule, [=](int64_t k) { return k / other; });
-  add("The kernel uses only every other scale of {}, each for two blocks.", divide, kGranule,
-      [=](int64_t k) { return k / (2 * block) * 2; });
-  for (const int64_t tile : {32, 64, 128, 256}) {
-    if (tile >= model.problem.k) break;
-    add(fmt::format("Every {0} elements of K get the scales of {{}}'s first {0}.", tile),
-        "Advance the pointer to the scales in the K loop, along with that to the data.", kGranule,
-        [=](int64_t k) { return k % tile / block; });
-    if (tile < 64 || 2 * tile >= model.problem.k) continue;
-    add(fmt::format("Each tile of {} along K gets {{}}'s scales of the tile before it.", tile),
-        "Load the scales in the same stage of the pipeline as their data.", kGranule,
-        [=](int64_t k) { return (k < tile ? k : k - tile) / block; });
-  }
   add(fmt::format(
           "Element k of {{}} gets scale number k % {}: each row of scales is repeated whole.",
           blocks),
@@ -50,16 +39,37 @@ void AddIndexings(const Model& model, const Target& target, Faults& faults) {
 }
 
 void AddExchanges(const Model& model, const Target& target, Faults& faults) {
-  const std::vector<RowSource> sources = {model.operands[0]->scales, model.operands[1]->scales};
-  Fault fault = {.aspects = target.Aspects(kScalesOfA), .apply = [=](Model& changed) {
-                   for (const size_t index : target.operands)
-                     changed.Edit(index).scales = sources[1 - index];
-                 }};
+  Fault fault = {
+      .aspects = target.Aspects(kScalesOfA), .apply = [=](Model& changed) {
+        const std::array sources = {changed.operands[0]->scales, changed.operands[1]->scales};
+        for (const size_t index : target.operands) changed.Edit(index).scales = sources[1 - index];
+      }};
   fault.causes = ForOperands(model, target, "sf",
                              {.id = "scale-layout",
                               .text = "{} gets the scales of the other operand.",
                               .fix = "Check the order of the arguments, and of the two pointers."});
   faults.push_back(fault);
+}
+
+Fault ExchangedVectors() {
+  return {
+      {{.id = "scale-layout",
+        .text = "The row-wise scales are exchanged: rows get B's, and columns get A's.",
+        .fix = "Check the order of the arguments, also where the kernel transposes the product."}},
+      kGain,
+      [](Model& changed) {
+        changed.Adjust([factors = changed.factors](const Position& at, EpilogueInputs& inputs) {
+          inputs.alpha = 1;
+          for (const Factor& factor : std::span(factors).first(2)) {
+            uint32_t bits = 0;
+            const Stored& stored = factor.stored;
+            stored.Load(
+                stored.site()->Address(stored.StartOf(at.batch, factor.of_a ? at.column : at.row)),
+                bits);
+            inputs.alpha *= std::bit_cast<float>(bits);
+          }
+        });
+      }};
 }
 
 }  // namespace
@@ -72,6 +82,8 @@ void AddScaleIndexFaults(const Model& model, Faults& faults) {
     AddIndexings(model, target, faults);
     if (exchangeable) AddExchanges(model, target, faults);
   }
+  if (model.factors.size() > 1 && model.factors[1].stored.name() == "sfb")
+    faults.push_back(ExchangedVectors());
 }
 
 }  // namespace fpemu::diagnosis

@@ -21,7 +21,7 @@ Fault ShardFault(const Model& model, const Target& target, const std::string& te
             for (const size_t index : target.operands) {
               OperandModel& operand = changed.Edit(index);
               operand.block_of = [=, block = operand.format.block,
-                                  blocks = operand.stored_scales.columns](int64_t k) {
+                                  blocks = operand.stored_scales.columns()](int64_t k) {
                 return std::max<int64_t>(0, block_of(k, block, blocks));
               };
             }
@@ -80,7 +80,10 @@ void AddShardFaults(const Model& model, Faults& faults) {
   }
 }
 
-void FitScaleShift(const Fitting& fitting, Faults& faults) {
+namespace {
+
+// `halves` are the shifts to try, in halves of a block.
+void FitShifts(const Fitting& fitting, std::initializer_list<int> halves, Faults& faults) {
   const Model& model = fitting.model;
   const std::vector<Target> targets = ScaledTargets(model);
   if (targets.empty()) return;
@@ -95,7 +98,8 @@ void FitScaleShift(const Fitting& fitting, Faults& faults) {
   Faults found;
   for (const Target& target : targets) {
     const int block = model.operands[target.operands[0]]->format.block;
-    for (const int shift : {-block, block, -block / 2, block / 2, -2 * block, 2 * block}) {
+    for (const int half_blocks : halves) {
+      const int shift = half_blocks * block / 2;
       Model shifted = model;
       ShiftFault(model, target, 0, shift, Edge::kClamps).apply(shifted);
       const std::vector<Eigen::MatrixXd> wrong = AllRunningSums(grid, shifted);
@@ -115,6 +119,16 @@ void FitScaleShift(const Fitting& fitting, Faults& faults) {
     }
   }
   faults.insert(faults.end(), found.begin(), found.end());
+}
+
+}  // namespace
+
+void FitScaleShift(const Fitting& fitting, Faults& faults) {
+  FitShifts(fitting, {-2, 2, -1, 1, -4, 4}, faults);
+}
+
+void FitHalfBlockShift(const Fitting& fitting, Faults& faults) {
+  FitShifts(fitting, {-1, 1}, faults);
 }
 
 }  // namespace fpemu::diagnosis

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "diagnosis/fault.h"
-#include "diagnosis/geometry.h"
+#include "diagnosis/findings/geometry.h"
 #include "judge/comparison.h"
 #include "text.h"
 

@@ -108,16 +108,10 @@ void FitFor(const Fitting& fitting, const Target& target, Faults& faults) {
       }};
   if (factor != 1) {
     const int operands = target.title == "A and B" ? 2 : 1;
-    const Fault gain =
-        GainFault(fitting.model, std::pow(factor, operands), operands * factor_error);
-    fault.causes.push_back(gain.causes[0]);
-    fault.aspects |= gain.aspects;
-    fault.provable = gain.provable;
-    fault.apply = [first = fault.apply, second = gain.apply](Model& changed) {
-      first(changed);
-      second(changed);
-    };
+    fault = Together(fault,
+                     GainFault(fitting.model, std::pow(factor, operands), operands * factor_error));
   }
+  fault.bits = kFittedBits;
   faults.push_back(fault);
 }
 

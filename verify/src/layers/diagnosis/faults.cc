@@ -1,11 +1,14 @@
-#include "layers/faults.h"
+#include "layers/diagnosis/faults.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <set>
 
 #include "fpemu/emu/groups.h"
+#include "fpemu/formats/error.h"
 #include "fpemu/formats/layout.h"
 #include "fpemu/formats/recipe.h"
 
@@ -23,8 +26,9 @@ class FaultList {
     if (layer_.norm) AddNormFaults();
     if (layer_.experts) AddRouterFaults();
     if (layer_.experts && !layer_.x_scales) AddRecipes();
-    for (const std::string name :
-         {"alpha", "alpha1", "alpha2", "out_global_scale", "x_global_scale", "h_global_scale"}) {
+    if (layer_.experts) AddMissingActivationScales();
+    for (const std::string name : {"alpha", "alpha1", "alpha2", "out_global_scale",
+                                   "x_global_scale", "h_global_scale", "x_scale", "h_scale"}) {
       if (Has(name)) AddFactorFaults(name);
     }
     for (const std::string name : {"bias", "bias1", "bias2"}) {
@@ -33,6 +37,9 @@ class FaultList {
                 {"bias", name, false, fmt::format("\"{}\" is never added.", name), "Add it."});
     }
     if (Has("sfw1") || Has("sfb")) AddScaleLayouts();
+    for (const std::string name : {"w1", "w2", "a", "b"}) {
+      if (Has(name)) AddOperandFaults(name);
+    }
     AddLosses();
     return faults_;
   }
@@ -61,6 +68,117 @@ class FaultList {
                          tensor = CopyTensor(DType::kF32, tensor.shape,
                                              std::vector<float>(values.begin(), values.end()));
                        }});
+  }
+
+  void Altered(const Cause& cause, const std::function<void(ops::Layer&)>& alter) {
+    faults_.push_back({cause, [](Case&) {}, false, false, alter});
+  }
+
+  // The bytes of a tensor, as another dtype of its first bytes.
+  void AddOtherDTypes(const std::string& name, const std::string& id) {
+    const Tensor own = Contiguous(input_.tensors.at(name));
+    for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
+      if (dtype == own.dtype || Info(own.dtype).is_integer ||
+          Info(dtype).item_bytes > own.item_bytes())
+        continue;
+      Tensor read = own;
+      read.dtype = dtype;
+      faults_.push_back({{id, name, false,
+                          fmt::format("\"{}\" is {}, but the kernel reads its bytes as {}.", name,
+                                      Info(own.dtype).name, Info(dtype).name),
+                          "Convert the tensor, or dispatch on its own dtype."},
+                         [name, read](Case& input) { input.tensors[name] = read; },
+                         false});
+    }
+  }
+
+  void AddOperandFaults(const std::string& name) {
+    const Tensor& codes = input_.tensors.at(name);
+    const auto bytes = [&](const Cause& cause,
+                           const std::function<void(std::span<uint8_t> row)>& change) {
+      faults_.push_back({cause,
+                         [name, change](Case& input) {
+                           Tensor& tensor = input.tensors.at(name);
+                           const NewTensor copy(tensor.dtype, tensor.shape);
+                           std::ranges::copy(Contiguous(tensor).bytes(), copy.data);
+                           const int64_t length = tensor.shape.back() * tensor.item_bytes();
+                           for (int64_t first = 0; first < tensor.byte_count(); first += length)
+                             change({copy.data + first, static_cast<size_t>(length)});
+                           tensor = copy.tensor;
+                         },
+                         false});
+    };
+    const Problem& product = !layer_.experts ? layer_.product.value()
+                             : name == "w1"  ? layer_.experts->first.sample
+                                             : layer_.experts->second.sample;
+    const BlockFormat& format = (name == "a" ? product.a : product.branches[0].b).format;
+    constexpr int64_t kMostBytes = int64_t{1} << 23;  // that are worth copying for each fault
+    if (format.element == kE2M1 && name != "a" && codes.byte_count() <= kMostBytes) {
+      bytes({"nibble-order", name, false,
+             fmt::format("The kernel takes the high nibble of each byte of \"{}\" first.", name),
+             "Element 2i is the low nibble of byte i, and element 2i + 1 the high one."},
+            [](std::span<uint8_t> row) {
+              for (uint8_t& byte : row) byte = byte << 4 | byte >> 4;
+            });
+    }
+    std::set<int64_t> tails;
+    for (const int64_t tile : {32, 64, 128, 256, 512}) tails.insert((product.k - 1) % tile + 1);
+    for (const int64_t tail : tails) {
+      if (name == "a" || tail >= product.k || codes.byte_count() > kMostBytes ||
+          input_.settings.Has(key::kBLayout))
+        continue;
+      bytes(
+          {"k-range", name, false,
+           fmt::format("The product with \"{}\" skips the last {} of K = {}.", name, tail,
+                       product.k),
+           "Round the number of K tiles up, mask the tail, and drain the pipeline's last stages."},
+          [=, k = product.k](std::span<uint8_t> row) {
+            std::ranges::fill(row.last(row.size() * tail / k), 0);
+          });
+    }
+    const std::string scales = "sf" + name;
+    if (!Has(scales) || input_.tensors.at(scales).item_bytes() == 1 ||
+        Info(input_.tensors.at(scales).dtype).is_integer)
+      return;
+    const auto decoded = [&](std::string_view what, std::string_view fix, double (*value)(double)) {
+      Changed(scales,
+              {"scale-decode", scales, false,
+               fmt::format("The scales \"{}\" are {}.", scales, what), std::string(fix)},
+              [value](std::vector<double>& x) { std::ranges::transform(x, x.begin(), value); });
+      faults_.back().common = false;
+    };
+    const char* use_powers =
+        "This kernel takes e8m0 scales. Requantize with scales that are powers of two.";
+    decoded("not applied", "Multiply each block by its scale.", [](double) { return 1.0; });
+    decoded("applied as divisors", "Multiply each block by its scale.",
+            [](double x) { return 1 / x; });
+    decoded("rounded up to powers of two", use_powers,
+            [](double x) { return std::exp2(std::ceil(std::log2(x))); });
+    decoded("cut down to their exponents", use_powers,
+            [](double x) { return std::exp2(std::floor(std::log2(x))); });
+  }
+
+  // The quantizer's scales never reach the product that follows it.
+  void AddMissingActivationScales() {
+    const Recipe* recipe = input_.settings.Get(key::kARecipe);
+    if (recipe == nullptr) return;
+    for (const auto& [stage, what] :
+         {std::pair("dispatch", "tokens"), {"requantize", "intermediate"}}) {
+      Altered({.id = recipe->floats.given ? "global-scale" : "scale-decode",
+               .text = fmt::format("The scales of the quantized {} are not applied.", what),
+               .fix = "Pass the activation's scales to the product that follows the quantizer.",
+               .stage = stage},
+              [stage = stage](ops::Layer& layer) {
+                AfterStage(layer, stage, [](const ops::Context&, ops::Lines& lines) {
+                  Tensor& scales = lines.operand.at("sfa");
+                  const NewTensor ones(scales.dtype, scales.shape);
+                  const uint32_t one = Encode(Info(scales.dtype).format.value_or(kE8M0), 1);
+                  for (int64_t i = 0; i < scales.items(); ++i)
+                    StoreItem(ones.data + i * scales.item_bytes(), scales.item_bytes(), one);
+                  scales = ones.tensor;
+                });
+              });
+    }
   }
 
   void AddGateOrders() {
@@ -109,6 +227,7 @@ class FaultList {
             [offset = input_.settings.Get(key::kWeightOffset).value_or(0)](std::vector<double>& x) {
               std::ranges::fill(x, 1 - offset);
             });
+    AddOtherDTypes("weight", "norm-weight");
     const Cause offset = {"norm-weight", "weight", false,
                           Has(key::kWeightOffset)
                               ? "The kernel adds nothing to the weight."
@@ -142,9 +261,26 @@ class FaultList {
     };
     weights("The router's weights are not applied.",
             [](std::span<double> x) { std::ranges::fill(x, 1); });
-    weights("The router's weights are applied twice.", [](std::span<double> x) {
-      for (double& weight : x) weight *= weight;
-    });
+    if (input_.settings.Get(key::kRouterIn).value_or(RouterIn::kOutput) == RouterIn::kOutput) {
+      weights("The router's weights are applied twice.", [](std::span<double> x) {
+        for (double& weight : x) weight *= weight;
+      });
+    }
+    for (const char* place : {"input", "product"}) {
+      Redescribed(
+          {"router-weights", "topk_weights", false,
+           fmt::format("The router's weights are applied twice: to the {}, and again to the "
+                       "experts' results.",
+                       place == std::string_view("input") ? "tokens" : "first GEMM's result"),
+           "Apply them in one place only."},
+          {{"router_in", place}});
+      faults_.back().cause.settings = {};
+      faults_.back().common = false;
+      faults_.back().alter = [](ops::Layer& layer) {
+        ScaleSlots(layer, layer.experts.value().weights);
+      };
+    }
+    AddOtherDTypes("topk_weights", "router-weights");
     weights("The router's weights are scaled to a sum of 1.", [](std::span<double> x) {
       const double sum = std::accumulate(x.begin(), x.end(), 0.0);
       for (double& weight : x) weight /= sum;
@@ -162,6 +298,13 @@ class FaultList {
                        place == std::string_view("input") ? "tokens" : "first GEMM's result"),
            "Apply them after the activation, unless the model is built that way."},
           {{"router_in", place}});
+    }
+    if (Has(key::kRouterIn)) {
+      Redescribed({"router-weights", "topk_weights", false,
+                   "The router's weights multiply the experts' results.",
+                   "Apply them where the model has them."},
+                  {{"router_in", "output"}})
+          .common = false;
     }
     for (const std::string digit : {"1", "2"}) {
       if (layer_.experts->count == 1) break;
@@ -215,8 +358,23 @@ class FaultList {
     Changed(name, cause("applied as its inverse"), [](std::vector<double>& x) {
       for (double& value : x) value = 1 / value;
     });
+    Changed(name, cause("applied twice"), [](std::vector<double>& x) {
+      for (double& value : x) value *= value;
+    });
+    faults_.back().common = false;
     if (!layer_.experts || input_.tensors.at(name).items() == 1) return;
     FromFirstExpert({name});
+    for (const bool largest : {true, false}) {
+      Changed(name,
+              {"fused-scale", name, false,
+               fmt::format("Every expert takes the {} value of \"{}\".",
+                           largest ? "largest" : "smallest", name),
+               "Give each expert its own, or requantize the experts under a shared one."},
+              [largest](std::vector<double>& x) {
+                std::ranges::fill(x, largest ? std::ranges::max(x) : std::ranges::min(x));
+              });
+      faults_.back().common = false;
+    }
     if (!name.starts_with("alpha")) return;
     // The activation's global scale, left out of an alpha that should hold its inverse.
     const std::vector<float>& globals =
@@ -279,6 +437,27 @@ class FaultList {
 };
 
 }  // namespace
+
+void AfterStage(ops::Layer& layer, std::string_view stage,
+                const std::function<void(const ops::Context&, ops::Lines&)>& change) {
+  const auto found = std::ranges::find(layer.stages, stage, &ops::Stage::name);
+  if (found == layer.stages.end()) Fail("this part of the layer has no stage {}", stage);
+  found->run = [run = found->run, change](const ops::Context& context, const ops::Lines& input) {
+    ops::Lines lines = run(context, input);
+    change(context, lines);
+    return lines;
+  };
+}
+
+void ScaleSlots(ops::Layer& layer, const std::vector<float>& factors) {
+  AfterStage(layer, "second product", [factors](const ops::Context& context, ops::Lines& lines) {
+    const int64_t slots = context.layer.experts.value().slots;
+    for (int64_t line = 0; line < lines.count; ++line) {
+      for (float& value : lines[line])
+        value *= factors[context.piece.rows[line / slots] * slots + line % slots];
+    }
+  });
+}
 
 std::vector<Fault> FaultsOf(const Case& input, const ops::Layer& layer) {
   return FaultList(input, layer).Run();

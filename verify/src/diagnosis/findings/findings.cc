@@ -1,4 +1,4 @@
-#include "diagnosis/findings.h"
+#include "diagnosis/findings/findings.h"
 
 #include <fmt/core.h>
 
@@ -92,6 +92,49 @@ bool AreUnrelated(const Scene& scene) {
                                              std::sqrt(got.square().sum() * right.square().sum());
 }
 
+// Kernels for Blackwell take float scales to be powers of two.
+std::optional<Finding> FindPowersOfTwo(const Model& model) {
+  const auto has_powers = [&](size_t operand) {
+    const Stored& scales = model.operands[operand]->stored_scales;
+    uint32_t all = 0;
+    for (int64_t i = 0; i < scales.site()->items(); ++i) {
+      uint32_t bits = 0;
+      scales.Load(scales.site()->Address(scales.site()->Item(i)), bits);
+      all |= bits;
+    }
+    return all << (32 - kF32.mantissa_bits) == 0;
+  };
+  if (model.operands[0]->float_block == 0 || model.operands[1]->float_block == 0 ||
+      has_powers(0) == has_powers(1))
+    return std::nullopt;
+  return Finding{
+      "scales",
+      fmt::format("Only {} has scales that are not powers of two. A kernel that takes e8m0 "
+                  "scales needs powers of two in both operands.",
+                  has_powers(0) ? "B" : "A")};
+}
+
+// Several fits may each explain a part of the error, and would then contradict each other. The
+// simplest that explains nearly all is given, or else the best.
+void AddBestFit(const Scene& scene, std::vector<Finding>& findings) {
+  constexpr double kNearlyAll = 0.1;
+  // Wrong scales in one row also look like wrong block weights, and are the more specific finding.
+  const bool one_line = (scene.rows.size() == 1 || scene.columns.size() == 1) &&
+                        scene.model.problem.m > 1 && scene.model.problem.n > 1;
+  std::optional<Finding> best;
+  for (const auto find : {FindOtherFormat, FindGain, one_line ? FindUsedScales : FindBlockWeights,
+                          FindBadSlice, one_line ? FindBlockWeights : FindUsedScales}) {
+    const std::optional<Finding> finding = find(scene);
+    if (finding && (!best || finding->residual < best->residual)) best = finding;
+    if (best && best->residual.value_or(0) < kNearlyAll) break;
+  }
+  if (!best) return;
+  if (best->residual)
+    best->text +=
+        fmt::format(" That leaves {} of the error unexplained.", Percent(*best->residual));
+  findings.push_back(*best);
+}
+
 }  // namespace
 
 Grid Scene::Take(int64_t row_count, int64_t column_count) const {
@@ -109,54 +152,58 @@ Grid Scene::Square(int64_t cells) const {
   return Take((cells + width - 1) / width, width);
 }
 
-void Investigate(judge::Comparison& comparison, const Model& model, const judge::Bound& bound,
-                 Diagnosis& diagnosis) {
+void Scene::Use(const Grid& grid) const {
+  for (int64_t cell = 0; cell < grid.size(); ++cell) used->push_back(grid.At(cell));
+}
+
+Scene SceneOf(judge::Comparison& comparison, const Model& model, const judge::Bound& bound,
+              const Geometry& geometry, std::vector<Position>& used) {
+  const Position centre = comparison.Pick(judge::kOutOfBound, 1).front();
+  Scene scene = {comparison,         model, bound, centre.batch, geometry.rows(),
+                 geometry.columns(), &used};
+  const auto is_good = [&](const Position& at) {
+    return (comparison.MarksAt(at) & judge::kOutOfBound) == 0;
+  };
+  // If the bad outputs are sparse, keep the rows that are bad in one's column and the columns that
+  // are bad in its row.
+  const bool sparse = 2 * geometry.count() < std::ssize(geometry.batches()) *
+                                                 std::ssize(scene.rows) * std::ssize(scene.columns);
+  std::erase_if(scene.rows, [&](int64_t r) {
+    const Position at = {centre.batch, r, centre.column};
+    return sparse ? is_good(at) : !geometry.Surrounds(at);
+  });
+  std::erase_if(scene.columns, [&](int64_t c) {
+    const Position at = {centre.batch, centre.row, c};
+    return sparse ? is_good(at) : !geometry.Surrounds(at);
+  });
+  return scene;
+}
+
+void Investigate(const Scene& scene, const Geometry& geometry, Diagnosis& diagnosis) {
+  const judge::Comparison& comparison = scene.comparison;
   const Problem& problem = comparison.problem();
-  const Geometry geometry(problem, comparison.marks());
-  std::vector<Finding>& findings = diagnosis.findings;
+  std::vector<Finding> findings;
   findings.push_back({"region",
                       fmt::format("The bad outputs lie in {}.", geometry.Describe()),
                       std::nullopt,
                       {{"batches", FirstFew(geometry.batches())},
                        {"rows", FirstFew(geometry.rows())},
                        {"columns", FirstFew(geometry.columns())}}});
-  if (const std::optional<Finding> finding = FindNonFinite(comparison))
-    findings.push_back(*finding);
-
-  // The fits need a rectangle of outputs that the fault affected alike. If the bad outputs are
-  // sparse, pick one, and keep the rows that are bad in its column and the columns that are bad in
-  // its row.
-  const Position centre = comparison.Pick(judge::kOutOfBound, 1).front();
-  Scene scene = {comparison, model, bound, centre.batch, geometry.rows(), geometry.columns()};
-  if (geometry.count() <
-      0.5 * std::ssize(geometry.batches()) * std::ssize(scene.rows) * std::ssize(scene.columns)) {
-    std::erase_if(scene.rows, [&](int64_t r) {
-      return (comparison.MarksAt({centre.batch, r, centre.column}) & judge::kOutOfBound) == 0;
-    });
-    std::erase_if(scene.columns, [&](int64_t c) {
-      return (comparison.MarksAt({centre.batch, centre.row, c}) & judge::kOutOfBound) == 0;
-    });
+  for (const std::optional<Finding>& finding :
+       {FindNonFinite(comparison), FindPowersOfTwo(scene.model)}) {
+    if (finding) findings.push_back(*finding);
   }
   const size_t located = findings.size();
-  const auto add = [&](const std::optional<Finding>& finding) {
-    if (!finding) return false;
-    findings.push_back(*finding);
-    if (finding->residual)
-      findings.back().text +=
-          fmt::format(" That leaves {} of the error unexplained.", Percent(*finding->residual));
-    return finding->residual.value_or(0) < 0.1;
-  };
-  if (add(FindOtherFormat(scene)) || add(FindGain(scene)) || add(FindMisplacement(scene))) return;
-  // Wrong scales in one row also look like wrong block weights. Scales are the more specific
-  // finding, so they are tried first.
-  const bool one_line = scene.rows.size() == 1 || scene.columns.size() == 1;
-  if (one_line && problem.n > 1 && problem.m > 1 && add(FindUsedScales(scene))) return;
-  if (add(FindBlockWeights(scene))) return;
-  const bool sliced = add(FindBadSlice(scene));
-  if (add(FindUsedScales(scene)) || sliced || add(FindPairing(scene))) return;
-  if (findings.size() == located && add(FindNoise(comparison, geometry))) return;
+  if (diagnosis.findings.empty() || diagnosis.findings[0].id != "misplaced")
+    AddBestFit(scene, findings);
+  if (findings.size() == located) {
+    if (const std::optional<Finding> noise = FindNoise(comparison, geometry))
+      findings.push_back(*noise);
+  }
+  const bool fitted = findings.size() > located || !diagnosis.findings.empty();
+  diagnosis.findings.insert(diagnosis.findings.begin(), findings.begin(), findings.end());
 
-  if (findings.size() == located && diagnosis.causes.empty() && geometry.blocky() &&
+  if (!fitted && diagnosis.causes.empty() && geometry.blocky() &&
       2 * geometry.count() <= problem.outputs() && AreUnrelated(scene)) {
     diagnosis.causes.push_back(
         {.id = "unwritten",

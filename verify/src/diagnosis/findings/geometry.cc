@@ -1,4 +1,4 @@
-#include "diagnosis/geometry.h"
+#include "diagnosis/findings/geometry.h"
 
 #include <fmt/format.h>
 
@@ -40,10 +40,10 @@ std::string DescribeAxis(const std::vector<int64_t>& indices, int64_t size, cons
 }  // namespace
 
 Geometry::Geometry(const Problem& problem, std::span<const uint8_t> marks)
-    : batch_(problem.batch), m_(problem.m), n_(problem.n) {
+    : batch_(problem.batch), m_(problem.m), n_(problem.n), has_line_(batch_ * m_), has_column_(n_) {
   std::vector<char> batches(batch_);
   std::vector<char> rows(m_);
-  std::vector<char> columns(n_);
+  char* columns = has_column_.data();
   for (int64_t line = 0; line < batch_ * m_; ++line) {
     const int64_t before = count_;
     for (int64_t c = 0; c < n_; ++c) {
@@ -51,11 +51,14 @@ Geometry::Geometry(const Problem& problem, std::span<const uint8_t> marks)
       columns[c] |= bad;
       count_ += bad;
     }
-    if (count_ > before) batches[line / m_] = rows[line % m_] = 1;
+    if (count_ > before) has_line_[line] = batches[line / m_] = rows[line % m_] = 1;
+    if (count_ > before && before == 0) first_ = {line / m_, line % m_};
+    if (line + 1 == (first_.batch + 1) * m_)
+      first_.column = std::find(columns, columns + n_, 1) - columns;
   }
   batches_ = Members(batches);
   rows_ = Members(rows);
-  columns_ = Members(columns);
+  columns_ = Members(has_column_);
   if (count_ > 0 && Density() < kFull) FindTiles(marks);
 }
 
@@ -86,6 +89,12 @@ void Geometry::FindTiles(std::span<const uint8_t> marks) {
     tile_ = tile;
     return;
   }
+}
+
+bool Geometry::Surrounds(const Position& at) const {
+  if (tile_ == 0) return has_line_[at.batch * m_ + at.row] != 0 && has_column_[at.column] != 0;
+  return std::ranges::binary_search(tiles_,
+                                    Position{at.batch, at.row & -tile_, at.column & -tile_});
 }
 
 bool Geometry::blocky() const {

@@ -7,7 +7,8 @@
 #include <map>
 
 #include "diagnosis/distance.h"
-#include "diagnosis/findings.h"
+#include "diagnosis/findings/findings.h"
+#include "diagnosis/recovery/recovery.h"
 #include "diagnosis/regression.h"
 #include "fpemu/formats/names.h"
 #include "text.h"
@@ -15,15 +16,8 @@
 namespace fpemu::diagnosis {
 namespace {
 
-constexpr double kExplains = 0.5;  // the largest residual worth reporting
-constexpr int64_t kMostFeatures = 512;
-
-// Each block's own sum, for each branch.
-std::vector<Eigen::MatrixXd> BlockSums(const Grid& grid, const Model& model, int64_t block) {
-  std::vector<Eigen::MatrixXd> sums = AllRunningSums(grid, model, block);
-  for (Eigen::MatrixXd& x : sums) x = (x.bottomRows(x.rows() - 1) - x.topRows(x.rows() - 1)).eval();
-  return sums;
-}
+constexpr double kExplains = 0.2;  // the largest residual worth reporting
+constexpr int64_t kMostFeatures = 256;
 
 // The coefficients that stand out from the noise of the fit.
 std::vector<int64_t> Significant(const Regression& fit) {
@@ -101,90 +95,44 @@ std::optional<Finding> BadSliceOf(const Scene& scene, bool in_b) {
 }
 
 std::optional<Finding> UsedScalesOf(const Scene& scene, size_t index) {
-  const Model& model = scene.model;
-  const OperandModel& operand = *model.operands[index];
-  if (!operand.format.scaled()) return std::nullopt;
-  const int64_t blocks = model.depth / operand.format.block;
-  const int64_t lines = CellsFor(blocks) + 32;
-  if (blocks > 2 * kMostFeatures ||
-      std::ssize(index == 0 ? scene.columns : scene.rows) < CellsFor(blocks))
-    return std::nullopt;
-  const Grid grid = index == 0 ? scene.Take(1, lines) : scene.Take(lines, 1);
-  const Regression fit =
-      Regress(grid, model, grid.Predict(model), BlockSums(grid, model, operand.format.block));
-  if (fit.residual > 0.2) return std::nullopt;
-  const int64_t row = index == 0 ? grid.rows()[0] : grid.columns()[0];
+  constexpr size_t kMostShown = 3;
+  const OperandModel& operand = *scene.model.operands[index];
+  const int64_t row = Spread(index == 0 ? scene.rows : scene.columns, 1)[0];
+  const std::vector<UsedScales> solved = SolveScales(scene, index, {row});
+  if (solved.empty()) return std::nullopt;
   bool known = true;
-  const std::vector<uint32_t> stored = model.ScaleCodes(index, grid.batch(), row, known);
+  const std::vector<uint32_t> codes = scene.model.ScaleCodes(operand, scene.batch, row, known);
+  // Block scales are given as their bytes, and float scales as numbers.
+  const bool bytes = operand.format.scaled();
+  std::vector<double> stored;
   std::vector<double> used;
   std::vector<int64_t> changed;
   std::vector<std::string> examples;
-  for (int64_t i = 0; i < blocks; ++i) {
-    const double value = Decode(operand.format.scale, stored[i]) * (1 + fit.coefficients[i]);
-    const uint32_t code = fit.coefficients[i] == 0
-                              ? stored[i]
-                              : Encode(operand.format.scale, std::max(value, 0.0),
-                                       Rounding::kNearestEven, Overflow::kSaturate);
-    used.push_back(code);
-    if (code == stored[i]) continue;
+  for (int64_t i = 0; i < std::ssize(codes); ++i) {
+    const double right = ValueOf(operand.ScaleValues(), codes[i]);
+    const double value = solved[0].values[i];
+    stored.push_back(bytes ? codes[i] : right);
+    used.push_back(solved[0].Allows(i, right) ? stored[i]
+                   : !bytes                   ? value
+                                              : Encode(operand.format.scale, std::max(value, 0.0),
+                                                       Rounding::kNearestEven, Overflow::kSaturate));
+    if (used[i] == stored[i]) continue;
     changed.push_back(i);
-    if (examples.size() < 3)
-      examples.push_back(fmt::format("{:#04x} for {:#04x} in block {}", code, stored[i], i));
+    if (examples.size() == kMostShown) continue;
+    examples.push_back(bytes ? fmt::format("{:#04x} for {:#04x} in block {}",
+                                           static_cast<int>(used[i]), codes[i], i)
+                             : fmt::format("{:.3g} for {:.3g} in block {}", value, right, i));
   }
   if (changed.empty()) return std::nullopt;
   return Finding{"scales",
                  fmt::format("For row {} of {}, the kernel used other scales in blocks {}: {}{}.",
                              row, index == 0 ? "A" : "B", Runs(changed), fmt::join(examples, ", "),
-                             changed.size() > examples.size() ? ", ..." : ""),
-                 fit.residual,
+                             changed.size() > examples.size() ? " and so on" : ""),
+                 solved[0].residual,
                  {{"row", {static_cast<double>(row)}},
                   {"blocks", {changed.begin(), changed.end()}},
                   {"used", used},
-                  {"stored", {stored.begin(), stored.end()}}}};
-}
-
-std::optional<Finding> PairingWithin(const Scene& scene, int64_t period) {
-  const Model& model = scene.model;
-  const int64_t groups = model.depth / period;
-  const Grid grid = scene.Square(CellsFor(period * period) + 200);
-  if (groups == 0 || grid.size() < CellsFor(period * period)) return std::nullopt;
-  std::vector<Eigen::MatrixXd> features;
-  const std::shared_ptr<const DecodedRows> a = grid.Decode(model, 0);
-  for (size_t operand = 1; operand < model.operands.size(); ++operand) {
-    const std::shared_ptr<const DecodedRows> b = grid.Decode(model, operand);
-    Eigen::MatrixXd& products = features.emplace_back(period * period, grid.size());
-    for (int64_t cell = 0; cell < grid.size(); ++cell) {
-      const Eigen::Map<const Eigen::MatrixXd> x(a->values.col(cell % a->values.cols()).data(),
-                                                period, groups);
-      const Eigen::Map<const Eigen::MatrixXd> y(b->values.col(cell / a->values.cols()).data(),
-                                                period, groups);
-      Eigen::Map<Eigen::MatrixXd>(products.col(cell).data(), period, period).noalias() =
-          x * y.transpose();
-    }
-  }
-  const Regression fit = Regress(grid, model, grid.Predict(model), features);
-  if (fit.residual > kExplains) return std::nullopt;
-  const Eigen::MatrixXd weights =
-      fit.coefficients.reshaped(period, period) + Eigen::MatrixXd::Identity(period, period);
-  std::vector<double> partners;
-  std::vector<std::string> changes;
-  for (Eigen::Index p = 0; p < period; ++p) {
-    Eigen::Index q = 0;
-    const double size = weights.row(p).cwiseAbs().maxCoeff(&q);
-    partners.push_back(size < 0.1 ? -1 : static_cast<double>(q));
-    const std::string times =
-        std::abs(weights(p, q) - 1) < 0.05 ? "" : fmt::format(" (times {:.2g})", weights(p, q));
-    if (size < 0.1) changes.push_back(fmt::format("{} with nothing", p));
-    if (size >= 0.1 && (q != p || !times.empty()))
-      changes.push_back(fmt::format("{} with {}{}", p, q, times));
-  }
-  if (changes.empty()) return std::nullopt;
-  return Finding{
-      "pairing",
-      fmt::format("Within each {} elements, positions of A meet other positions of B: {}.", period,
-                  fmt::join(changes, ", ")),
-      fit.residual,
-      {{"partners", partners}}};
+                  {"stored", stored}}};
 }
 
 std::optional<Finding> Better(const std::optional<Finding>& x, const std::optional<Finding>& y) {
@@ -227,6 +175,7 @@ std::optional<Finding> FindBlockWeights(const Scene& scene) {
   const auto blocks = [&] { return (model.depth + block - 1) / block; };
   while (blocks() > 2 && (blocks() > kMostFeatures || CellsFor(blocks()) > available)) block *= 2;
   const Grid grid = scene.Square(2 * CellsFor(blocks()) + 32);
+  scene.Use(grid);
   const Regression fit = Regress(grid, model, grid.Predict(model), BlockSums(grid, model, block));
   const std::vector<int64_t> changed = Significant(fit);
   if (fit.residual > kExplains || changed.empty()) return std::nullopt;
@@ -262,15 +211,6 @@ std::optional<Finding> FindUsedScales(const Scene& scene) {
   const std::optional<Finding> of_a = UsedScalesOf(scene, 0);
   // In a single row of the output, each column's fit would be a fit to one number.
   return scene.rows.size() == 1 ? of_a : scene.columns.size() == 1 ? of_b : Better(of_b, of_a);
-}
-
-std::optional<Finding> FindPairing(const Scene& scene) {
-  std::optional<Finding> best;
-  for (const int64_t period : {8, 16, 32}) {
-    best = Better(best, PairingWithin(scene, period));
-    if (best && best->residual < 0.1) break;
-  }
-  return best;
 }
 
 }  // namespace fpemu::diagnosis

@@ -19,6 +19,12 @@ class Geometry {
   const std::vector<int64_t>& batches() const { return batches_; }
   const std::vector<int64_t>& rows() const { return rows_; }
   const std::vector<int64_t>& columns() const { return columns_; }
+  // The first batch with a bad output, and the first such row and column in that batch.
+  const Position& first() const { return first_; }
+  // Whether an output lies in a tile of bad outputs or, if there are none, shares both its row and
+  // its column with one.
+  bool Surrounds(const Position& at) const;
+  bool is_tiled() const { return tile_ != 0; }
   // Whether the bad outputs mostly fill whole tiles, or one rectangle.
   bool blocky() const;
 
@@ -37,6 +43,9 @@ class Geometry {
   std::vector<int64_t> batches_;
   std::vector<int64_t> rows_;
   std::vector<int64_t> columns_;
+  std::vector<char> has_line_;  // by batch and row
+  std::vector<char> has_column_;
+  Position first_;
   int64_t tile_ = 0;             // side of the largest tiles that bad outputs fill, or 0
   std::vector<Position> tiles_;  // the first output of each such tile
 };

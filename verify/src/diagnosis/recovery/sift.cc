@@ -1,0 +1,166 @@
+// Holds lists of rules and faults to the witnesses.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "diagnosis/recovery/recovery.h"
+#include "fpemu/formats/parallel.h"
+
+namespace fpemu::diagnosis {
+namespace {
+
+// No kernel treats a part of K apart that is finer than a block of NVFP4.
+constexpr int64_t kFinestCell = 16;
+
+// The parts of K that are tried, in cells, with the work that they add to each candidate.
+struct Parts {
+  Parts(const Witnesses& witnesses, AlongK along_k, int64_t span) {
+    const int64_t k = witnesses.model().problem.k;
+    cell = along_k == AlongK::kAll ? k : std::max(kFinestCell, span);
+    stretches = along_k == AlongK::kAll ? std::vector<rules::Stretch>(1)
+                                        : rules::LikelyStretches(CeilDiv(k, cell));
+    constexpr size_t kMostThroughActivation = 96;
+    constexpr int64_t kActivationWork = 40;
+    if (!witnesses.linear()) stretches.resize(std::min(stretches.size(), kMostThroughActivation));
+    work = std::ssize(stretches) * (witnesses.linear() ? 2 : kActivationWork);
+  }
+
+  int64_t cell;
+  std::vector<rules::Stretch> stretches;
+  int64_t work;
+};
+
+}  // namespace
+
+Faults SiftRules(const Witnesses& witnesses, const Lookup& lookup, const rules::Rules& rules,
+                 AlongK along_k, int64_t work) {
+  constexpr size_t kMostFound = 8;
+  const Model& model = witnesses.model();
+  const Parts parts(witnesses, along_k, lookup.span);
+  Misreader misreader(witnesses, lookup, parts.cell);
+  std::vector<Position> bad;
+  for (const Witnesses::Witness& witness : witnesses.all()) bad.push_back(witness.at);
+  Faults faults;
+  for (const rules::Rule& rule : rules) {
+    if (work < 0 || faults.size() == kMostFound || parts.stretches.empty()) break;
+    work -= parts.work;
+    const std::optional<rules::Stretch> cells =
+        witnesses.Sift(parts.stretches, [&](size_t witness, Changes& changes) {
+          const bool inside = misreader(rule, witness, changes);
+          work -= misreader.TakeWork();
+          return inside;
+        });
+    if (!cells) continue;
+    const rules::Stretch stretch = cells->Times(parts.cell);
+    Fault fault = RuleFault(model, lookup, rule, stretch);
+    if (AddMap(model, lookup, rule, stretch, bad, fault)) faults.push_back(std::move(fault));
+  }
+  return faults;
+}
+
+Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work) {
+  if (witnesses.all().empty()) return {};
+  std::vector<Lookup> lookups = Lookups(witnesses.model());
+  std::erase_if(lookups, [&](const Lookup& lookup) {
+    return along_k == AlongK::kSomePart && (lookup.span >= witnesses.model().problem.k ||
+                                            lookup.part == Lookup::Part::kStaleScales);
+  });
+  // Likelier lookups get more of the work.
+  const auto share = [](const Lookup& lookup) { return std::exp2(-lookup.bits); };
+  double shares = 0;
+  for (const Lookup& lookup : lookups) shares += share(lookup);
+  std::vector<Faults> found(lookups.size());
+  ParallelFor(std::ssize(lookups), [&](int64_t i, int /*thread*/) {
+    constexpr double kLeastShare = 0.02;
+    const double own = std::max(kLeastShare, share(lookups[i]) / shares);
+    found[i] = SiftRules(witnesses, lookups[i], rules::Slips(*lookups[i].site), along_k,
+                         static_cast<int64_t>(own * static_cast<double>(work)));
+  });
+  Faults faults;
+  for (Faults& some : found) std::ranges::move(some, std::back_inserter(faults));
+  return faults;
+}
+
+Faults ConfineAlongK(const Witnesses& witnesses, const std::vector<FaultRef>& faults,
+                     int64_t work) {
+  constexpr uint32_t kInOperands = kCodesOfA | kCodesOfB | kScalesOfA | kScalesOfB | kPairing |
+                                   kBranches | kElementValues | kScaleValues | kScaleIndex;
+  const Model& model = witnesses.model();
+  const int64_t k = model.problem.k;
+  const Parts parts(witnesses, AlongK::kSomePart, 1);
+  Faults confined;
+  for (const FaultRef& fault : faults) {
+    // SiftSlips has the faults that are rules.
+    if (work < 0 || (fault->aspects & ~kInOperands) != 0 || fault->is_rule ||
+        parts.stretches.empty() || fault->causes[0].id == "recipe") {
+      continue;
+    }
+    const Model faulty = Hypothesis{{fault}}.Apply(model);
+    const auto changes_of = [&](size_t index, Changes& changes) {
+      const Witnesses::Witness& witness = witnesses.all()[index];
+      std::array<Eigen::ArrayXd, 3> right;
+      std::array<Eigen::ArrayXd, 3> wrong;
+      for (size_t i = 0; i < model.operands.size(); ++i) {
+        wrong[i] = right[i] = Eigen::ArrayXd::Map(witness.rows[i]->values.data(), k);
+        if (faulty.operands[i] == model.operands[i]) continue;
+        const ModelRow row =
+            faulty.Row(i, witness.at.batch, i == 0 ? witness.at.row : witness.at.column);
+        work -= kWorkPerElement * k;
+        if (!row.known) return false;
+        wrong[i] = Eigen::ArrayXd::Map(row.values.data(), k);
+      }
+      changes.setZero(CeilDiv(k, parts.cell), 2);
+      for (size_t i = 1; i < model.operands.size(); ++i) {
+        changes.col(static_cast<Eigen::Index>(i - 1)) =
+            SumsOfRuns(wrong[0] * wrong[i] - right[0] * right[i], parts.cell);
+      }
+      return true;
+    };
+    const std::optional<rules::Stretch> cells = witnesses.Sift(parts.stretches, changes_of);
+    if (!cells) continue;
+    const rules::Stretch stretch = cells->Times(parts.cell);
+    Fault& own = confined.emplace_back(*fault);
+    own.bits += stretch.bits;
+    own.redescription.clear();
+    own.causes.back().text +=
+        fmt::format(" It does so only for {}.", stretch.Words("k =", "k =", k));
+    own.apply = [fault, stretch](Model& changed) {
+      const auto before = changed.operands;
+      fault->apply(changed);
+      for (size_t i = 0; i < before.size(); ++i) {
+        if (changed.operands[i] == before[i]) continue;
+        OperandModel& operand = changed.Edit(i);
+        operand.along_k = stretch;
+        operand.elsewhere = before[i];
+      }
+    };
+  }
+  return confined;
+}
+
+Faults Recover(const Scene& scene, const Witnesses& witnesses) {
+  constexpr int64_t kWorkPerLookup = 5 * kMillisecond;
+  std::vector<Lookup> lookups = Lookups(scene.model);
+  std::erase_if(lookups, [](const Lookup& lookup) {
+    return lookup.target.title.size() != 1 || lookup.part == Lookup::Part::kStaleScales;
+  });
+  std::vector<Faults> found(lookups.size());
+  std::vector<std::vector<Position>> used(lookups.size());
+  ParallelFor(std::ssize(lookups), [&](int64_t i, int /*thread*/) {
+    Scene own = scene;
+    own.used = &used[i];
+    rules::Rules rules = RecoverRows(own, lookups[i]);
+    RecoverPositions(own, lookups[i], rules, found[i]);
+    std::ranges::stable_sort(rules, {}, &rules::Rule::bits);
+    std::ranges::move(SiftRules(witnesses, lookups[i], rules, AlongK::kAll, kWorkPerLookup),
+                      std::back_inserter(found[i]));
+  });
+  Faults faults;
+  for (size_t i = 0; i < lookups.size(); ++i) {
+    if (!found[i].empty()) scene.used->insert(scene.used->end(), used[i].begin(), used[i].end());
+    std::ranges::move(found[i], std::back_inserter(faults));
+  }
+  return faults;
+}
+
+}  // namespace fpemu::diagnosis

@@ -1,0 +1,270 @@
+#include "diagnosis/recovery/witnesses.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "fpemu/emu/reference.h"
+
+namespace fpemu::diagnosis {
+namespace {
+
+Eigen::Map<const Eigen::ArrayXd> AsArray(const std::vector<double>& values) {
+  return {values.data(), std::ssize(values)};
+}
+
+const std::vector<double>& ValuesOfItems(const Model& model, const Lookup& lookup) {
+  static const std::vector<double> floats;
+  const OperandModel& operand = *model.operands[lookup.target.operands[0]];
+  if (lookup.part == Lookup::Part::kFactor) return floats;
+  return lookup.part == Lookup::Part::kData ? operand.ElementValues() : operand.ScaleValues();
+}
+
+// Running totals of some changes, and of how many are unknown, so that any stretch takes two reads.
+class RunningChanges {
+ public:
+  void Set(const Changes& changes) {
+    totals_.resize(changes.rows() + 1);
+    for (Eigen::Index i = 0; i < changes.rows(); ++i) {
+      const Total& before = totals_[i];
+      totals_[i + 1] =
+          std::isfinite(changes(i, 0) + changes(i, 1))
+              ? Total{before.first + changes(i, 0), before.second + changes(i, 1), before.unknown}
+              : Total{before.first, before.second, before.unknown + 1};
+    }
+  }
+
+  struct Total {
+    double first = 0;
+    double second = 0;
+    int64_t unknown = 0;
+  };
+
+  Total Over(const rules::Stretch& stretch) const {
+    const int64_t size = std::ssize(totals_) - 1;
+    Total total;
+    for (int64_t start = 0; start + stretch.first < size;
+         start += stretch.period != 0 ? stretch.period : size) {
+      const Total& low = totals_[start + stretch.first];
+      const Total& high = totals_[start + std::min(stretch.end, size - start)];
+      total = {total.first + high.first - low.first, total.second + high.second - low.second,
+               total.unknown + high.unknown - low.unknown};
+    }
+    return total;
+  }
+
+ private:
+  std::vector<Total> totals_;
+};
+
+}  // namespace
+
+Eigen::ArrayXd SumsOfRuns(const Eigen::ArrayXd& values, int64_t run) {
+  if (run == 1) return values;
+  Eigen::ArrayXd sums(CeilDiv(values.size(), run));
+  for (Eigen::Index i = 0; i < sums.size(); ++i)
+    sums[i] = values.segment(i * run, std::min(run, values.size() - i * run)).sum();
+  return sums;
+}
+
+Witnesses::Witnesses(const Model& model, const judge::Bound& bound, std::span<const Position> bad)
+    : model_(model), epilogue_(model.epilogue()) {
+  const judge::Bound own = bound.With(epilogue_, model.slack);
+  const FloatFormat& format = model.problem.out_format;
+  std::map<rules::Index, std::shared_ptr<const ModelRow>> rows;
+  for (const Position& at : bad) {
+    Witness witness = {.at = at, .inputs = model.InputsAt(at)};
+    witness.inputs.alpha = RoundTo(epilogue_.alpha, witness.inputs.alpha);
+    witness.got = Decode(format, judge::OutputAt(model.problem, at));
+    judge::PerBranch errors = {};
+    for (size_t operand = 0; operand < model.operands.size(); ++operand) {
+      const int64_t row = operand == 0 ? at.row : at.column;
+      std::shared_ptr<const ModelRow>& kept = rows[{static_cast<int64_t>(operand), at.batch, row}];
+      if (!kept) kept = std::make_shared<const ModelRow>(model.Row(operand, at.batch, row));
+      witness.rows[operand] = kept;
+      if (operand == 0) continue;
+      const Eigen::ArrayXd products = AsArray(witness.rows[0]->values) * AsArray(kept->values);
+      const double acc = operand == 1 ? AccAt(model.problem, at) : 0;
+      const double sum = witness.sums[operand - 1] = products.sum() + acc;
+      // The faulty sum may be far larger than the right one.
+      const double faulty = linear() ? std::abs(witness.got / witness.inputs.alpha) : 0;
+      errors[operand - 1] = own.SumError(judge::TypicalTotal(
+          sum, acc,
+          {.spread = std::sqrt(products.square().sum()) + faulty, .walk = std::abs(sum)}));
+    }
+    const judge::Estimate right = own.Smooth(witness.inputs, witness.sums, errors);
+    // A whole unit in the last place also covers a cast that truncates.
+    witness.tolerance = right.error + 2 * judge::HalfUlp(format) * std::abs(witness.got) +
+                        Decode(format, 1U << format.padding_bits);
+    witness.bits = std::log2(1 + std::abs(witness.got - right.value) / witness.tolerance);
+    if (std::isfinite(witness.bits + witness.tolerance)) all_.push_back(std::move(witness));
+  }
+  // Rounded, so that the order of `bad` decides among the many that tell about as much.
+  std::ranges::stable_sort(all_, std::greater(),
+                           [](const Witness& x) { return std::floor(x.bits / 2); });
+}
+
+std::optional<rules::Stretch> Witnesses::Sift(
+    std::span<const rules::Stretch> stretches,
+    const std::function<bool(size_t witness, Changes& changes)>& changes) const {
+  // A candidate that reads outside the dump cannot be refuted there, so it must soon explain
+  // others.
+  constexpr int kMostExcuses = 4;
+  struct Alive {
+    const rules::Stretch* stretch;
+    double bits = 0;
+    int excuses = 0;
+  };
+  std::vector<Alive> alive;
+  Changes own;
+  RunningChanges running;
+  bool first = true;
+  for (size_t i = 0; i < all_.size() && (first || !alive.empty()); ++i) {
+    if (!changes(i, own)) continue;
+    running.Set(own);
+    const auto survives = [&](Alive& x) {
+      const RunningChanges::Total total = running.Over(*x.stretch);
+      if (total.unknown > 0) return ++x.excuses <= kMostExcuses + x.bits;
+      x.bits += all_[i].bits;
+      return Accepts(all_[i], total.first, total.second);
+    };
+    if (std::exchange(first, false)) {
+      for (const rules::Stretch& stretch : stretches) {
+        if (Alive x = {&stretch}; survives(x)) alive.push_back(x);
+      }
+      continue;
+    }
+    size_t kept = 0;
+    for (Alive& x : alive) {
+      if (survives(x)) alive[kept++] = x;
+    }
+    alive.resize(kept);
+  }
+  const auto proven =
+      std::ranges::find_if(alive, [](const Alive& x) { return x.bits >= rules::kSpareBits; });
+  return proven == alive.end() ? std::nullopt : std::optional(*proven->stretch);
+}
+
+Misreader::Misreader(const Witnesses& witnesses, const Lookup& lookup, int64_t cell,
+                     std::shared_ptr<Rows> rows)
+    : witnesses_(witnesses),
+      model_(witnesses.model()),
+      lookup_(lookup),
+      cell_(cell),
+      term_(lookup.part == Lookup::Part::kData || lookup.moves_both() ? 1 : lookup.span),
+      values_(ValuesOfItems(model_, lookup)),
+      terms_(witnesses.all().size()),
+      rows_(std::move(rows)),
+      addresses_(lookup.site->size()[rules::kColumn]) {}
+
+const Misreader::Terms& Misreader::TermsOf(size_t index) {
+  std::optional<Terms>& terms = terms_[index];
+  if (terms) return *terms;
+  const Witnesses::Witness& witness = witnesses_.all()[index];
+  const int64_t k = model_.problem.k;
+  // What the lookup leaves as it is of an operand's values.
+  const auto rest = [&](size_t operand) -> Eigen::ArrayXd {
+    const ModelRow& row = *witness.rows[operand];
+    const bool struck = std::ranges::count(lookup_.target.operands, operand) > 0;
+    if (struck && lookup_.moves_both()) return Eigen::ArrayXd::Ones(k);
+    if (struck && lookup_.part == Lookup::Part::kData) return AsArray(row.scales).head(k);
+    return AsArray(struck && lookup_.part == Lookup::Part::kScales ? row.elements : row.values)
+        .head(k);
+  };
+  terms.emplace();
+  for (size_t branch = 0; branch + 1 < model_.operands.size(); ++branch) {
+    terms->weights[branch] = SumsOfRuns(rest(0) * rest(branch + 1), term_);
+    terms->right[branch] = SumsOfRuns(
+        (AsArray(witness.rows[0]->values) * AsArray(witness.rows[branch + 1]->values)).head(k),
+        cell_);
+  }
+  if (lookup_.part != Lookup::Part::kFactor) return *terms;
+  const Factor& factor = model_.factors[lookup_.factor];
+  uint32_t bits = 0;
+  factor.stored.Load(lookup_.site->Address(factor.stored.StartOf(
+                         witness.at.batch, factor.of_a ? witness.at.row : witness.at.column)),
+                     bits);
+  const double right = std::bit_cast<float>(bits);
+  terms->weights[0][0] = factor.is_bias ? 1.0 / witness.inputs.alpha : witness.sums[0] / right;
+  terms->right[0][0] = terms->weights[0][0] * right;
+  return *terms;
+}
+
+void Misreader::Fetch(size_t operand, Eigen::ArrayXd& found) {
+  const int64_t width = lookup_.span / term_;
+  found.resize(std::ssize(addresses_) * width);
+  double* to = found.data();
+  if (!lookup_.moves_both()) {
+    const Stored& stored = lookup_.StoredIn(model_, operand);
+    for (const int64_t address : addresses_) {
+      uint32_t item = 0;
+      const bool known = stored.Load(address, item);
+      if (width == 2) *to++ = values_[item & 15];
+      *to++ = !known ? NAN : ValueOf(values_, width == 2 ? item >> 4 : item);
+    }
+    return;
+  }
+  const rules::Site& site = *lookup_.site;
+  const float* row = nullptr;
+  int64_t held = -1;
+  for (const int64_t address : addresses_) {
+    if (!site.Holds(address)) {
+      to = std::fill_n(to, width, NAN);
+      continue;
+    }
+    const auto [line, block] = std::div(address, std::ssize(addresses_));
+    if (line != std::exchange(held, line)) {
+      std::vector<float>& kept = (*rows_)[{operand, line}];
+      if (kept.empty()) {
+        const rules::Index from = site.Item(address);
+        const std::vector<double> values =
+            model_.Row(operand, from[rules::kBatch], from[rules::kRow]).values;
+        work_ += kWorkPerElement * model_.depth;
+        kept.assign(values.begin(), values.end());
+      }
+      row = kept.data();
+    }
+    to = std::copy_n(row + block * width, width, to);
+  }
+}
+
+const Eigen::ArrayXd* Misreader::Find(const rules::Rule& rule, size_t operand, int64_t batch,
+                                      int64_t row) {
+  constexpr int64_t kWorkPerCall = 150;
+  constexpr int64_t kWorkPerAddress = 3;
+  work_ += kWorkPerCall;
+  const rules::Site& site =
+      lookup_.moves_both() ? *lookup_.site : *lookup_.StoredIn(model_, operand).site();
+  // Two addresses show whether most of the row is outside the dump.
+  const auto is_outside = [&](int64_t column) {
+    int64_t address = 0;
+    lookup_.Locate(model_, operand, rule, batch, row, column, {&address, 1});
+    return !site.Holds(address) && address != rules::kZeroPadding;
+  };
+  if (is_outside(std::ssize(addresses_) / 4) && is_outside(std::ssize(addresses_) * 3 / 4))
+    return nullptr;
+  lookup_.Locate(model_, operand, rule, batch, row, 0, addresses_);
+  Fetch(operand, found_[operand]);
+  work_ += kWorkPerAddress * std::ssize(addresses_) + found_[operand].size();
+  return &found_[operand];
+}
+
+bool Misreader::operator()(const rules::Rule& rule, size_t index, Changes& changes) {
+  const Position& at = witnesses_.all()[index].at;
+  std::array<bool, 3> struck = {};
+  for (const size_t operand : lookup_.target.operands) {
+    if (Find(rule, operand, at.batch, operand == 0 ? at.row : at.column) == nullptr) return false;
+    struck[operand] = true;
+  }
+  const Terms& terms = TermsOf(index);
+  changes.setZero(terms.right[0].size(), 2);
+  for (size_t branch = 0; branch + 1 < model_.operands.size(); ++branch) {
+    if (!struck[0] && !struck[branch + 1]) continue;
+    products_ = terms.weights[branch] * found_[struck[0] ? 0 : branch + 1];
+    if (struck[0] && struck[branch + 1]) products_ *= found_[branch + 1];
+    changes.col(static_cast<Eigen::Index>(branch)) =
+        SumsOfRuns(products_, CeilDiv(cell_, term_)) - terms.right[branch];
+  }
+  return true;
+}
+
+}  // namespace fpemu::diagnosis
