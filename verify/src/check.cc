@@ -35,9 +35,10 @@ void RelateCauses(Result& result) {
 
 const Part& Result::worst() const { return *std::ranges::max_element(parts, {}, &Part::verdict); }
 
-Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
+Result Check(const Case& given, Engine& engine, const VerifyOptions& given_options) {
   const Case input = ApplyLike(given);
   const Op op = ops::OperationOf(input).op;
+  VerifyOptions options = given_options;
   const auto parts_of = [&](const Case& plain,
                             const diagnosis::Siblings& siblings) -> std::vector<Part> {
     if (op == Op::kQuantize)
@@ -50,13 +51,27 @@ Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
 
   const std::vector<Case> groups = SplitGroups(input);
   Result result = {Name(op)};
+  // The groups of a kernel share its fault, and a diagnosis of each would take long. The first bad
+  // group gets every search, and so do the next two while those succeed.
+  constexpr int kMostThorough = 3;
+  constexpr int kMostDiagnosed = 8;
+  int wrong = 0;
+  bool thorough = true;
   for (int i = 0; i < std::ssize(groups); ++i) {
     if (IsEmptyGroup(groups[i])) continue;
     InGroup(i, [&] {
       result.parts.push_back(
           {fmt::format("group {}", i),
-           parts_of(groups[i], {&input, groups, static_cast<size_t>(i)}).front().report, i});
+           parts_of(groups[i], {&input, groups, static_cast<size_t>(i), thorough}).front().report,
+           i});
     });
+    auto& report = std::get<Report>(result.parts.back().report);
+    if (report.verdict != Verdict::kWrong || !given_options.diagnose) continue;
+    if (!options.diagnose && report.causes.empty())
+      report.warnings.push_back(
+          fmt::format("Only the first {} bad groups are diagnosed.", kMostDiagnosed));
+    thorough = ++wrong < kMostThorough && std::ranges::any_of(report.causes, &Cause::confirmed);
+    options.diagnose = wrong < kMostDiagnosed;
   }
   RelateCauses(result);
   return result;

@@ -1,4 +1,4 @@
-// Faults that are in no catalogue: none may be confirmed, and each must be located.
+// Faults that are in no catalogue. Each must be located, and confirmed only if it has a rule.
 #include "fpemu/verify/verify.h"
 #include "kernel.h"
 #include "testing.h"
@@ -27,14 +27,19 @@ std::string Found(const Report& report) {
   return text;
 }
 
+std::string Confirmed(const Report& report) {
+  REQUIRE_MESSAGE((report.causes.size() == 1 && report.causes[0].confirmed), ToText(report));
+  return report.causes[0].id + ": " + report.causes[0].text;
+}
+
 TEST_CASE("a periodic region with a wrong factor") {
   const std::string found = Found(Judge([](Kernel& kernel) {
     kernel.store = [](int, int r, int c, float value) {
       return r % 24 >= 16 && c >= 64 ? -value : value;
     };
   }));
-  CHECK_CONTAINS(found, "rows 16-23 modulo 24; columns 64-95");
-  CHECK_CONTAINS(found, "-1 times the right values");
+  CHECK_CONTAINS(found, "rows 16-23 modulo 24 and columns 64-95");
+  CHECK_CONTAINS(found, "-1 times what it should be");
 }
 
 TEST_CASE("scattered tiles of old contents") {
@@ -57,7 +62,7 @@ TEST_CASE("tiles that the edge cuts short are given their true size") {
                  "the rectangles [0-127, 128-139], [128-135, 0-127] and [128-135, 128-139]");
 }
 
-TEST_CASE("a known fault in one tile is suspected there") {
+TEST_CASE("a known fault in one tile is confirmed there") {
   const Report report = Judge([](Kernel& kernel) {
     Kernel cut = kernel;
     cut.weight = [](int k) { return k < 448; };
@@ -65,9 +70,8 @@ TEST_CASE("a known fault in one tile is suspected there") {
       return r >= 96 && c >= 64 ? static_cast<float>(wrong[r * 96 + c]) : value;
     };
   });
-  CHECK_CONTAINS(Found(report), "rows 96-127; columns 64-95");
-  CHECK_CONTAINS(report.causes.at(0).text, "skips the last 64");
-  CHECK_CONTAINS(report.causes.at(0).text, "only where the bad ones lie");
+  CHECK_CONTAINS(Confirmed(report), "k-range: The kernel skips the last 64");
+  CHECK_CONTAINS(Confirmed(report), "only in rows 96-127 and columns 64-95");
 }
 
 TEST_CASE("f16 bits in a bf16 output") {
@@ -117,8 +121,16 @@ TEST_CASE("blocks of K with other weights") {
 }
 
 TEST_CASE("a stale stage of K") {
-  const std::string found = Found(Judge([](Kernel& kernel) {
+  const std::string found = Confirmed(Judge([](Kernel& kernel) {
     kernel.sides[1].element = [](int k) { return k / 64 == 5 ? k - 128 : k; };
+  }));
+  CHECK_CONTAINS(found, "In B's values, byte i takes byte i - 64, but only for k = 320-383");
+}
+
+TEST_CASE("a stage of K that holds anything") {
+  const std::string found = Found(Judge([](Kernel& kernel) {
+    std::mt19937 random(1);
+    for (int i = 0; i < 96 * 32; ++i) kernel.sides[1].data.At(0, i / 32, 160 + i % 32) = random();
   }));
   CHECK_CONTAINS(found, "k = 320-383, where B or its scales");
 }
@@ -141,15 +153,13 @@ TEST_CASE("mispaired positions") {
   const Report report = Judge([](Kernel& kernel) {
     kernel.sides[1].element = [](int k) { return k % 16 == 3 ? k + 9 : k % 16 == 12 ? k - 9 : k; };
   });
-  CHECK_CONTAINS(
-      Found(report),
-      "Within each 16 elements, positions of A meet other positions of B: 3 with 12, 12 with 3.");
-  CHECK(report.findings.at(1).residual < 0.05);
+  CHECK_CONTAINS(Confirmed(report), "within each 16, element 3 takes 12 and 12 takes 3.");
+  CHECK_FALSE(report.causes[0].operand.has_value());
 }
 
 TEST_CASE("right values in wrong places") {
   const auto moved = [](const std::function<int(int r, int c)>& source) {
-    return Found(Judge(
+    return ToText(Judge(
         [&](Kernel& kernel) {
           kernel.store = [&, right = Values(kernel.Run())](int, int r, int c, float) {
             return static_cast<float>(right[source(r, c)]);
@@ -157,8 +167,9 @@ TEST_CASE("right values in wrong places") {
         },
         64, 64));
   };
-  CHECK_CONTAINS(moved([](int r, int c) { return c * 64 + r; }), "column by column");
-  CHECK_CONTAINS(moved([](int r, int c) { return (r ^ 8) * 64 + (c ^ 1); }), "[r xor 8, c xor 1]");
+  CHECK_CONTAINS(moved([](int r, int c) { return c * 64 + r; }), "takes it for transposed");
+  CHECK_CONTAINS(moved([](int r, int c) { return (r ^ 8) * 64 + (c ^ 1); }),
+                 "bit 3 of the row and bit 0 of the column are both flipped");
   CHECK_CONTAINS(moved([](int r, int c) { return (r * 64 + c) * 1237 % 4096; }),
                  "a permutation of the right ones");
 }

@@ -186,7 +186,7 @@ TEST_CASE("the quantizer check names common slips, and refuses what it cannot ju
   CHECK_CONTAINS(ToJson(CheckQuantizer(CaseFor(x, Quantize(x, zeros)))), "signs of zeros");
   Case input = CaseFor(x, Quantize(x, FindRecipe("nv_te"), {.amax = 11}));
   input.tensors.erase("x_amax");
-  CHECK_CONTAINS(ToText(CheckQuantizer(input)), "global scale was taken from x");
+  CHECK_CONTAINS(ToText(CheckQuantizer(input)), "supply it as x_global_scale");
 
   const Tensor large = Source({128, 256});
   Case shifted = CaseFor(large, Quantize(large, FindRecipe("nv_te"), {.amax = 7}));

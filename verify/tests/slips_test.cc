@@ -21,13 +21,13 @@ std::vector<Slip> Slips() {
        [](Kernel& x) {
          x.sides[1].scale_position = [nv = x.nvfp4](int k) { return nv ? k / 2 : k * 2; };
        }},
-      {"only every other scale of A",
+      {"A's scales, block i takes block i rounded down to a multiple of 2",
        [](Kernel& x) {
          x.sides[0].scale_position = [pair = 2 * x.block()](int k) { return k / pair * pair; };
        }},
-      {"Every 128 elements of K get the scales of A's first 128",
+      {"A's scales, block i takes block i modulo",
        [](Kernel& x) { x.sides[0].scale_position = [](int k) { return k % 128; }; }},
-      {"Each tile of 64 along K gets B's scales of the tile before",
+      {"B's scales, block i takes block i - ",
        [](Kernel& x) { x.sides[1].scale_position = [](int k) { return k < 64 ? k : k - 64; }; }},
       {"repeat_interleave",
        [](Kernel& x) {
@@ -35,13 +35,13 @@ std::vector<Slip> Slips() {
        }},
       {"A gets the scales of the other operand",
        [](Kernel& x) { std::swap(x.sides[0].scales, x.sides[1].scales); }},
-      {"Every tile of 32 rows of A gets the scales of its first 32",
+      {"A's scales, row i takes row i modulo 32",
        [](Kernel& x) {
          x.sides[0].scales.address = [pitch = 512 / x.block()](int, int r, int c) {
            return r % 32 * pitch + c;
          };
        }},
-      {"Every tile of 48 rows of B gets the data of its first 48",
+      {"B's values, row i takes row i modulo 48",
        [](Kernel& x) {
          x.sides[1].data.address = [](int, int r, int c) { return r % 48 * 256 + c; };
        }},

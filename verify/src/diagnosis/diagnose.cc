@@ -20,11 +20,12 @@ constexpr int64_t kBadPerUsed = 3;
 // Bad outputs from all over. The first rows and columns are among them, as a stride that is too
 // long leaves only those within the tensor.
 std::vector<Position> WitnessesIn(const Inquiry& inquiry) {
-  constexpr int64_t kSpread = 48;
+  // Each has its own rows to decode.
+  const int64_t spread = std::clamp<int64_t>((int64_t{1} << 19) / inquiry.base().depth, 12, 48);
   constexpr size_t kFirstLines = 6;
   const Scene& scene = inquiry.scene();
   const int64_t most = std::max<int64_t>(1, inquiry.geometry().count() / kBadPerUsed);
-  std::vector<Position> all = scene.comparison.Pick(judge::kOutOfBound, std::min(kSpread, most));
+  std::vector<Position> all = scene.comparison.Pick(judge::kOutOfBound, std::min(spread, most));
   const Position& first = inquiry.geometry().first();
   const std::vector<int64_t>& rows = inquiry.geometry().rows();
   const std::vector<int64_t>& columns = inquiry.geometry().columns();
@@ -63,8 +64,9 @@ Faults WeightFaults(const Scene& scene) {
 
 class Detective {
  public:
-  explicit Detective(Inquiry& inquiry)
+  Detective(Inquiry& inquiry, bool thorough)
       : inquiry_(inquiry),
+        thorough_(thorough),
         scene_(inquiry.scene()),
         anchors_(scene_.comparison.Pick(judge::kOutOfBound, kAnchors)),
         bench_(inquiry.NewBench(anchors_, {}, scene_.comparison.marks(), kCells)),
@@ -80,11 +82,13 @@ class Detective {
 
   Diagnosis Run() {
     // Together, these keep a search that finds nothing well under a second on two cores.
-    constexpr int64_t kWorkOnSlips = 120 * kMillisecond;
-    constexpr int64_t kWorkOnPartsOfK = 240 * kMillisecond;
+    // A long K makes every other search dearer, so these two then get half.
+    constexpr int64_t kLongK = 2048;
+    const int64_t work_on_slips = (inquiry_.base().depth > kLongK ? 120 : 240) * kMillisecond;
     constexpr int64_t kWorkOnConfining = 30 * kMillisecond;
     inquiry_.Announce("trying known faults");
-    const std::vector<FaultRef> slips = Share(SiftSlips(witnesses_, AlongK::kAll, kWorkOnSlips));
+    const std::vector<FaultRef> slips =
+        Share(SiftSlips(witnesses_, AlongK::kAll, thorough_ ? work_on_slips : work_on_slips / 4));
     Try([&](const Bench& bench) {
       // A slip that the catalogue has too goes first, since it comes with its map.
       std::vector<FaultRef> faults = slips;
@@ -101,24 +105,30 @@ class Detective {
         return faults;
       });
     }
-    if (found_) return Conclude();
+    if (found_ || (!thorough_ && inquiry_.doubtful())) return Conclude();
+    if (!thorough_) {
+      Diagnosis diagnosis;
+      Investigate(scene_, inquiry_.geometry(), diagnosis);
+      return diagnosis;
+    }
 
     inquiry_.Announce("recovering what the kernel read");
     Diagnosis diagnosis = TraceOutputs(scene_).value_or(Diagnosis());
     if (std::ranges::any_of(diagnosis.causes, &Cause::confirmed)) return diagnosis;
-    Faults faults = SiftSlips(witnesses_, AlongK::kSomePart, kWorkOnPartsOfK);
+    Faults faults = SiftSlips(witnesses_, AlongK::kSomePart, work_on_slips);
     Append(faults, ConfineAlongK(witnesses_, inquiry_.catalogue(), kWorkOnConfining));
     TryThese(faults);
     if (!found_) Try([](const Bench& bench) { return Fitted(bench, {FitHalfBlockShift}); });
     if (!found_) TryThese(WeightFaults(scene_));
     if (!found_) TryThese(Recover(scene_, witnesses_));
+    std::optional<ScaleTrace> traced;
     for (const Lookup& lookup : Lookups(inquiry_.base())) {
-      const std::optional<ScaleTrace> traced = found_ ? std::nullopt : TraceScales(scene_, lookup);
-      if (traced) TryThese({traced->fault});
-      if (traced && !found_) return traced->diagnosis;
+      if (!found_ && !traced) traced = TraceScales(scene_, lookup);
     }
+    if (traced) TryThese({traced->fault});
     std::optional<Hypothesis> partial;
     if (!found_ && !IsBlank()) found_ = FindPair(inquiry_, bench_, partial);
+    if (!found_ && traced) return traced->diagnosis;
     if (found_ || (inquiry_.doubtful() && diagnosis.causes.empty())) return Conclude();
 
     if (std::optional<Cause> overflow = SuspectOffsetOverflow(inquiry_.geometry(), inquiry_.base()))
@@ -177,6 +187,7 @@ class Detective {
   }
 
   Inquiry& inquiry_;
+  bool thorough_;
   const Scene& scene_;
   std::vector<Position> anchors_;
   const Bench bench_;
@@ -192,7 +203,7 @@ Diagnosis Diagnose(const Case& input, const Siblings& siblings, judge::Compariso
   // No output is bad if an input file changed between two passes, which the caller then reports.
   if (comparison.Pick(judge::kOutOfBound, 1).empty()) return {};
   Inquiry inquiry(input, siblings, comparison, widest_rate, engine, progress);
-  return Detective(inquiry).Run();
+  return Detective(inquiry, siblings.thorough).Run();
 }
 
 }  // namespace fpemu::diagnosis

@@ -21,6 +21,13 @@ void FillUp(std::vector<int64_t>& indices, int64_t count, int64_t size) {
   }
 }
 
+// Eigen's general product first packs both operands, which costs more than a few dot products do.
+Eigen::ArrayXd Products(const Eigen::MatrixXd& a, const Eigen::MatrixXd& b) {
+  constexpr Eigen::Index kFewRows = 8;
+  if (std::min(a.cols(), b.cols()) > kFewRows) return (a.transpose() * b).reshaped();
+  return a.transpose().lazyProduct(b).eval().reshaped();
+}
+
 double RelativeError(double got, double value) {
   if (got == value || (std::isnan(got) && std::isnan(value))) return 0;
   const double error = std::abs(got - value) / (std::abs(got) + std::abs(value));
@@ -60,7 +67,7 @@ Grid Grid::Around(const Problem& problem, const judge::Bound& bound,
                        [&](const Position& at) { return at.batch == batch; });
   cells = std::clamp<int64_t>(problem.outputs() / 2, 1, cells);
   const auto side = static_cast<int64_t>(std::sqrt(cells));
-  const int64_t most = std::clamp<int64_t>((int64_t{1} << 20) / problem.k, 4, 4 * side);
+  const int64_t most = std::clamp<int64_t>((int64_t{1} << 18) / problem.k, 4, 4 * side);
   const int64_t n = std::min({problem.n, most, cells / std::min(problem.m, side)});
   const int64_t m = std::min({problem.m, most, cells / n});
   std::vector<int64_t> rows;
@@ -112,9 +119,8 @@ std::shared_ptr<const DecodedRows> Grid::Decode(const Model& model, size_t opera
   const auto decoded = std::make_shared<DecodedRows>();
   decoded->values.resize(model.depth, std::ssize(lines));
   for (size_t i = 0; i < lines.size(); ++i) {
-    const ModelRow row = model.Row(operand, batch_, lines[i]);
-    std::ranges::copy(row.values, decoded->values.col(static_cast<Eigen::Index>(i)).data());
-    decoded->known.push_back(row.known ? 1 : 0);
+    const std::span values(decoded->values.col(static_cast<Eigen::Index>(i)).data(), model.depth);
+    decoded->known.push_back(model.Values(operand, batch_, lines[i], values) ? 1 : 0);
   }
   decoded->norms = decoded->values.colwise().norm();
   return decoded;
@@ -128,9 +134,7 @@ Prediction Grid::Predict(const Model& model) const {
   b[1] = epilogue.dual ? Decode(model, 2) : b[0];
   Prediction p;
   for (size_t i = 0; i < 2; ++i) {
-    p.sums[i] = i == 1 && !epilogue.dual
-                    ? p.sums[0]
-                    : Eigen::ArrayXd((a->values.transpose() * b[i]->values).reshaped());
+    p.sums[i] = i == 1 && !epilogue.dual ? p.sums[0] : Products(a->values, b[i]->values);
   }
   p.values.resize(size());
   p.spread.resize(size());

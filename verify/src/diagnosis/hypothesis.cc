@@ -128,13 +128,19 @@ std::vector<Position> Bench::Suspects() const {
 }
 
 std::vector<FaultRef> Bench::Nearest(std::vector<FaultRef> faults) const {
-  constexpr int64_t kElementsToDecode = int64_t{1} << 24;  // about 70 ms of one core
+  constexpr int64_t kElementsToDecode = int64_t{1} << 23;  // about 25 ms of one core
   const int64_t lines =
       std::ssize(grid_.rows()) + std::ssize(grid_.columns()) * std::ssize(model_.problem.branches);
   const int64_t most = std::max<int64_t>(4, kElementsToDecode / lines / model_.depth);
   if (std::ssize(faults) <= most) return faults;
   Grid corner = grid_.Corner(4, 4);
   corner.Pin(model_);
+  // The commoner faults keep their place where K is too long for all.
+  std::ranges::stable_sort(faults, {}, [](const FaultRef& fault) {
+    return std::pair(fault->is_rule && !fault->common, fault->bits);
+  });
+  faults.resize(
+      std::min<size_t>(faults.size(), std::max(most, kElementsToDecode / 4 / model_.depth)));
   std::vector<std::pair<double, FaultRef>> ranked(faults.size());
   ParallelFor(std::ssize(faults), [&](int64_t i, int /*thread*/) {
     ranked[i] = {start_.Admits(*faults[i]) ? corner.Predict(ModelOf(faults[i])).distance : HUGE_VAL,
@@ -149,21 +155,27 @@ std::vector<FaultRef> Bench::Nearest(std::vector<FaultRef> faults) const {
 std::vector<Scored> Bench::Try(const std::vector<FaultRef>& faults, bool all) const {
   Grid corner = grid_.Corner(2, 2);
   corner.Pin(model_);
+  Grid wider = grid_.Corner(4, 4);
+  wider.Pin(model_);
   const Prediction before = corner.Predict(model_);
   std::vector<std::optional<Scored>> results(faults.size());
   ParallelFor(std::ssize(faults), [&](int64_t i, int /*thread*/) {
     if (!start_.Admits(*faults[i])) return;
     const Model model = ModelOf(faults[i]);
-    if (!all && !faults[i]->LosesPrecision() &&
-        corner.Predict(model).misses > (before.misses > 1 ? 1 : 0))
-      return;
+    if (!all && !faults[i]->LosesPrecision()) {
+      const Prediction look = corner.Predict(model);
+      if (look.misses > (before.misses > 1 ? 1 : 0)) return;
+      // A layout that leads out of the tensor gets a second look, where it must give some output.
+      if (look.hits == 0 && faults[i]->is_rule && !faults[i]->map && wider.Predict(model).hits == 0)
+        return;
+    }
     results[i] = Score(start_.With(faults[i]), model, *faults[i]);
   });
   return Collect(results);
 }
 
 std::vector<Scored> Bench::TryPairs(const std::vector<FaultRef>& faults) const {
-  const int64_t most = std::max<int64_t>(500, (int64_t{1} << 23) / base_.depth);
+  const int64_t most = (int64_t{1} << 22) / base_.depth;
   std::vector<Hypothesis> pairs;
   for (size_t i = 0; i < faults.size(); ++i) {
     const Hypothesis first = {{faults[i]}};

@@ -199,10 +199,11 @@ std::vector<uint32_t> Model::Codes(const OperandModel& operand, int64_t batch, i
   const int per_item = operand.format.elements_per_item();
   std::vector<uint32_t> codes(depth);
   const int64_t items = (masks_data ? problem.k : depth) / per_item;
-  known &= operand.codes(batch, row, std::span(codes).first(items));
-  for (int64_t i = items - 1; per_item == 2 && i >= 0; --i) {
-    codes[2 * i + 1] = codes[i] >> 4;
-    codes[2 * i] = codes[i] & 15;
+  std::vector<uint32_t> bytes(per_item == 2 ? items : 0);
+  known &= operand.codes(batch, row, per_item == 2 ? bytes : std::span(codes).first(items));
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    codes[2 * i] = bytes[i] & 15;
+    codes[2 * i + 1] = bytes[i] >> 4;
   }
   const auto period = std::ssize(operand.order);
   std::vector<uint32_t> group(period);
@@ -233,6 +234,30 @@ ModelRow Model::Row(size_t index, int64_t batch, int64_t r) const {
   row.values.resize(depth);
   std::ranges::transform(row.elements, row.scales, row.values.begin(), std::multiplies());
   return row;
+}
+
+bool Model::Values(size_t index, int64_t batch, int64_t r, std::span<double> values) const {
+  const OperandModel& operand = *operands[index];
+  const std::vector<double>& table = operand.ElementValues();
+  if (operand.block_of || operand.stale_scales || operand.elsewhere || table.empty() ||
+      (index == 0 && !weights.empty())) {
+    const ModelRow row = Row(index, batch, r);
+    std::ranges::copy(row.values, values.begin());
+    return row.known;
+  }
+  bool known = true;
+  const std::vector<uint32_t> codes = Codes(operand, batch, r, known);
+  const std::vector<uint32_t> scales =
+      operand.scale_block() == 0 ? std::vector<uint32_t>() : ScaleCodes(operand, batch, r, known);
+  const std::vector<double>& scale_values = operand.ScaleValues();
+  const int64_t block = scales.empty() ? depth : operand.scale_block();
+  const size_t mask = table.size() - 1;
+  for (int64_t first = 0, i = 0; first < depth; first += block, ++i) {
+    const double scale = scales.empty() ? 1 : ValueOf(scale_values, scales[i]);
+    for (int64_t k = first, end = std::min(first + block, depth); k < end; ++k)
+      values[k] = scale * table[codes[k] & mask];
+  }
+  return known;
 }
 
 EpilogueInputs Model::InputsAt(const Position& at) const {

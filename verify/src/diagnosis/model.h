@@ -96,6 +96,8 @@ struct Model {
   std::vector<uint32_t> ScaleCodes(const OperandModel& operand, int64_t batch, int64_t row,
                                    bool& known) const;
   ModelRow Row(size_t index, int64_t batch, int64_t r) const;
+  // Only the values of such a row, which is several times as fast. Returns whether they are known.
+  bool Values(size_t index, int64_t batch, int64_t r, std::span<double> values) const;
   EpilogueInputs InputsAt(const Position& at) const;
   Epilogue epilogue() const;
 };

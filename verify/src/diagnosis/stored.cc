@@ -139,27 +139,44 @@ void Stored::Follow(const rules::Rule& rule, int64_t batch, int64_t row, int64_t
   for (size_t i = 0; shift != 0 && i < addresses.size(); ++i) addresses[i] += shift;
 }
 
+bool Stored::Load(std::span<const int64_t> addresses, std::span<uint32_t> items) const {
+  bool inside = true;
+  if (item_bytes_ == 1) {
+    const Segment own = own_;
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (static_cast<uint64_t>(addresses[i]) < own.items) {
+        items[i] = own.data[addresses[i]];
+      } else {
+        inside &= LoadElsewhere(addresses[i], items[i]);
+      }
+    }
+    return inside;
+  }
+  for (size_t i = 0; i < items.size(); ++i) inside &= Load(addresses[i], items[i]);
+  return inside;
+}
+
 RowSource Stored::Read(Locate locate) const {
   return [own = std::make_shared<const Stored>(*this), locate = std::move(locate)](
              int64_t batch, int64_t row, std::span<uint32_t> items) {
     std::vector<int64_t> addresses(items.size());
     locate(batch, row, addresses);
-    bool inside = true;
-    for (size_t i = 0; i < items.size(); ++i) inside &= own->Load(addresses[i], items[i]);
-    return inside;
+    return own->Load(addresses, items);
   };
 }
 
 RowSource Stored::ReadRightly() const {
-  return [own = std::make_shared<const Stored>(*this)](int64_t batch, int64_t row,
-                                                       std::span<uint32_t> items) {
-    rules::Index index = own->StartOf(batch, row);
-    bool inside = true;
-    for (uint32_t& item : items) {
-      inside &= own->Load(own->site_->Address(index), item);
-      ++index[kColumn];
-    }
-    return inside;
+  const RowSource any =
+      Read([own = *this](int64_t batch, int64_t row, std::span<int64_t> addresses) {
+        own.site_->Addresses(own.StartOf(batch, row), addresses);
+      });
+  const Axis& columns = site_->placement().column;
+  if (item_bytes_ != 1 || columns.rank != 1 || columns.Offset(1) != 1) return any;
+  return [own = *this, any](int64_t batch, int64_t row, std::span<uint32_t> items) {
+    const int64_t start = own.site_->Address(own.StartOf(batch, row));
+    if (start + items.size() > own.own_.items) return any(batch, row, items);
+    std::copy_n(own.own_.data + start, items.size(), items.begin());
+    return true;
   };
 }
 

@@ -22,6 +22,7 @@ struct Siblings {
   const Case* whole = nullptr;
   std::span<const Case> groups;
   size_t own = 0;
+  bool thorough = true;  // if not, this group gets only the quick searches
 };
 
 class Stored {
@@ -46,6 +47,8 @@ class Stored {
     item = LoadItem(own_.data + address * item_bytes_, item_bytes_);
     return true;
   }
+  // The same for many. Returns false if some address is not held.
+  bool Load(std::span<const int64_t> addresses, std::span<uint32_t> items) const;
   // The index of the item that starts an operand's row.
   rules::Index StartOf(int64_t batch, int64_t row) const {
     return {batches() == 1 ? 0 : batch, row / tile_rows, 0};

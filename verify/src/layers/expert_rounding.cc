@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "judge/rounding/rounding.h"
+#include "layers/choices.h"
 #include "layers/flips.h"
 
 namespace fpemu::layers {
@@ -176,6 +177,9 @@ class ExpertJudge {
 
   Ruling Run() {
     std::vector<int64_t> left = JudgeWithoutFlips();
+    if (IsLarge(evidence_.context.layer) &&
+        std::ranges::any_of(left, [&](int64_t row) { return IsFarOff(row); }))
+      return ruling_;
     for (size_t tier = 0; !left.empty() && (tier == 0 || tier < tiers_.size()); ++tier)
       left = JudgeWithFlips(left, tier);
     if (!left.empty() || !ruling_.passes()) return ruling_;
@@ -192,6 +196,22 @@ class ExpertJudge {
  private:
   // More tokens than this that fail in a row are no accident of the tier.
   static constexpr size_t kHopeless = 4;
+
+  // No flipped codes move a token by half its size, and in a large layer they are costly to try.
+  bool IsFarOff(int64_t row) const {
+    double errors = 0;
+    double terms = 0;
+    const int64_t columns = evidence_.got.columns;
+    const int64_t slots = evidence_.context.layer.experts.value().slots;
+    for (int64_t n = 0; n < columns; ++n) {
+      errors += std::pow(evidence_.got.At(row * columns + n) - evidence_.trace.back()[row][n], 2);
+      for (int64_t line = row * slots; line < (row + 1) * slots; ++line)
+        terms += std::pow(RouterWeight(evidence_.context, RouterIn::kOutput, line) *
+                              evidence_.trace.end()[-2][line][n],
+                          2);
+    }
+    return 4 * errors > terms;
+  }
 
   void Note(int64_t row, const Token::Result& result) {
     const int64_t columns = evidence_.got.columns;

@@ -129,6 +129,8 @@ bool Search::Improve(const Choice& choice) {
 bool Search::ImproveProducts() {
   constexpr size_t kMostTries = 3;
   if (!layer_.experts || !IsLarge(layer_)) return Improve(products_);
+  constexpr double kBitsOfAFault = 22;  // an error of a quarter of its row's size
+  if (score_.cost > kBitsOfAFault * static_cast<double>(score_.outputs)) return false;
   if (!promising() && !std::exchange(tried_short_sums_, true) && TryShortSums()) return true;
   if (score_.cost == 0) return false;
   std::vector<std::pair<double, Settings>> screened;

@@ -6,16 +6,6 @@
 namespace fpemu::layers {
 namespace {
 
-size_t HashOf(const ops::Lines& lines) {
-  const auto of_bytes = [](const void* data, size_t size) {
-    return std::hash<std::string_view>()({static_cast<const char*>(data), size});
-  };
-  size_t hash = of_bytes(lines.values.data(), lines.values.size() * sizeof(float));
-  for (const auto& [name, tensor] : lines.operand)
-    hash = 31 * hash + of_bytes(tensor.data, tensor.byte_count());
-  return hash;
-}
-
 Metadata ValuesOf(const Settings& settings, const std::vector<AnyKey>& keys) {
   Metadata own;
   for (const AnyKey key : keys) {
@@ -37,6 +27,16 @@ Metadata SettingsOfStage(const ops::Stage& stage, const Settings& settings) {
 }
 
 }  // namespace
+
+size_t HashOf(const ops::Lines& lines) {
+  const auto of_bytes = [](const void* data, size_t size) {
+    return std::hash<std::string_view>()({static_cast<const char*>(data), size});
+  };
+  size_t hash = of_bytes(lines.values.data(), lines.values.size() * sizeof(float));
+  for (const auto& [name, tensor] : lines.operand)
+    hash = 31 * hash + of_bytes(tensor.data, tensor.byte_count());
+  return hash;
+}
 
 Score ScoreOf(const ops::Coded& emulated, const ops::Coded& got) {
   Score score = {.outputs = got.size()};

@@ -21,6 +21,8 @@ struct Score {
   bool Beats(const Score& other) const { return cost < 0.99 * other.cost; }
 };
 
+size_t HashOf(const ops::Lines& lines);
+
 Score ScoreOf(const ops::Coded& emulated, const ops::Coded& got);
 
 // Tries arithmetics. A stage that gets the same values and settings again is not run again.

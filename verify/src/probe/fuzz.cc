@@ -189,23 +189,42 @@ class Fuzzer {
     return Fails(result) && kind(result.fault) == kind(first.fault);
   }
 
-  std::string ConfirmedCause(const Trial& result) const {
-    if (!result.fault.empty()) return "";
-    for (const Case& group : PlainCases(result.input)) {
-      try {
-        const Part part = Check(group, engine_, {.progress = options_.progress}).worst();
+  // The first cause that diagnosis confirms; one with no id if there is none.
+  Cause ConfirmedCause(const Trial& result) const {
+    if (!result.fault.empty()) return {};
+    try {
+      for (const Part& part : Check(result.input, engine_, {.progress = options_.progress}).parts) {
         for (const Cause& cause :
              std::visit([](const auto& own) { return own.causes; }, part.report)) {
-          if (cause.confirmed) return cause.id;
+          if (cause.confirmed) return cause;
         }
-      } catch (const Inconclusive&) {
-        // It is another group that failed.
       }
+    } catch (const Inconclusive&) {
+      // Some group tells nothing.
     }
-    return "";
+    return {};
   }
 
-  // The smallest failure for which diagnosis still confirms what it confirms for the first.
+  // Where several faults fit a failure, runs the inputs that its diagnosis asks for.
+  Trial SingledOut(Trial result, std::string& note) const {
+    constexpr int kMostRuns = 3;
+    Cause cause = ConfirmedCause(result);
+    const Trial first = result;
+    for (int run = 0; run < kMostRuns && cause.telling; ++run) {
+      result = Try(plan_.Telling(result.attempt, *cause.telling));
+      if (!FailsAlike(result, first)) break;
+      cause = ConfirmedCause(result);
+      if (cause.id.empty() || cause.telling) continue;
+      note += fmt::format(
+          " Several faults fit its first failure, at {}, and these inputs tell them apart.",
+          SizesText(first.attempt.sizes));
+      return result;
+    }
+    return first;
+  }
+
+  // The smallest failure for which diagnosis still confirms what it confirms for the first, and
+  // with no new rival.
   Trial Shrink(const Trial& first) const {
     constexpr int kMostTries = 200;
     std::vector<Trial> chain = {first};
@@ -221,11 +240,15 @@ class Fuzzer {
         break;
       }
     }
-    const std::string cause = ConfirmedCause(first);
-    while (!cause.empty() && chain.size() > 1 && ConfirmedCause(chain.back()) != cause)
+    const Cause cause = ConfirmedCause(first);
+    const auto is_as_clear = [&](const Cause& other) {
+      return other.id == cause.id && (cause.telling || !other.telling);
+    };
+    while (!cause.id.empty() && chain.size() > 1 && !is_as_clear(ConfirmedCause(chain.back())))
       chain.pop_back();
     // With no cause to keep, keep enough outputs to show a pattern.
-    while (cause.empty() && first.fault.empty() && chain.size() > 1 && HasFewOutputs(chain.back()))
+    while (cause.id.empty() && first.fault.empty() && chain.size() > 1 &&
+           HasFewOutputs(chain.back()))
       chain.pop_back();
     return chain.back();
   }
@@ -268,10 +291,11 @@ class Fuzzer {
               "buffer hold no NaNs, so it reads what is not its own or relies on a zeroed output.");
       result = poisoned;  // NaNs show best what was never written
     }
+    result = SingledOut(result, needs);
+    const std::string from = SizesText(result.attempt.sizes);
     result = Shrink(result);
     if (first.unstable || result.unstable)
       needs += " An earlier run on the same inputs passed: look for a race.";
-    const std::string from = SizesText(first.attempt.sizes);
     const std::string to = SizesText(result.attempt.sizes);
     return {fmt::format("trial {} (seed {}): on MxNxK = {}{} with {}, the kernel {}.{}", trial,
                         options_.seed, to, from == to ? "" : fmt::format(" (shrunk from {})", from),

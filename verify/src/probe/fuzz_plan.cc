@@ -84,6 +84,21 @@ TensorMap FuzzPlan::Inputs(const Attempt& attempt, size_t group) const {
   return tensors;
 }
 
+Attempt FuzzPlan::Telling(Attempt attempt, const TellingInput& inputs) const {
+  ++attempt.seed;
+  attempt.flavour = std::ranges::find(kFlavours, inputs.profile, &Flavour::profile);
+  const FuzzOptions::Sizes wanted = {inputs.m, inputs.n, inputs.k};
+  // The sizes of a layer's report are not those of its call.
+  for (size_t i = 0;
+       i < wanted.size() && options_.shapes.empty() && !inputs.tried && !maker_.is_layer(); ++i) {
+    for (Shape& sizes : attempt.sizes) {
+      const int64_t most = std::max(options_.largest[i] / multiples_[i] * multiples_[i], sizes[i]);
+      sizes[i] = std::min(CeilDiv(wanted[i], multiples_[i]) * multiples_[i], most);
+    }
+  }
+  return attempt;
+}
+
 std::vector<Attempt> FuzzPlan::Smaller(const Attempt& attempt) const {
   std::vector<Attempt> smaller;
   for (size_t group = 0; group < attempt.sizes.size(); ++group) {

@@ -46,6 +46,8 @@ class FuzzPlan {
 
   Attempt Draw(int trial) const;
   TensorMap Inputs(const Attempt& attempt, size_t group) const;
+  // The attempt nearest to those inputs that the kernel and the options admit.
+  Attempt Telling(Attempt attempt, const TellingInput& inputs) const;
   // Smaller attempts to try when shrinking a failure. Along each dimension, the smallest come
   // first.
   std::vector<Attempt> Smaller(const Attempt& attempt) const;

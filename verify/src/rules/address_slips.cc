@@ -27,7 +27,8 @@ struct Counter {
   int64_t stride;
 
   int64_t Of(const Index& index) const {
-    const int64_t digit = step == 1 ? index[dim] : index[dim] / step;
+    const int64_t digit = (step & (step - 1)) == 0 ? index[dim] >> std::countr_zero<uint64_t>(step)
+                                                   : index[dim] / step;
     return size == 0 ? digit : digit % size;
   }
 };
@@ -74,9 +75,13 @@ std::string ImpliedLength(const Site& site, const Counter& counter, int64_t stri
 
 Rule StrideRule(const Site& site, const Counter& counter, int64_t stride, double bits) {
   const int64_t change = stride - counter.stride;
-  return AddressRule(
-      site, Rule::Kind::kStride, bits,
-      [&site, counter, change](const Index& i) { return site.Address(i) + counter.Of(i) * change; },
+  return {
+      &site, Rule::Kind::kStride, bits,
+      [&site, counter, change](Index index, std::span<int64_t> addresses) {
+        site.Addresses(index, addresses, counter.dim == kColumn ? 0 : counter.Of(index) * change);
+        for (size_t i = 0; counter.dim == kColumn && i < addresses.size(); ++i, ++index[kColumn])
+          addresses[i] += counter.Of(index) * change;
+      },
       [&site, counter, stride](auto) {
         const std::string_view noun = site.nouns[counter.dim];
         return fmt::format(
@@ -87,18 +92,19 @@ Rule StrideRule(const Site& site, const Counter& counter, int64_t stride, double
             counter.step == 1 ? std::string(noun)
                               : fmt::format("group of {} {}", counter.step, Plural(noun)),
             stride, site.unit, counter.stride, ImpliedLength(site, counter, stride));
-      });
+      }};
 }
 
 Rule OffsetRule(const Site& site, int64_t offset, double bits, const std::string& meaning = "") {
-  return AddressRule(
-      site, Rule::Kind::kOffset, bits,
-      [&site, offset](const Index& i) { return site.Address(i) + offset; },
-      [&site, offset, meaning](auto) {
-        return fmt::format("{}{}every address is {} {} too {}", meaning,
-                           meaning.empty() ? "" : ", so ", std::abs(offset), site.unit,
-                           offset < 0 ? "low" : "high");
-      });
+  return {&site, Rule::Kind::kOffset, bits,
+          [&site, offset](const Index& first, std::span<int64_t> addresses) {
+            site.Addresses(first, addresses, offset);
+          },
+          [&site, offset, meaning](auto) {
+            return fmt::format("{}{}every address is {} {} too {}", meaning,
+                               meaning.empty() ? "" : ", so ", std::abs(offset), site.unit,
+                               offset < 0 ? "low" : "high");
+          }};
 }
 
 // Candidates for a number, each at the lowest cost at which it was offered.

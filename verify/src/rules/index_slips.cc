@@ -50,11 +50,14 @@ std::vector<Field> FieldsOf(const Site& site) {
 // Index i along `dim` gets the item of index `source(i)`, which `formula` spells.
 template <typename Source, typename Formula>
 Rule AlongRule(const Site& site, Dim dim, double bits, Source source, Formula formula) {
+  const Rule::Words words = [=, noun = site.nouns[dim]](std::string_view verb) {
+    return fmt::format("{0} i {1} {0} {2}", noun, verb, formula());
+  };
+  if (dim != kColumn)
+    return RowRule(
+        site, bits, [=](Index& i) { i[dim] = source(i[dim]); }, words);
   return IndexRule(
-      site, bits, [=](Index& i) { i[dim] = source(i[dim]); },
-      [=, noun = site.nouns[dim]](std::string_view verb) {
-        return fmt::format("{0} i {1} {0} {2}", noun, verb, formula());
-      });
+      site, bits, [=](Index& i) { i[kColumn] = source(i[kColumn]); }, words);
 }
 
 void AddShifts(const Site& site, Dim dim, Rules& rules) {
@@ -120,9 +123,12 @@ void AddInterleaving(const Site& site, Dim dim, int64_t run, int64_t period, int
                      Rules& rules) {
   const int64_t share = period / ways;
   const double bits = kInterleavingBits + BitsOf(run) + BitsOf(std::min(ways, share));
+  const int run_bits = BitWidth(run) - 1;
   const auto edit = [=](Index& index) {
-    const auto place = static_cast<uint32_t>(index[dim] / run % period);
-    index[dim] += (place % ways * share + place / ways - place) * run;
+    const uint32_t place =
+        static_cast<uint32_t>(index[dim] >> run_bits) % static_cast<uint32_t>(period);
+    const uint32_t round = place / static_cast<uint32_t>(ways);
+    index[dim] += ((place - round * ways) * share + round - place) * run;
   };
   rules.push_back(IndexRule(site, bits, edit, [=, noun = site.nouns[dim]](std::string_view verb) {
     if (run == 1) return InterleavingWords(noun, verb, period, ways);
@@ -158,8 +164,8 @@ void AddField(const Site& site, const Field& field, Rules& rules) {
                          : fmt::format("i with {} cleared", field.Name(site));
       }));
   rules.push_back(AlongRule(
-      site, field.dim, kFieldBits - (field.width == 1 ? 2 : 0), [=](int64_t i) { return i ^ mask; },
-      [=] { return fmt::format("i xor {}", mask); }));
+      site, field.dim, kFieldBits + (field.width == 1 ? -2 : 2),
+      [=](int64_t i) { return i ^ mask; }, [=] { return fmt::format("i xor {}", mask); }));
 }
 
 void AddFieldPair(const Site& site, const Field& x, const Field& y, Rules& rules) {
@@ -172,6 +178,15 @@ void AddFieldPair(const Site& site, const Field& x, const Field& y, Rules& rules
     };
     rules.push_back(IndexRule(site, kExchangeBits, exchange, [=, &site](auto) {
       return fmt::format("{} and {} are exchanged", x.Name(site), y.Name(site));
+    }));
+  }
+  if (x.width == 1 && x.dim < y.dim) {
+    const auto flip = [=](Index& i) {
+      i[x.dim] ^= x.mask();
+      i[y.dim] ^= y.mask();
+    };
+    rules.push_back(IndexRule(site, kSwizzleBits, flip, [=, &site](auto) {
+      return fmt::format("{} and {} are both flipped", x.Name(site), y.Name(site));
     }));
   }
   if (x.width > kWidestSwizzle || x.dim == kBatch || y.dim == kBatch) return;

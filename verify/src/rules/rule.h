@@ -31,6 +31,7 @@ struct Rule {
   std::function<void(const Index& first, std::span<int64_t> addresses)> locate;
   Words words;                     // a clause, such as "row r takes row r xor 8"
   const Layout* layout = nullptr;  // for kLayout and kExtraShuffle, if the layout has a name
+  bool mixes_halves = false;       // as happens between gate and up
 
   int64_t Address(const Index& index) const {
     int64_t address = 0;
@@ -66,6 +67,17 @@ Rule IndexRule(const Site& site, double bits, Edit edit, Rule::Words words) {
   return AddressRule(site, Rule::Kind::kIndex, bits, address_of, std::move(words));
 }
 
+// The same for an edit that neither reads nor changes the column, and so is made once for a row.
+template <typename Edit>
+Rule RowRule(const Site& site, double bits, Edit edit, Rule::Words words) {
+  return {&site, Rule::Kind::kIndex, bits,
+          [&site, edit](Index index, std::span<int64_t> addresses) {
+            edit(index);
+            site.Addresses(index, addresses);
+          },
+          std::move(words)};
+}
+
 // What it costs to name a whole number. Small numbers and multiples of powers of two are cheap.
 inline double BitsOf(int64_t number) {
   const auto size = static_cast<uint64_t>(std::abs(number));
@@ -73,6 +85,9 @@ inline double BitsOf(int64_t number) {
   const int zeros = std::countr_zero(size);
   return 1.5 * std::log2(static_cast<double>(size >> zeros)) + std::log2(1.0 + zeros);
 }
+
+// Whether many kernels use the layout.
+bool IsCommon(const Layout& layout);
 
 // The mistakes that libraries invite: another named layout, a shuffle too many, and padding that is
 // forgotten or assumed.

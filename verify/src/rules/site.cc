@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <bit>
+
 namespace fpemu::rules {
 
 Site::Site(const Index& size, const Layout& layout, LayoutUse use)
@@ -40,13 +43,28 @@ void Site::Tabulate() {
     columns_[column] = placement_.column.Offset(column);
 }
 
+void Site::Addresses(const Index& first, std::span<int64_t> addresses, int64_t shift) const {
+  const int64_t start = Address({first[kBatch], first[kRow], 0}) + shift;
+  const int64_t tabled =
+      std::clamp<int64_t>(std::ssize(columns_) - first[kColumn], 0, std::ssize(addresses));
+  for (int64_t i = 0; i < tabled; ++i) addresses[i] = start + columns_[first[kColumn] + i];
+  for (int64_t i = tabled; i < std::ssize(addresses); ++i)
+    addresses[i] = start + placement_.column.Offset(first[kColumn] + i);
+}
+
 Index Site::ItemAt(int64_t address) const {
-  Index index = {address / placement_.batch_stride, 0, 0};
-  int64_t rest = address % placement_.batch_stride;
-  for (const Digit& digit : digits_) {
-    index[digit.of_row ? kRow : kColumn] += rest / digit.stride * digit.step;
-    rest %= digit.stride;
-  }
+  // Most strides are powers of two, and a shift is far cheaper than a division.
+  const auto take = [&address](int64_t stride) {
+    const int64_t digit = address < stride && address >= 0 ? 0
+                          : (stride & (stride - 1)) == 0
+                              ? address >> std::countr_zero<uint64_t>(stride)
+                              : address / stride;
+    address -= digit * stride;
+    return digit;
+  };
+  Index index = {take(placement_.batch_stride), 0, 0};
+  for (const Digit& digit : digits_)
+    index[digit.of_row ? kRow : kColumn] += take(digit.stride) * digit.step;
   return index;
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -48,6 +49,8 @@ class Site {
     return index[kBatch] * placement_.batch_stride + Along(rows_, placement_.row, index[kRow]) +
            Along(columns_, placement_.column, index[kColumn]);
   }
+  // The same for a run of items along a row, each moved by `shift`.
+  void Addresses(const Index& first, std::span<int64_t> addresses, int64_t shift = 0) const;
   // What belongs at an address. In the padding, the row or the column lies past the end.
   Index ItemAt(int64_t address) const;
   // Items are numbered in row-major order.

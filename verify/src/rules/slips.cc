@@ -15,10 +15,7 @@ constexpr double kUnnamedLayoutBits = 13;
 constexpr double kVariantBits = 2;
 
 double LayoutBits(const Layout& layout) {
-  const bool common = layout.name == "linear" || layout.name == "transposed" ||
-                      layout.name == "blocked_128x4" || layout.name == "aiter_scale" ||
-                      layout.name == "aiter_data_16x16" || layout.name == "tma_aligned";
-  return common ? kCommonLayoutBits : kRareLayoutBits;
+  return IsCommon(layout) ? kCommonLayoutBits : kRareLayoutBits;
 }
 
 std::string Titled(const Layout& layout) {
@@ -116,6 +113,12 @@ void AddTilings(const Site& site, Rules& rules) {
 }
 
 }  // namespace
+
+bool IsCommon(const Layout& layout) {
+  return layout.name == "linear" || layout.name == "transposed" || layout.name == "blocked_128x4" ||
+         layout.name == "aiter_scale" || layout.name == "aiter_data_16x16" ||
+         layout.name == "tma_aligned";
+}
 
 std::string Rule::Fix() const {
   switch (kind) {

@@ -75,7 +75,7 @@ class StrideSolver {
   const std::vector<IndexBit>& bits() const { return bits_; }
 
   bool Solve(size_t level) {
-    constexpr int kMostTries = 1 << 18;  // a few milliseconds
+    constexpr int kMostTries = 1 << 16;  // a few milliseconds
     if (level == bits_.size()) return true;
     IndexBit& bit = bits_[level];
     const auto fits = [&](int64_t stride) {

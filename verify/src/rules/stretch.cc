@@ -14,13 +14,17 @@ namespace {
 Stretch Priced(int64_t first, int64_t end, int64_t period, int64_t size) {
   constexpr double kConfinedBits = 4;
   constexpr double kBoundaryBits = 2;
+  constexpr double kTileBits = 0.5;
   const int64_t length = period != 0 ? period : size;
   // A loop's last tile starts at a round number, or at a round distance from the end.
   const auto boundary = [&](int64_t at) {
     return at % length == 0 ? 0 : kBoundaryBits + std::min(BitsOf(at), 1 + BitsOf(length - at));
   };
+  // One whole tile is told by its start alone.
+  const bool is_tile = first > 0 && end < length && first % (end - first) == 0 &&
+                       std::has_single_bit<uint64_t>(end - first);
   return {first, end, period,
-          kConfinedBits + boundary(first) + boundary(end) +
+          kConfinedBits + boundary(first) + (is_tile ? kTileBits : boundary(end)) +
               (period != 0 ? kBoundaryBits + BitsOf(period) : 0)};
 }
 

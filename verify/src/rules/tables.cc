@@ -120,9 +120,15 @@ Rule TableRule(const Site& site, Dim dim, std::vector<int64_t> sources) {
 
 void AddNamedShuffles(const Site& site, Rules& rules) {
   const int64_t rows = site.size()[kRow];
-  if (rows % 2 != 0 || rows == 2) return;
+  if (rows % 2 != 0) return;
   const Table halves = ShuffleOf("gate_up_rows", rows);
   AddShuffle(site, halves, "gate_up_rows, the interleaving of gate and up", rules);
+  rules.push_back(RowRule(
+      site, kNamedShuffleBits - 1, [rows](Index& i) { i[kRow] = (i[kRow] + rows / 2) % rows; },
+      [&site](auto) {
+        return fmt::format("the two halves of the {} are exchanged", Plural(site.nouns[kRow]));
+      }));
+  for (Rule& rule : std::span(rules).last(3)) rule.mixes_halves = true;
   for (const std::string_view name : {"trtllm_data_32", "trtllm_data_16"}) {
     if (!Fits(FindLayout(name), rows, 1)) continue;
     const Table places = ShuffleOf(name, rows);

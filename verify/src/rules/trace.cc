@@ -8,6 +8,7 @@
 #include <set>
 
 #include "fpemu/formats/names.h"
+#include "spread.h"
 #include "text.h"
 
 namespace fpemu::rules {
@@ -74,7 +75,7 @@ class Tracer {
     return site_.Holds(address) && match_(item, address);
   }
 
-  // How many of the first strays the rule finds beyond chance, in standard deviations.
+  // How unlikely it is, in bits, that chance finds as many of the first strays as the rule does.
   double Score(const Rule& rule, size_t count) const {
     double found = 0;
     double inside = 0;
@@ -84,13 +85,16 @@ class Tracer {
       ++inside;
       found += match_(item, address) ? 1 : 0;
     }
-    return (found - chance_ * inside) / std::sqrt(inside * chance_ * (1 - chance_) + 1);
+    if (found <= chance_ * inside) return 0;
+    const double missed = inside - found;
+    return found * std::log2(found / inside / chance_) +
+           (missed > 0 ? missed * std::log2(missed / inside / (1 - chance_)) : 0);
   }
 
   std::vector<const Rule*> Leading(const Rules& rules) const {
     // Each round looks at more strays, and keeps fewer rules.
-    constexpr std::pair<size_t, size_t> kRounds[] = {{48, 256}, {SIZE_MAX, 10}};
-    constexpr double kLeastScore = 3;
+    constexpr std::pair<size_t, size_t> kRounds[] = {{40, 128}, {SIZE_MAX, 10}};
+    constexpr double kLeastScore = 14;  // which the best of thousands seldom has by chance
     std::vector<std::pair<double, const Rule*>> scored;
     scored.reserve(rules.size());
     for (const Rule& rule : rules) scored.emplace_back(0, &rule);
@@ -122,8 +126,8 @@ class Tracer {
 
   void Consider(const Rules& rules) {
     // A trial reads every item several times.
-    constexpr int64_t kItemsOfAllTrials = int64_t{1} << 21;
-    trials_ = std::max<int64_t>(3, kItemsOfAllTrials / site_.items());
+    constexpr int64_t kItemsOfAllTrials = int64_t{1} << 22;
+    trials_ = std::max<int64_t>(2, kItemsOfAllTrials / site_.items());
     for (const Rule* rule : Leading(rules)) {
       const bool settled = best_ && best_->unexplained == 0;
       if (trials_ <= 0) break;
@@ -303,14 +307,16 @@ class Tracer {
         while (flip < reach && !lies_at(line, line ^ flip)) ++flip;
         if (flip < reach) table.push_back(line ^ flip);
       }
-      if (std::ssize(table) == size) rules.push_back(TableRule(site_, dim, table));
+      if (std::ssize(table) == size &&
+          (!writes() || std::ranges::is_permutation(table, Indices(size))))
+        rules.push_back(TableRule(site_, dim, table));
     }
     return rules;
   }
 
   // Any offset or stride, from where a run of strays turns up, and any layout.
   Rules RecoveredAddresses() const {
-    constexpr int64_t kReach = int64_t{1} << 17;
+    constexpr int64_t kReach = int64_t{1} << 16;
     constexpr int64_t kLongestRun = 24;
     constexpr size_t kRuns = 8;
     constexpr size_t kMostRules = 4096;
@@ -362,10 +368,10 @@ Zone ZoneAround(const Site& site, const std::vector<char>& bad) {
   constexpr double kDecisive = 100;
   std::array<std::vector<double>, 3> counts;
   for (const Dim dim : kDims) counts[dim].resize(site.size()[dim]);
-  for (int64_t number = 0; number < site.items(); ++number) {
-    if (bad[number] == 0) continue;
-    const Index item = site.Item(number);
-    for (const Dim dim : kDims) ++counts[dim][item[dim]];
+  for (int64_t number = 0; number < site.items(); number += site.size()[kColumn]) {
+    for (Index item = site.Item(number); item[kColumn] < site.size()[kColumn]; ++item[kColumn]) {
+      for (const Dim dim : kDims) counts[dim][item[dim]] += bad[number + item[kColumn]];
+    }
   }
   Zone zone;
   for (const Dim dim : kDims) {

@@ -184,6 +184,7 @@ Fault GainFault(const Model& model, double gain, double error) {
     if (IsNear(gain, error + std::abs(rounded - 1) / 60, rounded))
       return LossFault(model.problem, Settings().Set(key::kAlphaDtype, format));
   }
+  if (IsNear(gain, error, -NearestPower(gain))) gain = -NearestPower(gain);
   Cause cause = {.id = "global-scale",
                  .text = fmt::format("Every output is {:.5g} times what it should be.", gain),
                  .fix =

@@ -10,7 +10,7 @@
 namespace fpemu::diagnosis {
 namespace {
 
-constexpr int64_t kMostValues = int64_t{1} << 23;  // in one decoded operand
+constexpr int64_t kMostValues = int64_t{1} << 21;  // in one decoded operand
 
 std::vector<double> FirstFew(const std::vector<int64_t>& indices) {
   return {indices.begin(), indices.begin() + std::min<int64_t>(std::ssize(indices), 4096)};

@@ -113,6 +113,7 @@ Cause CauseOf(const Model& model, const Lookup& lookup, const rules::Rule& rule,
                                                     : "scale-layout",
                  .fix = rule.Fix()};
   const bool of_a = lookup.target.operands[0] == 0;
+  if (rule.mixes_halves && !of_a) cause.alternatives = {"gate-up"};
   const std::string_view noun = data ? "values" : "scales";
   if (lookup.part == Part::kRows) {
     const std::string_view lines = of_a ? "rows" : "columns";
@@ -205,7 +206,8 @@ bool IsShiftedTail(const Lookup& lookup, const rules::Stretch& along_k,
       return (source >= site.size()[kColumn] && move.item != first) ||
              move.address == site.Address({move.item[kBatch], move.item[kRow], source});
     };
-    if (std::ranges::all_of(moves, follows)) return true;
+    // A lag from the second tile on is that of a pipeline.
+    if (std::ranges::all_of(moves, follows)) return along_k.first != -shift * lookup.span;
   }
   return false;
 }

@@ -63,6 +63,7 @@ std::optional<Nearest> NearestOf(const Scene& scene, const Witnesses& witnesses,
   const rules::Rule* best = nullptr;
   double best_share = kLeastDeviations / std::sqrt(static_cast<double>(grid.size()));
   int64_t work = kWork;
+  std::vector<double> shares;
   for (const rules::Rule& rule : slips) {
     if (work < 0) break;
     // Data that is merely taken away accounts for half of the error of any misread data. So only
@@ -81,12 +82,18 @@ std::optional<Nearest> NearestOf(const Scene& scene, const Witnesses& witnesses,
     }
     work -= 3 * misreader.TakeWork();
     const double share = 2 * (2 * agreement - size) / errors.squaredNorm();
+    if (leaves && size > 0) shares.push_back(share);
     // The slips come cheapest first, and a dearer one must do clearly better.
     constexpr double kClearly = 1.05;
     if (leaves && share > kClearly * best_share)
       std::tie(best, best_share) = std::pair(&rule, share);
   }
-  if (best == nullptr) return std::nullopt;
+  // On data of one sign, or of few values, most slips agree well.
+  const auto rivals =
+      std::ranges::count_if(shares, [&](double share) { return 2 * share > best_share; });
+  constexpr int64_t kSlipsPerRival = 20;
+  if (best == nullptr || (rivals > 2 && rivals * kSlipsPerRival > std::ssize(shares)))
+    return std::nullopt;
   Nearest nearest = {best_share, RuleFault(model, lookup, *best)};
   std::vector<Position> bad;
   for (int64_t cell = 0; cell < grid.size(); ++cell) bad.push_back(grid.At(cell));

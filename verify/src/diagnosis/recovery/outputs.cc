@@ -54,11 +54,26 @@ std::optional<Diagnosis> TraceOutputs(const Scene& scene) {
   // The cast's error, and that of sums of the typical size, with room for those that are larger.
   constexpr double kTypicalTotals = 4;
   const double relative = 2 * judge::HalfUlp(problem.out_format);
-  const double absolute = kTypicalTotals * scene.bound.rate() * comparison.drift().rms_exact;
+  std::vector<double> by_line(problem.batch * problem.m);
+  std::vector<double> by_column(problem.n);
+  double all = 0;
+  for (int64_t line = 0, i = 0; line < std::ssize(by_line); ++line) {
+    for (int64_t column = 0; column < problem.n; ++column, ++i) {
+      const double size = std::isfinite(right[i]) ? std::abs(right[i]) : 0;
+      by_line[line] += size;
+      by_column[column] += size;
+    }
+    all += by_line[line];
+  }
+  // An output's typical size is that of its row times that of its column.
+  const double per_size = kTypicalTotals * scene.bound.rate() / all;
   const rules::Match match = [&](const rules::Index& item, int64_t address) {
     const int64_t i = site.Number(item);
     if (address == i) return (comparison.marks()[i] & judge::kOutOfBound) == 0;
-    return std::abs(got[address] - right[i]) <= relative * std::abs(right[i]) + absolute;
+    return std::abs(got[address] - right[i]) <=
+           relative * std::abs(right[i]) +
+               per_size * by_line[item[rules::kBatch] * problem.m + item[rules::kRow]] *
+                   by_column[item[rules::kColumn]];
   };
   const std::optional<rules::Trace> trace = FindWrites(
       site, match, [&](int64_t address) { return std::bit_cast<uint32_t>(got[address]); });
@@ -69,9 +84,25 @@ std::optional<Diagnosis> TraceOutputs(const Scene& scene) {
                                    "permutation of the right ones, by no simple rule."}}};
   }
   const bool overflows = trace->rule.kind == rules::Rule::Kind::kOverflow;
-  const std::string text = "Right values are stored in wrong places: " + trace->Words("outputs");
+  // Outputs cannot tell a store of whole rows from a load of A's rows, and likewise columns.
+  const auto keeps = [&](rules::Dim dim) {
+    return trace->zone.along[dim].whole() &&
+           std::ranges::all_of(trace->moves, [&](const rules::Move& move) {
+             return site.ItemAt(move.address)[dim] == move.item[dim];
+           });
+  };
+  const char* operand = keeps(rules::kColumn) && problem.n > 1 ? "A"
+                        : keeps(rules::kRow) && problem.m > 1  ? "B"
+                                                               : nullptr;
+  const std::string text =
+      "Right values are stored in wrong places: " + trace->Words("outputs") +
+      (operand == nullptr
+           ? ""
+           : fmt::format(" Reading the rows of {} in the inverse order would look the same.",
+                         operand));
   return Diagnosis{
-      {{overflows ? "offset-overflow" : "data-layout", "out", trace->unexplained == 0, text,
+      {{overflows ? "offset-overflow" : "data-layout",
+        operand == nullptr ? std::optional("out") : std::nullopt, trace->unexplained == 0, text,
         overflows ? trace->rule.Fix()
                   : "Correct the index of the store, or give the output's real strides."}},
       {MapFinding("out", site, rules::Direction::kWrites, trace->moves)}};

@@ -79,9 +79,10 @@ class RowTracer {
     if (witnesses.all().empty()) return std::nullopt;
     Misreader misreader(witnesses, lookup_, scene_.model.problem.k, rows_);
     int64_t shift = 0;
-    const rules::Rule rule = rules::AddressRule(
-        site_, rules::Rule::Kind::kOffset, 0,
-        [&](const rules::Index& item) { return site_.Address(item) + shift; }, {});
+    const rules::Rule rule = {
+        .site = &site_, .locate = [&](const rules::Index& first, std::span<int64_t> addresses) {
+          site_.Addresses(first, addresses, shift);
+        }};
     Changes changes;
     for (int64_t i = 1; i < candidates && work_ > 0; ++i) {
       const std::optional<int64_t> own = distance(i);

@@ -12,7 +12,7 @@ namespace {
 // No kernel treats a part of K apart that is finer than a block of NVFP4.
 constexpr int64_t kFinestCell = 16;
 
-// The parts of K that are tried, in cells, with the work that they add to each candidate.
+// The parts of K that are tried, in cells.
 struct Parts {
   Parts(const Witnesses& witnesses, AlongK along_k, int64_t span) {
     const int64_t k = witnesses.model().problem.k;
@@ -20,15 +20,28 @@ struct Parts {
     stretches = along_k == AlongK::kAll ? std::vector<rules::Stretch>(1)
                                         : rules::LikelyStretches(CeilDiv(k, cell));
     constexpr size_t kMostThroughActivation = 96;
-    constexpr int64_t kActivationWork = 40;
     if (!witnesses.linear()) stretches.resize(std::min(stretches.size(), kMostThroughActivation));
-    work = std::ssize(stretches) * (witnesses.linear() ? 2 : kActivationWork);
   }
 
   int64_t cell;
   std::vector<rules::Stretch> stretches;
-  int64_t work;
 };
+
+// Whether the witnesses are those of a kernel that skips the stretch. Many misdecodings amount to
+// that.
+bool OnlyLosesProducts(const Witnesses& witnesses, const rules::Stretch& cells, int64_t cell) {
+  const int64_t k = witnesses.model().problem.k;
+  return std::ranges::all_of(witnesses.all(), [&](const Witnesses::Witness& witness) {
+    judge::PerBranch lost = {};
+    for (size_t branch = 0; branch + 1 < witnesses.model().operands.size(); ++branch) {
+      for (int64_t i = 0; i < k; ++i)
+        lost[branch] += cells.Has(i / cell)
+                            ? witness.rows[0]->values[i] * witness.rows[branch + 1]->values[i]
+                            : 0;
+    }
+    return witnesses.Accepts(witness, -lost[0], -lost[1]);
+  });
+}
 
 }  // namespace
 
@@ -41,16 +54,14 @@ Faults SiftRules(const Witnesses& witnesses, const Lookup& lookup, const rules::
   std::vector<Position> bad;
   for (const Witnesses::Witness& witness : witnesses.all()) bad.push_back(witness.at);
   Faults faults;
+  int64_t spent = 0;
   for (const rules::Rule& rule : rules) {
-    if (work < 0 || faults.size() == kMostFound || parts.stretches.empty()) break;
-    work -= parts.work;
-    const std::optional<rules::Stretch> cells =
-        witnesses.Sift(parts.stretches, [&](size_t witness, Changes& changes) {
-          const bool inside = misreader(rule, witness, changes);
-          work -= misreader.TakeWork();
-          return inside;
-        });
-    if (!cells) continue;
+    if (spent > work || faults.size() == kMostFound || parts.stretches.empty()) break;
+    const std::optional<rules::Stretch> cells = witnesses.Sift(
+        parts.stretches,
+        [&](size_t witness, Changes& changes) { return misreader(rule, witness, changes); }, spent);
+    spent += misreader.TakeWork();
+    if (!cells || (!cells->whole() && OnlyLosesProducts(witnesses, *cells, parts.cell))) continue;
     const rules::Stretch stretch = cells->Times(parts.cell);
     Fault fault = RuleFault(model, lookup, rule, stretch);
     if (AddMap(model, lookup, rule, stretch, bad, fault)) faults.push_back(std::move(fault));
@@ -71,7 +82,7 @@ Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work) {
   for (const Lookup& lookup : lookups) shares += share(lookup);
   std::vector<Faults> found(lookups.size());
   ParallelFor(std::ssize(lookups), [&](int64_t i, int /*thread*/) {
-    constexpr double kLeastShare = 0.02;
+    constexpr double kLeastShare = 0.01;
     const double own = std::max(kLeastShare, share(lookups[i]) / shares);
     found[i] = SiftRules(witnesses, lookups[i], rules::Slips(*lookups[i].site), along_k,
                          static_cast<int64_t>(own * static_cast<double>(work)));
@@ -89,9 +100,10 @@ Faults ConfineAlongK(const Witnesses& witnesses, const std::vector<FaultRef>& fa
   const int64_t k = model.problem.k;
   const Parts parts(witnesses, AlongK::kSomePart, 1);
   Faults confined;
+  int64_t spent = 0;
   for (const FaultRef& fault : faults) {
     // SiftSlips has the faults that are rules.
-    if (work < 0 || (fault->aspects & ~kInOperands) != 0 || fault->is_rule ||
+    if (spent > work || (fault->aspects & ~kInOperands) != 0 || fault->is_rule ||
         parts.stretches.empty() || fault->causes[0].id == "recipe") {
       continue;
     }
@@ -103,11 +115,10 @@ Faults ConfineAlongK(const Witnesses& witnesses, const std::vector<FaultRef>& fa
       for (size_t i = 0; i < model.operands.size(); ++i) {
         wrong[i] = right[i] = Eigen::ArrayXd::Map(witness.rows[i]->values.data(), k);
         if (faulty.operands[i] == model.operands[i]) continue;
-        const ModelRow row =
-            faulty.Row(i, witness.at.batch, i == 0 ? witness.at.row : witness.at.column);
-        work -= kWorkPerElement * k;
-        if (!row.known) return false;
-        wrong[i] = Eigen::ArrayXd::Map(row.values.data(), k);
+        spent += kWorkPerElement * k;
+        if (!faulty.Values(i, witness.at.batch, i == 0 ? witness.at.row : witness.at.column,
+                           {wrong[i].data(), static_cast<size_t>(k)}))
+          return false;
       }
       changes.setZero(CeilDiv(k, parts.cell), 2);
       for (size_t i = 1; i < model.operands.size(); ++i) {
@@ -116,8 +127,8 @@ Faults ConfineAlongK(const Witnesses& witnesses, const std::vector<FaultRef>& fa
       }
       return true;
     };
-    const std::optional<rules::Stretch> cells = witnesses.Sift(parts.stretches, changes_of);
-    if (!cells) continue;
+    const std::optional<rules::Stretch> cells = witnesses.Sift(parts.stretches, changes_of, spent);
+    if (!cells || OnlyLosesProducts(witnesses, *cells, parts.cell)) continue;
     const rules::Stretch stretch = cells->Times(parts.cell);
     Fault& own = confined.emplace_back(*fault);
     own.bits += stretch.bits;

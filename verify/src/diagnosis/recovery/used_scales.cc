@@ -27,8 +27,11 @@ std::vector<UsedScales> SolveScales(const Scene& scene, size_t operand,
   const int64_t block = model.operands[operand]->scale_block();
   if (block == 0) return {};
   const int64_t blocks = CeilDiv(model.depth, block);
+  const std::vector<int64_t>& all_across = operand == 0 ? scene.columns : scene.rows;
+  // Some outputs are kept for confirming.
   const std::vector<int64_t> across =
-      Spread(operand == 0 ? scene.columns : scene.rows, CellsFor(blocks) + kSpareOutputs);
+      Spread(all_across, std::clamp(std::ssize(all_across) * 7 / 8, CellsFor(blocks),
+                                    CellsFor(blocks) + kSpareOutputs));
   if (std::ssize(across) < CellsFor(blocks) ||
       std::ssize(rows) * std::ssize(across) * (model.depth + blocks * blocks) > kMostProducts) {
     return {};
@@ -102,7 +105,7 @@ std::optional<ScaleTrace> TraceScales(const Scene& scene, const Lookup& lookup) 
     return row.values.size() > 0 && row.Allows(item[rules::kColumn], ValueOf(values, code));
   };
   const std::optional<rules::Trace> trace = FindReads(*site, match);
-  if (!trace) return std::nullopt;
+  if (!trace || trace->unexplained > 0) return std::nullopt;
   for (const std::vector<Position>& some : seen)
     scene.used->insert(scene.used->end(), some.begin(), some.end());
   Lookup own = lookup;
@@ -112,7 +115,7 @@ std::optional<ScaleTrace> TraceScales(const Scene& scene, const Lookup& lookup) 
   traced.fault.map =
       MapFinding(stored.name(), *lookup.site, rules::Direction::kReads, trace->moves);
   Cause cause = traced.fault.causes[0];
-  cause.confirmed = trace->unexplained == 0;
+  cause.confirmed = true;
   cause.text =
       fmt::format("The scales that the kernel used for {} are other ones of its scales: {}",
                   lookup.target.title,

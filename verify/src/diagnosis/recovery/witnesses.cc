@@ -39,6 +39,12 @@ class RunningChanges {
     int64_t unknown = 0;
   };
 
+  bool Misses(const rules::Stretch& range, double wanted, double room) const {
+    const Total& low = totals_[range.first];
+    const Total& high = totals_[range.end];
+    return std::abs(high.first - low.first - wanted) > room && high.unknown == low.unknown;
+  }
+
   Total Over(const rules::Stretch& stretch) const {
     const int64_t size = std::ssize(totals_) - 1;
     Total total;
@@ -105,7 +111,9 @@ Witnesses::Witnesses(const Model& model, const judge::Bound& bound, std::span<co
 
 std::optional<rules::Stretch> Witnesses::Sift(
     std::span<const rules::Stretch> stretches,
-    const std::function<bool(size_t witness, Changes& changes)>& changes) const {
+    const std::function<bool(size_t witness, Changes& changes)>& changes, int64_t& work) const {
+  constexpr int64_t kWorkPerStretch = 8;
+  constexpr int64_t kActivationCost = 6;
   // A candidate that reads outside the dump cannot be refuted there, so it must soon explain
   // others.
   constexpr int kMostExcuses = 4;
@@ -121,6 +129,7 @@ std::optional<rules::Stretch> Witnesses::Sift(
   for (size_t i = 0; i < all_.size() && (first || !alive.empty()); ++i) {
     if (!changes(i, own)) continue;
     running.Set(own);
+    work += kWorkPerStretch * std::ssize(alive) * (linear() ? 1 : kActivationCost);
     const auto survives = [&](Alive& x) {
       const RunningChanges::Total total = running.Over(*x.stretch);
       if (total.unknown > 0) return ++x.excuses <= kMostExcuses + x.bits;
@@ -128,9 +137,17 @@ std::optional<rules::Stretch> Witnesses::Sift(
       return Accepts(all_[i], total.first, total.second);
     };
     if (std::exchange(first, false)) {
+      // Nearly all of the work is here, so a plain range gets a quick test first.
+      const double wanted =
+          (all_[i].got - all_[i].inputs.bias) / all_[i].inputs.alpha - all_[i].sums[0];
+      const double room =
+          linear() ? 2 * std::abs(all_[i].tolerance / all_[i].inputs.alpha) : HUGE_VAL;
       for (const rules::Stretch& stretch : stretches) {
+        if (stretch.period == 0 && !stretch.whole() && running.Misses(stretch, wanted, room))
+          continue;
         if (Alive x = {&stretch}; survives(x)) alive.push_back(x);
       }
+      work += std::ssize(stretches) * (linear() ? 2 : kWorkPerStretch * kActivationCost);
       continue;
     }
     size_t kept = 0;
@@ -195,11 +212,20 @@ void Misreader::Fetch(size_t operand, Eigen::ArrayXd& found) {
   double* to = found.data();
   if (!lookup_.moves_both()) {
     const Stored& stored = lookup_.StoredIn(model_, operand);
-    for (const int64_t address : addresses_) {
-      uint32_t item = 0;
-      const bool known = stored.Load(address, item);
-      if (width == 2) *to++ = values_[item & 15];
-      *to++ = !known ? NAN : ValueOf(values_, width == 2 ? item >> 4 : item);
+    items_.resize(addresses_.size());
+    const bool inside = stored.Load(addresses_, items_);
+    const double* values = values_.data();
+    if (width == 2) {
+      for (const uint32_t item : items_) {
+        *to++ = values[item & 15];
+        *to++ = values[item >> 4];
+      }
+    } else {
+      std::ranges::transform(items_, to, [&](uint32_t item) { return ValueOf(values_, item); });
+    }
+    for (Eigen::Index i = 0; !inside && i < std::ssize(addresses_); ++i) {
+      if (!stored.site()->Holds(addresses_[i]) && addresses_[i] != rules::kZeroPadding)
+        found[i * width] = NAN;
     }
     return;
   }
@@ -216,8 +242,8 @@ void Misreader::Fetch(size_t operand, Eigen::ArrayXd& found) {
       std::vector<float>& kept = (*rows_)[{operand, line}];
       if (kept.empty()) {
         const rules::Index from = site.Item(address);
-        const std::vector<double> values =
-            model_.Row(operand, from[rules::kBatch], from[rules::kRow]).values;
+        std::vector<double> values(model_.depth);
+        model_.Values(operand, from[rules::kBatch], from[rules::kRow], values);
         work_ += kWorkPerElement * model_.depth;
         kept.assign(values.begin(), values.end());
       }
@@ -230,7 +256,7 @@ void Misreader::Fetch(size_t operand, Eigen::ArrayXd& found) {
 const Eigen::ArrayXd* Misreader::Find(const rules::Rule& rule, size_t operand, int64_t batch,
                                       int64_t row) {
   constexpr int64_t kWorkPerCall = 150;
-  constexpr int64_t kWorkPerAddress = 3;
+  constexpr int64_t kWorkPerAddress = 2;
   work_ += kWorkPerCall;
   const rules::Site& site =
       lookup_.moves_both() ? *lookup_.site : *lookup_.StoredIn(model_, operand).site();
@@ -244,7 +270,7 @@ const Eigen::ArrayXd* Misreader::Find(const rules::Rule& rule, size_t operand, i
     return nullptr;
   lookup_.Locate(model_, operand, rule, batch, row, 0, addresses_);
   Fetch(operand, found_[operand]);
-  work_ += kWorkPerAddress * std::ssize(addresses_) + found_[operand].size();
+  work_ += kWorkPerAddress * std::ssize(addresses_) + found_[operand].size() / 2;
   return &found_[operand];
 }
 
@@ -259,6 +285,12 @@ bool Misreader::operator()(const rules::Rule& rule, size_t index, Changes& chang
   changes.setZero(terms.right[0].size(), 2);
   for (size_t branch = 0; branch + 1 < model_.operands.size(); ++branch) {
     if (!struck[0] && !struck[branch + 1]) continue;
+    if (changes.rows() == 1 && !(struck[0] && struck[branch + 1])) {
+      changes(0, static_cast<Eigen::Index>(branch)) =
+          terms.weights[branch].matrix().dot(found_[struck[0] ? 0 : branch + 1].matrix()) -
+          terms.right[branch][0];
+      continue;
+    }
     products_ = terms.weights[branch] * found_[struck[0] ? 0 : branch + 1];
     if (struck[0] && struck[branch + 1]) products_ *= found_[branch + 1];
     changes.col(static_cast<Eigen::Index>(branch)) =

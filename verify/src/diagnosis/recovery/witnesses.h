@@ -45,9 +45,10 @@ class Witnesses {
 
   // The first of `stretches` (of cells) within which a candidate reproduces the witnesses.
   // `changes` gives one witness's, or returns false if the witness reads outside the dump.
+  // What the stretches have cost is added to `work`.
   std::optional<rules::Stretch> Sift(
       std::span<const rules::Stretch> stretches,
-      const std::function<bool(size_t witness, Changes& changes)>& changes) const;
+      const std::function<bool(size_t witness, Changes& changes)>& changes, int64_t& work) const;
 
  private:
   const Model& model_;
@@ -91,6 +92,7 @@ class Misreader {
   std::vector<std::optional<Terms>> terms_;
   std::shared_ptr<Rows> rows_;
   std::vector<int64_t> addresses_;
+  std::vector<uint32_t> items_;
   std::array<Eigen::ArrayXd, 3> found_;
   Eigen::ArrayXd products_;
   int64_t work_ = 0;

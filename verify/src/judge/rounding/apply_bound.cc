@@ -47,6 +47,11 @@ Interval Allowed(const Bound& bound, const EpilogueInputs& inputs, const PerBran
   return bound.Outputs(inputs, {bound.SumError(totals[0]), bound.SumError(totals[1])});
 }
 
+bool Allows(const Bound& bound, const EpilogueInputs& inputs, const PerBranch& totals, double got) {
+  return !bound.PlainlyExcludes(inputs, bound.SumError(totals[0]), got) &&
+         Allowed(bound, inputs, totals).Contains(got);
+}
+
 class WindowCheck {
  public:
   WindowCheck(Comparison& comparison, const Bound& bound, const Rows& rows, const Window& window,
@@ -70,8 +75,7 @@ class WindowCheck {
         const float acc = AccAt(problem_, at);
         const PerBranch least = {TypicalTotal(inputs.sum, acc, {}),
                                  TypicalTotal(inputs.sum2, acc, {})};
-        if (!std::isfinite(least[0] + least[1]) ||
-            !Allowed(bound_, inputs, least).Contains(Got(at)))
+        if (!std::isfinite(least[0] + least[1]) || !Allows(bound_, inputs, least, Got(at)))
           marks |= kOutOfBound;
       }
     });
@@ -128,7 +132,7 @@ class WindowCheck {
       const double largest = std::max(totals[0], totals[1]);
       if (!std::isfinite(largest) || (4 * largest > MaxFinite(kF32) && !std::isfinite(got)))
         return true;
-      return Allowed(bound_, inputs, totals).Contains(got);
+      return Allows(bound_, inputs, totals, got);
     };
     // A NaN or an infinity among the inputs leaves no room: the output had to be the exact one.
     const bool finite =

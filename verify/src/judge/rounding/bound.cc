@@ -112,6 +112,14 @@ double TypicalTotal(double sum, double acc, const PartialSums& partials) {
 
 double WorstF32Rate(int64_t k) { return (1.5 * static_cast<double>(k) + 2) * kUlp; }
 
+Bound::Bound(const Epilogue& epilogue, int64_t k)
+    : epilogue_(epilogue),
+      k_(static_cast<double>(k)),
+      is_linear_(!epilogue.dual && !epilogue.activates && !epilogue.intermediates &&
+                 epilogue.alpha == kF32),
+      smallest_(4 * Decode(epilogue.output, 1U << epilogue.output.padding_bits)),
+      largest_(MaxFinite(epilogue.output)) {}
+
 Bound Bound::WithRate(double rate, double gain) const {
   Bound bound = *this;
   bound.rate_ = rate;
@@ -120,8 +128,7 @@ Bound Bound::WithRate(double rate, double gain) const {
 }
 
 Bound Bound::With(const Epilogue& epilogue, double slack) const {
-  Bound bound = *this;
-  bound.epilogue_ = epilogue;
+  Bound bound = Bound(epilogue, static_cast<int64_t>(k_)).WithRate(rate_, gain_);
   bound.slack_ = slack;
   return bound;
 }

@@ -43,7 +43,7 @@ double WorstF32Rate(int64_t k);
 
 class Bound {
  public:
-  Bound(const Epilogue& epilogue, int64_t k) : epilogue_(epilogue), k_(static_cast<double>(k)) {}
+  Bound(const Epilogue& epilogue, int64_t k);
 
   // A sum may lie `rate` typical totals from the exact sum times 1 + `gain`.
   Bound WithRate(double rate, double gain = 0) const;
@@ -57,6 +57,14 @@ class Bound {
   double SumError(double typical_total) const;
   // The values that the output may have, given the exact sums and the error of each.
   Interval Outputs(const EpilogueInputs& exact, const PerBranch& errors) const;
+  // Whether the output lies far outside those values. This is much cheaper, and false in any doubt.
+  bool PlainlyExcludes(const EpilogueInputs& exact, double error, double got) const {
+    const double product = exact.alpha * exact.sum * (1 + gain_);
+    const double room =
+        2 * std::abs(exact.alpha * error) + (k_ + 8) * 0x1p-23 * std::abs(exact.bias) +
+        4 * HalfUlp(epilogue_.output) * (std::abs(product) + std::abs(exact.bias)) + smallest_;
+    return is_linear_ && std::abs(got - product - exact.bias) > room && std::abs(got) < largest_;
+  }
   // The output before its cast, for these sums. The epilogue's intermediates are not rounded: what
   // their rounding could change is part of the error.
   Estimate Smooth(const EpilogueInputs& inputs, const PerBranch& sums,
@@ -68,6 +76,9 @@ class Bound {
 
   Epilogue epilogue_;
   double k_;
+  bool is_linear_;   // in the sum, with no rounding but the last
+  double smallest_;  // of the output's format, with room for f32's own
+  double largest_;
   double rate_ = 0;
   double gain_ = 0;
   double slack_ = 0;

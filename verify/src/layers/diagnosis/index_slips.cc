@@ -31,6 +31,7 @@ struct Target {
   std::vector<Held> tensors;
   SiteRef site;
   double bits = 0;  // the cost of suspecting it, as in rules/rule.h
+  bool has_gate_and_up = false;
 };
 
 std::optional<Held> HeldOf(const Inquiry& inquiry, const std::string& name) {
@@ -120,22 +121,36 @@ std::vector<Target> Targets(const Inquiry& inquiry) {
     rows.unit = "";
     targets.push_back({{*data, *scales}, std::make_shared<const rules::Site>(std::move(rows))});
   }
+  for (Target& target : targets) {
+    const std::string& name = target.tensors[0].name;
+    target.has_gate_and_up = name.ends_with('1') ||
+                             (name.ends_with('b') && inquiry.input().settings.Has(key::kGateOrder));
+  }
   return targets;
 }
 
-// Only the matrices `batches` are filled. Those in `struck` follow the rule. What lies outside the
-// tensor becomes zero.
-Tensor Gathered(const Held& held, const Target& target, const rules::Rule& rule,
-                const std::vector<int64_t>& batches, const std::vector<int64_t>& struck) {
+// Some rows of some matrices of a target.
+struct Part {
+  std::vector<int64_t> batches;
+  std::vector<int64_t> rows;
+};
+
+// Only `part` is filled. The matrices in `struck` follow the rule. What lies outside the tensor
+// becomes zero.
+Tensor Gathered(const Held& held, const Target& target, const rules::Rule& rule, const Part& part,
+                const std::vector<int64_t>& struck) {
   const rules::Site& site = *held.site;
   const NewTensor copy(held.memory.dtype, held.memory.shape);
   const int bytes = held.memory.item_bytes();
   const int64_t tile =
       CeilDiv(target.site->size()[kRow], site.size()[kRow]);  // rows under one scale
   std::vector<int64_t> addresses(site.size()[kColumn]);
-  for (const int64_t batch : batches) {
+  std::vector<int64_t> homes(addresses.size());
+  for (const int64_t batch : part.batches) {
     const bool follows = std::ranges::binary_search(struck, batch);
-    for (int64_t row = 0; row < site.size()[kRow]; ++row) {
+    for (const int64_t row : part.rows) {
+      if (row >= site.size()[kRow]) break;
+      site.Addresses({batch, row, 0}, homes);
       rules::Index source = {batch, row, 0};
       if (follows && target.site != held.site) {
         const int64_t line = rule.Address({batch, row * tile, 0});
@@ -143,12 +158,11 @@ Tensor Gathered(const Held& held, const Target& target, const rules::Rule& rule,
         source = target.site->Item(line);
         source[kRow] /= tile;
       }
-      for (int64_t& address : addresses)
-        address = site.Address({source[kBatch], source[kRow], &address - addresses.data()});
+      site.Addresses(source, addresses);
       if (follows && target.site == held.site) rule.locate(source, addresses);
       for (int64_t column = 0; column < std::ssize(addresses); ++column) {
         if (!site.Holds(addresses[column])) continue;
-        StoreItem(copy.data + site.Address({batch, row, column}) * bytes, bytes,
+        StoreItem(copy.data + homes[column] * bytes, bytes,
                   LoadItem(held.memory.data + addresses[column] * bytes, bytes));
       }
     }
@@ -156,7 +170,8 @@ Tensor Gathered(const Held& held, const Target& target, const rules::Rule& rule,
   return copy.tensor;
 }
 
-std::string IdOf(const Target& target, const std::vector<rules::Move>& moves) {
+std::string IdOf(const Target& target, const rules::Rule& rule,
+                 const std::vector<rules::Move>& moves) {
   const std::string& name = target.tensors[0].name;
   const rules::Site& site = *target.site;
   const auto all_move = [&](const auto& expected) {
@@ -170,12 +185,7 @@ std::string IdOf(const Target& target, const std::vector<rules::Move>& moves) {
       })) {
     return "expert-index";
   }
-  if (name.ends_with("w1") && all_move([&](const rules::Index& to, const rules::Index& from) {
-        return to[kBatch] == from[kBatch] &&
-               2 * std::abs(to[kRow] - from[kRow]) == site.size()[kRow];
-      })) {
-    return "gate-up";
-  }
+  if (rule.mixes_halves && target.has_gate_and_up) return "gate-up";
   if (name == "topk_weights") return "router-weights";
   if (name == "weight") return "norm-weight";
   return name.starts_with("sf")     ? "scale-layout"
@@ -183,13 +193,11 @@ std::string IdOf(const Target& target, const std::vector<rules::Move>& moves) {
                                     : "data-layout";
 }
 
-// For the batches `filled`; the whole tensor if that is empty.
 Fault SlipFault(const Target& target, const rules::Rule& rule, const std::vector<int64_t>& struck,
-                const std::vector<int64_t>& filled) {
+                const Part& part) {
   return {.apply = [=](Case& input) {
     for (const Held& held : target.tensors)
-      input.tensors[held.name] = Gathered(
-          held, target, rule, filled.empty() ? Indices(held.site->size()[kBatch]) : filled, struck);
+      input.tensors[held.name] = Gathered(held, target, rule, part, struck);
   }};
 }
 
@@ -205,9 +213,10 @@ Fault Described(const Target& target, const rules::Rule& rule, const std::vector
       moves.push_back({item, address});
   }
   const std::string& name = target.tensors[0].name;
-  Fault fault = SlipFault(target, rule, struck, {});
+  Fault fault =
+      SlipFault(target, rule, struck, {Indices(site.size()[kBatch]), Indices(site.size()[kRow])});
   fault.cause = {
-      IdOf(target, moves), name, false,
+      IdOf(target, rule, moves), name, false,
       fmt::format("In \"{}\"{}, {}{}.", name,
                   target.tensors.size() > 1 ? " and its scales alike" : "", rule.words("takes"),
                   std::ssize(struck) < site.size()[kBatch]
@@ -218,14 +227,21 @@ Fault Described(const Target& target, const rules::Rule& rule, const std::vector
   return fault;
 }
 
-// The experts that a row needs, or every batch of a layer without any.
-std::vector<int64_t> BatchesFor(const Inquiry& inquiry, const Target& target, int64_t row) {
-  if (target.site->nouns[kBatch] != "expert") return {};
+// What a piece needs of the target.
+Part PartFor(const Inquiry& inquiry, const Target& target, const ops::Piece& piece) {
+  const rules::Site& site = *target.site;
+  const std::string& name = target.tensors[0].name;
+  Part part = {Indices(site.size()[kBatch]), Indices(site.size()[kRow])};
+  const bool by_row = name == "x" || name == "residual" || name == "a" || name == "sfa" ||
+                      name == "sfx" || name == "topk_weights";
+  if (by_row && site.size()[kBatch] == 1 && site.size()[kRow] == inquiry.layer().rows)
+    part.rows = piece.rows;
+  if (site.nouns[kBatch] != "expert" || piece.rows.size() > 1) return part;
   const ops::Experts& experts = inquiry.layer().experts.value();
-  std::vector<int64_t> batches = {0};
-  std::ranges::copy_if(std::span(experts.ids).subspan(row * experts.slots, experts.slots),
-                       std::back_inserter(batches), [](int64_t id) { return id > 0; });
-  return batches;
+  const std::span ids =
+      std::span(experts.ids).subspan(piece.rows[0] * experts.slots, experts.slots);
+  std::erase_if(part.batches, [&](int64_t expert) { return std::ranges::count(ids, expert) == 0; });
+  return part;
 }
 
 // The errors of a row, with which a fault in one of its experts shows more plainly than in its
@@ -250,9 +266,10 @@ double SquaredError(const Inquiry& inquiry, const Fault& fault, const ops::Piece
 }  // namespace
 
 std::vector<Fault> SiftIndexSlips(const Inquiry& inquiry) {
-  constexpr int64_t kMilliseconds = 500;
+  constexpr int64_t kMilliseconds = 600;
   constexpr double kMuchNearer = 0.1;  // of the squared error
   constexpr size_t kMostFound = 8;
+  constexpr int64_t kRows = 3;
   struct Candidate {
     const Target* target;
     const rules::Rule* rule;
@@ -261,9 +278,10 @@ std::vector<Fault> SiftIndexSlips(const Inquiry& inquiry) {
   };
   const ops::Layer& layer = inquiry.layer();
   // A late row has moved furthest under a wrong stride.
-  const ops::Piece piece = {
-      layer.experts ? std::vector{inquiry.sample().rows.back()} : inquiry.sample().rows,
-      inquiry.sample().columns};
+  const ops::Piece piece = {layer.couples_rows ? inquiry.sample().rows
+                            : layer.experts    ? std::vector{inquiry.sample().rows.back()}
+                                               : Spread(inquiry.sample().rows, kRows),
+                            inquiry.sample().columns};
   const std::vector<Target> targets = Targets(inquiry);
   std::vector<rules::Rules> slips(targets.size());
   std::vector<Candidate> candidates;
@@ -275,8 +293,18 @@ std::vector<Fault> SiftIndexSlips(const Inquiry& inquiry) {
       candidates.push_back({&target, &rule, target.bits + rule.bits});
   }
   std::ranges::stable_sort(candidates, {}, &Candidate::bits);
-  candidates.resize(std::min<size_t>(candidates.size(),
-                                     inquiry.Affordable(kMilliseconds, std::ssize(piece.rows))));
+  constexpr int64_t kWorkPerItem = 4;
+  const int64_t each = inquiry.WorkOf(std::ssize(piece.rows));
+  int64_t work = inquiry.Affordable(kMilliseconds, std::ssize(piece.rows)) * each;
+  std::erase_if(candidates, [&](const Candidate& x) {
+    if (work < 0) return true;
+    const Part part = PartFor(inquiry, *x.target, piece);
+    int64_t own = each;
+    for (const Held& held : x.target->tensors)
+      own += kWorkPerItem * std::ssize(part.batches) * std::ssize(part.rows) *
+             held.site->size()[kColumn];
+    return (work -= own) < 0;
+  });
   const ops::Coded got = inquiry.Got(piece);
   // A row may have experts that the fault spares, so it is tried on the bad experts only.
   const auto struck_in = [&](const Target& target, bool confined) {
@@ -288,7 +316,7 @@ std::vector<Fault> SiftIndexSlips(const Inquiry& inquiry) {
     Candidate& x = candidates[i];
     x.error = SquaredError(inquiry,
                            SlipFault(*x.target, *x.rule, struck_in(*x.target, true),
-                                     BatchesFor(inquiry, *x.target, piece.rows[0])),
+                                     PartFor(inquiry, *x.target, piece)),
                            piece, got);
   });
   const double before = SquaredError(inquiry, {}, piece, got);
@@ -328,11 +356,11 @@ std::vector<Fault> RecoverExpertSources(const Inquiry& inquiry) {
     ParallelFor(experts.count, [&](int64_t source, int /*thread*/) {
       std::vector<int64_t> own = sources;
       own[expert] = source;
-      errors[source] = SquaredError(
-          inquiry,
-          SlipFault(target, rules::TableRule(*target.site, kBatch, own), Indices(experts.count),
-                    BatchesFor(inquiry, target, piece.rows[0])),
-          piece, got);
+      errors[source] =
+          SquaredError(inquiry,
+                       SlipFault(target, rules::TableRule(*target.site, kBatch, own),
+                                 Indices(experts.count), PartFor(inquiry, target, piece)),
+                       piece, got);
     });
     const auto best = std::ranges::min_element(errors);
     const double left = *best / errors[sources[expert]];

@@ -32,7 +32,7 @@ std::vector<int64_t> BadExperts(const ops::Layer& layer, const std::vector<int64
 std::string StageOf(const ops::Layer& layer, const Cause& cause) {
   const std::string tensor = cause.operand.value_or("");
   if (!cause.stage.empty()) return cause.stage;
-  if (cause.id == "gate-up" || cause.id == "activation") return "gate";
+  if ((cause.id == "gate-up" && tensor.empty()) || cause.id == "activation") return "gate";
   if (tensor.starts_with("out") || cause.id.ends_with("-rounding"))
     return layer.output.quantized ? "quantize" : "store";
   if (layer.norm) return "rmsnorm";
@@ -61,11 +61,17 @@ Inquiry::Inquiry(const Case& input, const Resolver& resolve, Hearing& hearing, E
                         worst.empty() ? 0 : worst[0].at.column);
 }
 
+int64_t Inquiry::WorkOf(int64_t rows) const {
+  constexpr int64_t kToResolve = 200'000;
+  constexpr int64_t kPerOutput = 40;
+  // With few rows, the cost lies in unpacking the weights, about a nanosecond each.
+  const int64_t copies =
+      layer_.experts ? std::min(rows, CeilDiv(layer_.experts->count, layer_.experts->slots)) : 1;
+  return kToResolve + layer_.work * copies + kPerOutput * rows * layer_.columns;
+}
+
 int64_t Inquiry::Affordable(int64_t milliseconds, int64_t rows) const {
-  constexpr int64_t kNanosecondsEach = 300'000;  // to resolve a case and start its stages
-  // With few rows, the cost lies in unpacking the weights, about half a nanosecond each.
-  const int64_t weights = layer_.work * (layer_.experts ? rows : 1);
-  return milliseconds * 1'000'000 / (kNanosecondsEach + weights / 2 + 20 * rows * layer_.columns);
+  return std::max(milliseconds * 1'000'000, WorkOf(layer_.rows)) / WorkOf(rows);
 }
 
 ops::Layer Inquiry::LayerWith(const Fault& fault) const {
@@ -89,9 +95,34 @@ Settings Inquiry::ArithmeticFor(const ops::Layer& layer) const {
   return settings;
 }
 
+// The first product reads all of a token's experts, and most faults leave it as it is.
+ops::Layer Inquiry::SampledWith(const Fault& fault) const {
+  ops::Layer layer = LayerWith(fault);
+  const auto stage = std::ranges::find(layer.stages, "first product", &ops::Stage::name);
+  if (stage == layer.stages.end()) return layer;
+  const ops::Experts& own = layer.experts.value();
+  const ops::Experts& right = layer_.experts.value();
+  const auto view = [](const auto& entry) {
+    return std::tie(entry.first, entry.second.data, entry.second.strides);
+  };
+  if (own.ids != right.ids || own.first.settings.values() != right.first.settings.values() ||
+      !std::ranges::equal(own.first.stacks, right.first.stacks, {}, view, view)) {
+    return layer;
+  }
+  stage->run = [this, run = stage->run](const ops::Context& context, const ops::Lines& tokens) {
+    const std::pair key(context.piece.rows, HashOf(tokens));
+    if (const std::scoped_lock lock(mutex_); first_products_.contains(key))
+      return first_products_.at(key);
+    ops::Lines lines = run(context, tokens);
+    const std::scoped_lock lock(mutex_);
+    return first_products_[key] = std::move(lines);
+  };
+  return layer;
+}
+
 double Inquiry::CostOf(const Fault& fault, const ops::Piece& piece, Engine& engine) const {
   try {
-    const ops::Layer layer = LayerWith(fault);
+    const ops::Layer layer = SampledWith(fault);
     Trials trials(layer, engine);
     trials.Add(piece);
     return trials.Try(ArithmeticFor(layer)).cost;
@@ -133,14 +164,29 @@ bool Inquiry::TryFaults(const std::vector<Fault>& faults) {
   // A rival comes about as near on the sample. Others are not worth a hearing once a fault holds.
   constexpr double kAsNear = 1.02;
   if (faults.empty()) return false;
-  const double before = CostOf({}, sample_, engine_);
-  std::vector<std::pair<double, const Fault*>> nearer(faults.size());
-  ParallelFor(std::ssize(faults), [&](int64_t i, int /*thread*/) {
-    nearer[i] = {CostOf(faults[i], sample_, *MakeCpuEngine()), &faults[i]};
-  });
-  std::erase_if(nearer, [&](const auto& x) { return !(x.first < kNearer * before); });
-  std::ranges::stable_sort(nearer, {}, &std::pair<double, const Fault*>::first);
-  nearer.resize(std::min(nearer.size(), kMostHearings));
+  std::vector<std::pair<double, const Fault*>> nearer;
+  nearer.reserve(faults.size());
+  // Another recipe or a rounding more moves outputs by less than this.
+  constexpr double kGross = 0.5;
+  const bool gross = !hearing_.passes() && !IsWithin({}, kGross);
+  for (const Fault& fault : faults) {
+    if (!gross || (fault.cause.id != "recipe" && !fault.loses_precision))
+      nearer.emplace_back(0, &fault);
+  }
+  const auto keep_nearest = [&](const ops::Piece& piece, size_t most) {
+    const double before = CostOf({}, piece, engine_);
+    ParallelFor(std::ssize(nearer), [&](int64_t i, int /*thread*/) {
+      nearer[i].first = CostOf(*nearer[i].second, piece, *MakeCpuEngine());
+    });
+    std::erase_if(nearer, [&](const auto& x) { return !(x.first < kNearer * before); });
+    std::ranges::stable_sort(nearer, {}, &std::pair<double, const Fault*>::first);
+    nearer.resize(std::min(nearer.size(), most));
+  };
+  constexpr int64_t kMilliseconds = 200;
+  if (layer_.experts && !layer_.couples_rows &&
+      std::ssize(faults) > Affordable(kMilliseconds, std::ssize(sample_.rows)))
+    keep_nearest({{sample_.rows.back()}, sample_.columns}, 2 * kMostHearings);
+  keep_nearest(sample_, kMostHearings);
 
   std::optional<Held> best;
   std::vector<const Fault*> rivals;
@@ -151,7 +197,9 @@ bool Inquiry::TryFaults(const std::vector<Fault>& faults) {
     if (best && fault->cause.id == best->fault->cause.id && cost == nearer.front().first &&
         fault->cause.operand == best->fault->cause.operand)
       continue;
-    if (!hearing_.passes() && !IsClose(*fault)) continue;
+    // Any honest arithmetic is within this share of any other, even through a quantizer.
+    constexpr double kClose = 0.12;
+    if (!hearing_.passes() && !IsWithin(*fault, kClose)) continue;
     std::optional<Held> own = Hold(*fault);
     if (!own) continue;
     const int64_t equal = own->hearing.report.bit_equal;
@@ -163,11 +211,10 @@ bool Inquiry::TryFaults(const std::vector<Fault>& faults) {
   return best && Conclude(*best, rivals);
 }
 
-// Any honest arithmetic is within a few percent of any other, even through a quantizer.
-bool Inquiry::IsClose(const Fault& fault) const {
-  constexpr double kClose = 0.12;
+bool Inquiry::IsWithin(const Fault& fault, double share) const {
   const ops::Coded got = Got(sample_);
-  const ops::Coded emulated = Emulated(LayerWith(fault), sample_);
+  const ops::Layer layer = SampledWith(fault);
+  const ops::Coded emulated = Emulated(layer, sample_);
   double errors = 0;
   double squares = 0;
   for (int64_t i = 0; i < got.size(); ++i) {
@@ -175,7 +222,7 @@ bool Inquiry::IsClose(const Fault& fault) const {
     errors += std::pow(got.At(i) - emulated.At(i), 2);
     squares += std::pow(got.At(i), 2);
   }
-  return errors <= kClose * kClose * squares;
+  return errors <= share * share * squares;
 }
 
 bool Inquiry::Conclude(const Held& best, const std::vector<const Fault*>& rivals) {

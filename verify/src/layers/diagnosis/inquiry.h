@@ -2,6 +2,9 @@
 // confirmed by a hearing of the whole output.
 #pragma once
 
+#include <map>
+#include <mutex>
+
 #include "layers/diagnosis/diagnose.h"
 #include "layers/diagnosis/faults.h"
 #include "layers/trials.h"
@@ -22,7 +25,10 @@ class Inquiry {
   const ops::Piece& sample() const { return sample_; }
   // For a MoE layer: the experts all of whose tokens are bad.
   const std::vector<int64_t>& bad_experts() const { return bad_experts_; }
-  // How many faults can be sifted on so many rows in `milliseconds` of one core, roughly.
+  // What it costs to emulate so many rows, in about a nanosecond of one core each.
+  int64_t WorkOf(int64_t rows) const;
+  // How often that can be done in `milliseconds`, or in the time of a passing check if that is
+  // longer.
   int64_t Affordable(int64_t milliseconds, int64_t rows) const;
 
   // Fails if the fault does not suit the tensors.
@@ -46,7 +52,10 @@ class Inquiry {
   };
 
   std::optional<Held> Hold(const Fault& fault);
-  bool IsClose(const Fault& fault) const;
+  // Whether the fault leaves errors of at most this share of the sample's RMS.
+  bool IsWithin(const Fault& fault, double share) const;
+  // LayerWith, for emulating a sample under ArithmeticFor.
+  ops::Layer SampledWith(const Fault& fault) const;
   bool Conclude(const Held& best, const std::vector<const Fault*>& rivals);
 
   const Case& input_;
@@ -58,6 +67,9 @@ class Inquiry {
   std::vector<int64_t> bad_rows_;
   std::vector<int64_t> bad_experts_;
   ops::Piece sample_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::pair<std::vector<int64_t>, size_t>, ops::Lines>
+      first_products_;     // by rows and input
   int hearings_left_ = 5;  // each costs a passing check
 };
 

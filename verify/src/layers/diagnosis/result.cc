@@ -237,7 +237,6 @@ bool DiagnoseResult(const Inquiry& inquiry) {
   if (layer.output.quantized) return DiagnoseQuantizedResult(inquiry, context, values);
 
   const ops::Coded got = inquiry.Got(all);
-  const ops::Coded right = Encoded(context, values);
   rules::Site site({1, layer.rows, layer.columns}, FindLayout("linear"), LayoutUse::kAny);
   site.unit = "elements";
   double squares = 0;
@@ -246,10 +245,12 @@ bool DiagnoseResult(const Inquiry& inquiry) {
   const double absolute =
       layer.experts ? kSlack * std::sqrt(squares / static_cast<double>(got.size())) : 0;
   const double relative = std::max(kSlack, PowerOfTwo(-got.element.mantissa_bits));
+  std::vector<float> written(got.size());
+  for (int64_t i = 0; i < got.size(); ++i) written[i] = static_cast<float>(got.At(i));
   const auto match = [&](const rules::Index& item, int64_t address) {
     const int64_t i = site.Number(item);
-    const bool near =
-        std::abs(got.At(address) - right.At(i)) <= relative * std::abs(right.At(i)) + absolute;
+    const bool near = std::abs(written[address] - values.values[i]) <=
+                      relative * std::abs(values.values[i]) + absolute;
     return near || (address == i && (inquiry.hearing().marks[i] & judge::kOutOfBound) == 0);
   };
   const std::optional<rules::Trace> trace =

@@ -4,7 +4,9 @@
 #include <fmt/format.h>
 
 #include <Eigen/QR>
+#include <climits>
 #include <map>
+#include <utility>
 
 #include "layers/diagnosis/inquiry.h"
 #include "rules/trace.h"
@@ -71,18 +73,28 @@ std::optional<std::vector<Slot>> SolveToken(const Inquiry& inquiry, int64_t toke
   std::vector<Slot> slots;
   for (int64_t pair = token * right.slots; pair < (token + 1) * right.slots; ++pair)
     slots.push_back({pair});
-  // An expert keeps its own slot. The others take the free slot whose weight is nearest.
-  for (const bool own : {true, false}) {
-    for (Eigen::Index i = 0; i < std::ssize(chosen); ++i) {
-      const bool has_slot = std::ranges::any_of(
-          slots, [&](const Slot& slot) { return right.ids[slot.pair] == chosen[i]; });
-      if (has_slot != own) continue;
-      Slot& slot = *std::ranges::min_element(slots, {}, [&](const Slot& x) {
-        return std::tuple(x.expert >= 0, right.ids[x.pair] != chosen[i],
-                          std::abs(right.weights[x.pair] - weights[i]));
-      });
-      slot = {slot.pair, chosen[i], weights[i]};
+  // Where the experts are the right ones, each has its own slot, whatever its weight.
+  std::vector<double> solved(weights.begin(), weights.end());
+  const std::span own_ids = std::span(right.ids).subspan(token * right.slots, right.slots);
+  const bool all_own = std::ranges::all_of(
+      chosen, [&](int64_t expert) { return std::ranges::count(own_ids, expert) > 0; });
+  // Each expert takes the free slot that suits it best: first by weight and id, then by either.
+  while (!chosen.empty()) {
+    std::tuple<int, double, size_t, Slot*> best = {INT_MAX, 0, 0, nullptr};
+    for (size_t i = 0; i < chosen.size(); ++i) {
+      for (Slot& slot : slots) {
+        const double weight = right.weights[slot.pair];
+        const int misfit = (all_own || AreSame(solved[i], weight) ? 0 : 2) +
+                           (right.ids[slot.pair] == chosen[i] ? 0 : 1);
+        if (slot.expert < 0)
+          best = std::min(best, {misfit, std::abs(solved[i] - weight), i, &slot});
+      }
     }
+    const auto i = static_cast<int64_t>(std::get<2>(best));
+    Slot& slot = *std::get<3>(best);
+    slot = {slot.pair, chosen[i], solved[i]};
+    chosen.erase(chosen.begin() + i);
+    solved.erase(solved.begin() + i);
   }
   return slots;
 }
@@ -121,12 +133,18 @@ class RoutingRules {
   // global id.
   void AddExpertMap() {
     const std::vector<double> global = Values(inquiry_.input().tensors.at("topk_ids"));
+    // Slots of nearly equal weight may have changed places, so each expert goes by its majority.
+    std::map<int64_t, std::map<int64_t, size_t>> votes;
+    for (const Slot& slot : slots_) ++votes[static_cast<int64_t>(global[slot.pair])][slot.expert];
     std::map<int64_t, int64_t> sources;
-    for (const Slot& slot : slots_) {
-      if (sources.try_emplace(static_cast<int64_t>(global[slot.pair]), slot.expert).first->second !=
-          slot.expert)
-        return;
+    size_t agreeing = 0;
+    for (const auto& [id, own] : votes) {
+      const auto most =
+          std::ranges::max_element(own, {}, [](const auto& vote) { return vote.second; });
+      sources[id] = most->first;
+      agreeing += most->second;
     }
+    if (4 * agreeing < 3 * slots_.size() || slots_.size() < 2 * sources.size()) return;
     std::vector<int64_t> ids = experts_.ids;
     std::map<int64_t, std::string> moves;
     for (size_t pair = 0; pair < ids.size(); ++pair) {
@@ -138,6 +156,7 @@ class RoutingRules {
                                               ids[pair]);
     }
     constexpr size_t kMostShown = 8;
+    if (moves.empty()) return;
     std::vector<std::string> shown;
     for (const auto& [id, text] : moves)
       shown.push_back(shown.size() < kMostShown ? text : "and so on");

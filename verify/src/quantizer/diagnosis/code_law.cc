@@ -45,7 +45,7 @@ struct Run {
 bool SameValue(double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); }
 
 std::vector<std::pair<double, double>> ScaledWithCodes(const CodeEvidence& evidence) {
-  constexpr int64_t kMostElements = int64_t{1} << 20;
+  constexpr int64_t kMostElements = int64_t{1} << 18;
   const Dump& dump = evidence.dump;
   std::vector<std::pair<double, double>> pairs;  // the scaled element and its code
   for (const int64_t block : Spread(
@@ -165,8 +165,8 @@ std::optional<Cause> FitRounding(const CodeEvidence& evidence) {
   Cause cause = RoundingCause(dump);
   const auto follows = [&](const std::function<double(double y)>& round, double room) {
     return std::ranges::all_of(pairs, [&](const auto& pair) {
-      return round(pair.first * (1 - room)) == pair.second ||
-             round(pair.first * (1 + room)) == pair.second;
+      return SameValue(round(pair.first * (1 - room)), pair.second) ||
+             SameValue(round(pair.first * (1 + room)), pair.second);
     });
   };
   const auto by = [&](Rounding positive, Rounding negative) {
@@ -194,6 +194,17 @@ std::optional<Cause> FitRounding(const CodeEvidence& evidence) {
       {[&](double y) { return -dump.Nearest(y); }, room, "The codes have the opposite signs."},
       {by(kNearestEven, kNearestEven), slack + 0x1p-7,
        "The scaled element is rounded to 16 bits before it is rounded to a code."}};
+  for (const FloatFormat& other : {kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz}) {
+    const auto in_other = [&](double y) {
+      return Decode(dump.element(), Encode(other, y, kNearestEven, Overflow::kSaturate));
+    };
+    if (CodeBits(dump.element()) != 8 || other == dump.element() || !follows(in_other, room))
+      continue;
+    cause.text = fmt::format("The codes are {}, not {}.", other.name, dump.element().name);
+    cause.fix =
+        fmt::format("Convert to {}, or give the tensor its true dtype.", dump.element().name);
+    return cause;
+  }
   for (const auto& [round, own_room, text] : known) {
     if (!follows(round, own_room)) continue;
     cause.text = text;

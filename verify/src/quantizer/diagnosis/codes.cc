@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "fpemu/formats/parallel.h"
 #include "quantizer/diagnosis/verdicts.h"
 #include "text.h"
 
@@ -14,6 +15,9 @@ using rules::kBatch;
 using rules::kColumn;
 using rules::kRow;
 
+// Statistics look at about half as many bytes as this.
+constexpr int64_t kSampled = int64_t{1} << 18;
+
 class CodeJudge {
  public:
   CodeJudge(const Dump& dump, const Verdicts& scales)
@@ -23,6 +27,16 @@ class CodeJudge {
           scales.factor ? dump.StoredScale(block) : dump.right_scales().values[block];
       divisors_.push_back(scale * dump.Global(dump.RowsOf(block).first));
     }
+    scaled_.resize(dump.rows() * dump.columns());
+    ParallelFor(dump.rows(), [&](int64_t row, int /*thread*/) {
+      for (int64_t first = 0, width = dump.ColumnsOf(0).count; first < dump.columns();
+           first += width) {
+        const double divisor = divisors_[dump.BlockOf(row, first)];
+        for (int64_t column = first; column < std::min(first + width, dump.columns()); ++column)
+          scaled_[row * dump.columns() + column] =
+              static_cast<float>(dump.X(row, column) / divisor);
+      }
+    });
   }
 
   bool AreRight() const {
@@ -75,7 +89,7 @@ class CodeJudge {
       std::optional<Cause> rounded = FitRounding(evidence);
       if (std::optional<Verdicts> moved = rounded || divided ? std::nullopt : Moved())
         return *moved;
-      if (!rounded) rounded = FitAnyRounding(evidence);
+      if (!rounded && !AreUnrelated(zone)) rounded = FitAnyRounding(evidence);
       if (rounded) divided = {{*rounded}};
     }
     if (divided && (divided->right || !divided->causes.empty())) {
@@ -114,15 +128,17 @@ class CodeJudge {
  private:
   // Whether the byte at an address is right for the elements from `column` on.
   bool Fits(int64_t row, int64_t column, int64_t address) const {
-    const double divisor = divisors_[dump_.BlockOf(row, column)];
-    for (int place = 0; place < dump_.per_byte(); ++place) {
-      if (!FitsElement(dump_.X(row, column + place) / divisor, dump_.CodeAt(address, place)))
-        return false;
-    }
-    return true;
+    return FitsElement(row, column, address, 0) &&
+           (dump_.per_byte() == 1 || FitsElement(row, column + 1, address, 1));
   }
-  bool FitsElement(double y, double code) const {
-    return !std::isfinite(y) || dump_.RoundedFrom(code).Has(y);
+  bool FitsElement(int64_t row, int64_t column, int64_t address, int place) const {
+    const float y = scaled_[row * dump_.columns() + column];
+    return !std::isfinite(y) || dump_.SpanAt(address, place).Has(y);
+  }
+  // The address of the byte that has an element, by the element's number.
+  int64_t ByteOf(int64_t element) const {
+    return is_linear_ ? element / 2
+                      : dump_.AddressOf(element / dump_.columns(), element % dump_.columns());
   }
   int64_t RowOf(const rules::Index& item) const {
     return item[kBatch] * site_.size()[kRow] + item[kRow];
@@ -135,7 +151,8 @@ class CodeJudge {
   bool IsFilled(const rules::Zone& zone, const std::vector<char>& bad, uint8_t blank) const {
     int64_t neighbours = 0;
     int64_t alike = 0;
-    for (int64_t number = 0; number + 1 < site_.items(); ++number) {
+    for (int64_t number = 0; number + 1 < site_.items();
+         number += 1 + site_.items() / kSampled * 2) {
       const rules::Index next = site_.Item(number + 1);
       if (bad[number] == 0 || !zone.Has(next)) continue;
       ++neighbours;
@@ -160,7 +177,7 @@ class CodeJudge {
   bool AreUnrelated(const rules::Zone& zone) const {
     double agree = 0;
     double count = 0;
-    for (int64_t number = 0; number < site_.items(); ++number) {
+    for (int64_t number = 0; number < site_.items(); number += 1 + site_.items() / kSampled * 2) {
       const rules::Index item = site_.Item(number);
       const double both = dump_.CodeAt(site_.Address(item), 0) *
                           dump_.X(RowOf(item), item[kColumn] * dump_.per_byte());
@@ -188,14 +205,12 @@ class CodeJudge {
     const std::optional<rules::Trace> nibbles = FindWrites(
         elements,
         [&](const rules::Index& item, int64_t address) {
-          const auto [row, column] = std::div(address, dump_.columns());
-          return FitsElement(dump_.X(item[kRow], item[kColumn]) /
-                                 divisors_[dump_.BlockOf(item[kRow], item[kColumn])],
-                             dump_.Code(row, column));
+          return FitsElement(item[kRow], item[kColumn], ByteOf(address),
+                             static_cast<int>(address & 1));
         },
         [&](int64_t address) {
           return std::bit_cast<uint64_t>(
-              dump_.Code(address / dump_.columns(), address % dump_.columns()));
+              dump_.CodeAt(ByteOf(address), static_cast<int>(address & 1)));
         });
     const auto splits_bytes = [&](const rules::Move& move) {
       rules::Index other = move.item;
@@ -206,6 +221,8 @@ class CodeJudge {
     if (nibbles && (!bytes || nibbles->unexplained == 0) &&
         std::ranges::any_of(nibbles->moves, splits_bytes)) {
       Verdicts verdicts = Misplaced("nibble-order", name, "codes", *nibbles);
+      if (nibbles->rule.Address({0, 0, 0}) == 1 && nibbles->rule.Address({0, 0, 3}) == 2)
+        verdicts.causes[0].text = "The nibbles are swapped: " + nibbles->Words("codes");
       verdicts.causes[0].fix =
           "Element 2i is the low nibble of byte i, and element 2i + 1 the high one.";
       return verdicts;
@@ -217,7 +234,9 @@ class CodeJudge {
   const Dump& dump_;
   const rules::Site& site_;
   const Verdicts& scales_;
+  bool is_linear_ = site_.layout().name == "linear";
   std::vector<double> divisors_;  // by block
+  std::vector<float> scaled_;     // by element
 };
 
 }  // namespace
@@ -226,9 +245,8 @@ Verdicts JudgeCodes(const Dump& dump, const Verdicts& scales) {
   return CodeJudge(dump, scales).Run();
 }
 
-bool CodesFollowStoredScales(const Dump& dump) {
-  const Verdicts in_place = {.factor = 1};
-  return CodeJudge(dump, in_place).AreRight();
+bool CodesAreRight(const Dump& dump, const Verdicts& scales) {
+  return CodeJudge(dump, scales).AreRight();
 }
 
 std::optional<Verdicts> MisreadSource(const Dump& dump) {

@@ -26,9 +26,11 @@ Diagnosis Diagnose(const Subject& subject) {
     return diagnosis;
   }
   Verdicts scales = JudgeScales(*dump);
-  Verdicts codes = JudgeCodes(*dump, scales);
+  // A kernel may use the right scale, and store another.
+  const bool under_right_scales = !scales.right && CodesAreRight(*dump, {});
+  Verdicts codes = under_right_scales ? Verdicts{.right = true} : JudgeCodes(*dump, scales);
   // Where the scales follow no rule, the codes may still be right for them.
-  if (!scales.factor && !codes.right && CodesFollowStoredScales(*dump)) {
+  if (!scales.factor && !codes.right && CodesAreRight(*dump, {.factor = 1})) {
     codes = {.right = true};
     scales.factor = 1;
   }
@@ -64,7 +66,7 @@ Diagnosis Diagnose(const Subject& subject) {
                                                                    : dump->with_these_scales()))});
   }
   if (codes.right && !scales.right)
-    diagnosis.findings.push_back({"codes", scales.factor
+    diagnosis.findings.push_back({"codes", scales.factor && !under_right_scales
                                                ? "Every code is right for its stored scale."
                                                : "Every code is right."});
   if (has(scales, "recipe") && scales.causes[0].confirmed)

@@ -63,6 +63,7 @@ namespace {
 template <typename Agrees>
 Agreement BestSite(std::vector<rules::Site> sites, const Agrees& agrees) {
   constexpr int64_t kSampled = 2048;
+  constexpr double kNearlyAll = 0.9;
   Agreement best;
   for (rules::Site& site : sites) {
     const int64_t count = std::min(kSampled, site.items());
@@ -74,18 +75,23 @@ Agreement BestSite(std::vector<rules::Site> sites, const Agrees& agrees) {
       share += agrees(number, site.Address(site.Item(number))) ? 1 : 0;
     }
     share /= static_cast<double>(count);
+    // A fault can make a part of the bytes look like a rare layout.
+    if (best.site && share < kNearlyAll && !rules::IsCommon(site.layout())) continue;
     // The plainer layouts come first, and keep their place unless chance cannot explain the lead.
     if (!best.site || share > best.share + 2.5 / std::sqrt(count) || (share == 1 && best.share < 1))
       best = {std::make_shared<const rules::Site>(std::move(site)), share};
   }
-  constexpr double kNearlyAll = 0.9;
   best.plain = best.share >= kNearlyAll;
   return best;
 }
 
 // How much of the right scales' histogram the stored ones have, wherever they lie.
 double Overlap(std::vector<double> right, std::vector<double> stored) {
+  constexpr size_t kMostSorted = 1 << 13;
+  const size_t step = 1 + stored.size() / kMostSorted;
   for (std::vector<double>* values : {&right, &stored}) {
+    for (size_t i = 0; i * step < values->size(); ++i) (*values)[i] = (*values)[i * step];
+    values->resize(CeilDiv(values->size(), step));
     std::erase_if(*values, [](double x) { return std::isnan(x); });
     std::ranges::sort(*values);
   }
@@ -238,6 +244,7 @@ void Dump::Adopt(Trial trial) {
   right_codes_ = trial.quantized.codes;
   if (trial.scales.plain) plain_scale_layout = &scale_site_->layout();
   if (trial.codes.plain) plain_data_layout = &code_site_->layout();
+  per_byte_ = recipe_->format.elements_per_item();
   const bool floats = recipe_->has_float_scales();
   tile_rows_ = floats ? recipe_->floats.rows : 1;
   tile_columns_ =
@@ -253,6 +260,7 @@ void Dump::Adopt(Trial trial) {
   }
   std::ranges::sort(sizes_);
   sizes_.erase(std::ranges::unique(sizes_).begin(), sizes_.end());
+  for (const double value : values_) spans_.push_back(RoundedFrom(value));
   largest_.resize(blocks());
   for (int64_t row = 0; row < rows(); ++row) {
     for (int64_t first = 0; first < columns_; first += tile_columns_) {
@@ -299,7 +307,7 @@ int64_t Dump::AddressOf(int64_t row, int64_t column) const {
 
 bool Dump::HasRightByte(int64_t row, int64_t column) const {
   return codes_.data[AddressOf(row, column)] ==
-         right_codes_.data[(row * columns_ + column) / per_byte()];
+         right_codes_.data[(row * columns_ + column) >> (per_byte_ - 1)];
 }
 
 Span Dump::RoundedFrom(double code) const {

@@ -63,11 +63,16 @@ class Dump {
 
   // The items of `code_site` are bytes.
   const rules::Site& code_site() const { return *code_site_; }
-  int per_byte() const { return recipe_->format.elements_per_item(); }
+  int per_byte() const { return per_byte_; }
   // The value of element `place` of a byte.
   double CodeAt(int64_t address, int place) const {
     const uint8_t byte = codes_.data[address];
     return values_[per_byte() == 1 ? byte : byte >> 4 * place & 15];
+  }
+  // The scaled values that round to that code.
+  const Span& SpanAt(int64_t address, int place) const {
+    const uint8_t byte = codes_.data[address];
+    return spans_[per_byte_ == 1 ? byte : byte >> 4 * place & 15];
   }
   uint8_t ByteAt(int64_t address) const { return codes_.data[address]; }
   int64_t AddressOf(int64_t row, int64_t column) const;
@@ -106,8 +111,10 @@ class Dump {
   RightScales right_;
   Tensor codes_;
   Tensor right_codes_;
+  int per_byte_ = 1;
   std::vector<double> values_;  // by code
-  std::vector<double> sizes_;   // the codes' finite magnitudes, in order
+  std::vector<Span> spans_;
+  std::vector<double> sizes_;  // the codes' finite magnitudes, in order
 };
 
 // The number that lies in most of the spans, and in how many.

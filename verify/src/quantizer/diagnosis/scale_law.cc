@@ -189,8 +189,8 @@ class LawFinder {
 };
 
 std::string Formula(const Law& law) {
-  const std::string times = law.factor < 0.5 ? fmt::format("divided by {:.4g}", 1 / law.factor)
-                                             : fmt::format("times {:.4g}", law.factor);
+  const std::string times = law.factor < 0.5 ? fmt::format("divided by {:.3g}", 1 / law.factor)
+                                             : fmt::format("times {:.3g}", law.factor);
   return fmt::format("{}{}{}", times, law.grading.words.empty() ? "" : " and ", law.grading.words);
 }
 
@@ -211,11 +211,14 @@ Verdicts Described(const Dump& dump, const Law& law, const Law& right) {
     cause.id = "global-scale";
     cause.text = fmt::format(
         "The scales follow a global scale of {:.5g}, as a divisor, where {} is {:.5g}{}.",
-        ratio * divisor, subject.has_global_scale ? "the case's" : "that of the tensor", divisor,
+        ratio * divisor,
+        subject.has_global_scale ? std::string("the case's")
+                                 : fmt::format("{}'s", dump.recipe().name),
+        divisor,
         is(1 / divisor)             ? ": it is not applied"
         : is(1 / divisor / divisor) ? ": it is applied upside down"
         : is(divisor)               ? ": it is applied twice"
-                                    : fmt::format(". That is {:.4g} times as much", ratio));
+                                    : fmt::format(". That is {:.3g} times as much", ratio));
     cause.fix = subject.has_global_scale
                     ? "A block's scale is its largest magnitude over 6, times the divisor. "
                       "ModelOpt stores a multiplier, and vLLM its reciprocal."

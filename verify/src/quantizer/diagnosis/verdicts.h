@@ -19,7 +19,7 @@ struct Verdicts {
 
 Verdicts JudgeScales(const Dump& dump);
 Verdicts JudgeCodes(const Dump& dump, const Verdicts& scales);
-bool CodesFollowStoredScales(const Dump& dump);
+bool CodesAreRight(const Dump& dump, const Verdicts& scales);
 // For a kernel that quantizes rightly, but reads other elements. The codes' signs show which.
 std::optional<Verdicts> MisreadSource(const Dump& dump);
 
