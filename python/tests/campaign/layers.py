@@ -124,7 +124,7 @@ def draw_block_gemm(random):
     faults |= {"16 of K lost": {"k-range"}, "the next block's scales": {"scale-layout"}}
     if groups > 1:
         case["b"], case["sfb"] = np.stack([b.codes for b in bs]), np.stack([b.scales for b in bs])
-        case["offsets"], faults["a row in the wrong group"] = ends, {"unwritten"}
+        case["offsets"], faults["a row in the wrong group"] = ends, {"unwritten", "data-layout"}
     return Subject(f"{kind} block FP8 {groups}x{m}x{n}x{k} to {out}, {way}", case, kernel, faults)
 
 
@@ -232,5 +232,5 @@ def draw_quantizer(random):
         values = (codes.astype(np.float32) * scales).reshape(m, n)
         return {"x_codes": codes.reshape(m, n), "x_scale": scales[..., 0]}, values
 
-    faults = dict.fromkeys([*GAINS, "the maximum of 64", "a truncating cast"], FACTORS)
+    faults = dict.fromkeys([*GAINS, "the maximum of 64", "a truncating cast"], {"recipe"})
     return Subject(f"{kind} quantizer {m}x{n} by {block}, {inverts=}", {"x": x}, kernel, faults)

@@ -61,6 +61,7 @@ def wrong_stride(random, buffer):
     finer = pick(random, 1, *(stride for *_, stride in buffer.digits if stride < right))
     near = right + finer * int(random.integers(1, 17)) * pick(random, -1, 1)
     stride = pick(random, 0, right // 2, 2 * right, abs(near), abs(near), abs(near))
+    stride += stride == right
     digits = list(buffer.digits)
     digits[which] = (axis, step, size, stride)
     words = f"axis {axis} / {step} has the stride {stride} for {right}"

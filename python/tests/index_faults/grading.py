@@ -11,6 +11,7 @@ import fpemu
 from .kernels import plant
 
 INDEX_FAULTS = {"scale-layout", "data-layout", "offset-overflow", "shard-boundary", "nibble-order"}
+TRUE_OF_ZEROS = ("as byte 0", "The kernel skips", "counts 0 times", "all hold 0")
 
 
 def agrees(planted, finding):
@@ -66,6 +67,16 @@ def grade(planted, report):
     confirmed = {cause.id for cause in report.causes if cause.confirmed}
     # Stores that all went astray do leave their own places unwritten.
     if confirmed == {"unwritten"} and planted.writes and leaves_places_unwritten(planted):
+        return "missed"
+    # Scales from the padding are byte 0, their products are lost, and whole rows of those are zero.
+    if planted.reads_zeros and all(
+        any(words in cause.text for words in TRUE_OF_ZEROS) for cause in report.causes
+    ):
+        return "missed"
+    # An order in one operand is the inverse order in the other, and the report blames neither.
+    if planted.tensor in "ab" and [(x.id, x.operand) for x in report.causes] == [
+        ("data-layout", None)
+    ]:
         return "missed"
     return "false" if confirmed else "missed"
 

@@ -26,6 +26,7 @@ class Planted:
     region: str
     title: str
     writes: bool = False
+    reads_zeros: bool = False  # most of the scales that the fault changes come from padding
 
 
 def quantize(x, name):
@@ -94,6 +95,7 @@ def gemm(random):
     masks, region = draw_region(random, axes)
     outputs = masks["batch"][:, None, None] & masks["m"][:, None] & masks["n"]
     index = buffer.indices()
+    reads_zeros = False
     if tensor == "out":
         struck = outputs
         addresses = np.where(struck, fault.address(index), buffer.address(index))
@@ -104,10 +106,14 @@ def gemm(random):
         struck = masks["batch"][:, None, None] & rows[:, None] & columns
         addresses = np.where(struck, fault.address(index), buffer.address(index))
         misread = read(random, buffer.lay(items[tensor]), addresses)
+        zeros = misread.view(np.uint8) == 0
+        reads_zeros = (
+            tiled and tensor[0] == "s" and zeros.sum() * 2 >= np.sum(misread != items[tensor])
+        )
         out = np.where(outputs, product(items | {tensor: misread}), product(items))
     case["out"] = out.reshape(batch, m, n)
     title = f"{name} {batch}x{m}x{n}x{k}{' tiled' * tiled} {np.dtype(dtype).name}"
-    return Planted(case, tensor, buffer, fault, struck, region, title, tensor == "out")
+    return Planted(case, tensor, buffer, fault, struck, region, title, tensor == "out", reads_zeros)
 
 
 def quantizer(random):

@@ -103,8 +103,8 @@ Confirmation Confirm(const Model& model, const Strikes& strikes,
   }
   outcome.rms_error = std::sqrt(squares / whole.outputs());
   outcome.informative &= comparison.DistinctInexact(2) == 2;  // not by the bias alone
-  outcome.mended =
-      std::ranges::count(explained, kMended) + std::ranges::count(explained, kMendedUnknown);
+  outcome.mended_and_known = std::ranges::count(explained, kMended);
+  outcome.mended = outcome.mended_and_known + std::ranges::count(explained, kMendedUnknown);
   for (const Position& at : used) explained[index(at)] = kNothing;
   outcome.fresh_and_known = std::ranges::count(explained, kMended);
   outcome.fresh = outcome.fresh_and_known + std::ranges::count(explained, kMendedUnknown);

@@ -17,9 +17,10 @@ struct Confirmation {
   // Outputs that differ from the model's, but depend on bytes outside the tensors. They do not
   // count as failing.
   int64_t unknown = 0;
-  int64_t misses = 0;    // outputs without the model's bits
-  double rms_error = 0;  // of the finite outputs, against the model
-  int64_t mended = 0;    // outputs that were out of bound, and that the model explains
+  int64_t misses = 0;            // outputs without the model's bits
+  double rms_error = 0;          // of the finite outputs, against the model
+  int64_t mended = 0;            // outputs that were out of bound, and that the model explains
+  int64_t mended_and_known = 0;  // those of them whose inputs all lie within the tensors
   // The mended outputs on which the fault was not chosen. Only these are independent evidence.
   int64_t fresh = 0;
   // The fresh outputs whose inputs all lie within the tensors.

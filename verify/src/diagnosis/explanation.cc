@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "diagnosis/other_inputs.h"
@@ -46,10 +45,11 @@ bool Differ(const Hypothesis& known, const Hypothesis& other) {
         (known.faults[0]->symmetric || !blamed.contains({id, std::nullopt})))
       return true;
   }
+  const auto name_of = [](const auto& entry) { return entry.first; };
   const std::optional<Finding>& x = known.faults[0]->map;
   const std::optional<Finding>& y = other.faults[0]->map;
   return x && y && Blamed(other) == Blamed(known) && x->data != y->data &&
-         std::ranges::equal(std::views::keys(x->data), std::views::keys(y->data)) &&
+         std::ranges::equal(x->data, y->data, {}, name_of, name_of) &&
          other.Bits() < known.Bits() + rules::kSpareBits / 2;
 }
 
@@ -77,8 +77,9 @@ std::string Doubt(const Explanation& found) {
   if (found.doubtful) return " But it fits too loosely to rule out another fault.";
   if (!outcome.informative)
     return " But outputs that are all alike, zero or not finite prove little.";
-  const bool chosen = found.region || hypothesis.faults[0]->map;
-  const bool tested = outcome.fresh >= (chosen ? kFreshForARule : 1) ||
+  const bool chosen =
+      found.region || (hypothesis.faults[0]->map && hypothesis.Bits() > Fault().bits);
+  const bool tested = (chosen ? outcome.fresh_and_known >= kFreshForARule : outcome.fresh >= 1) ||
                       (hypothesis.OnlyLosesPrecision() && outcome.fresh_bits >= 2);
   return tested ? "" : " But too few outputs were left over to confirm it with.";
 }

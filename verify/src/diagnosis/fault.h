@@ -48,11 +48,15 @@ struct Fault {
   bool provable = true;    // reproducing the output is enough to confirm the fault
   Metadata redescription;  // the settings under which the kernel would be right
   std::string doubt;       // if set, why reproducing this output does not confirm the fault
-  double bits = 8;       // its cost, as in rules/rule.h: of the faults that fit, the cheapest leads
-  bool is_rule = false;  // it only changes where items are looked up
+  double bits = 8;  // its cost, as in rules/rule.h: of the faults that fit, the cheapest leads
+
   bool symmetric = false;  // the inverse order in the other operand would give the same products
   std::optional<Finding> map;  // a sample of the items that a rule moves
 
+  // For a fault that is a rule: gives a copy of it its map, or its doubt (recovery/lookup.h).
+  std::function<void(const Model&, std::span<const Position> bad, Fault&)> add_map;
+
+  bool is_rule() const { return static_cast<bool>(add_map); }
   bool LosesPrecision() const { return (aspects & ~(kPrecision | kAlphaPrecision)) == 0; }
 };
 

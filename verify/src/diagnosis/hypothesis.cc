@@ -137,7 +137,7 @@ std::vector<FaultRef> Bench::Nearest(std::vector<FaultRef> faults) const {
   corner.Pin(model_);
   // The commoner faults keep their place where K is too long for all.
   std::ranges::stable_sort(faults, {}, [](const FaultRef& fault) {
-    return std::pair(fault->is_rule && !fault->common, fault->bits);
+    return std::pair(fault->is_rule() && !fault->common, fault->bits);
   });
   faults.resize(
       std::min<size_t>(faults.size(), std::max(most, kElementsToDecode / 4 / model_.depth)));
@@ -166,7 +166,8 @@ std::vector<Scored> Bench::Try(const std::vector<FaultRef>& faults, bool all) co
       const Prediction look = corner.Predict(model);
       if (look.misses > (before.misses > 1 ? 1 : 0)) return;
       // A layout that leads out of the tensor gets a second look, where it must give some output.
-      if (look.hits == 0 && faults[i]->is_rule && !faults[i]->map && wider.Predict(model).hits == 0)
+      if (look.hits == 0 && faults[i]->is_rule() && !faults[i]->map &&
+          wider.Predict(model).hits == 0)
         return;
     }
     results[i] = Score(start_.With(faults[i]), model, *faults[i]);

@@ -134,6 +134,18 @@ bool Inquiry::IsDoubtful(const Explanation& candidate) const {
   if (LeavesMuchOfASmallError(candidate)) return true;
   // One of two faults can excuse what the other leaves, just by reading out of bounds.
   if (hypothesis.faults.size() > 1 && outcome.unknown > 0) return true;
+  // A handful of scales can be mistaken in many ways, all of which a second fault or a region
+  // mends.
+  constexpr int64_t kFewestScales = 24;
+  constexpr uint32_t kOfScales = kScalesOfA | kScalesOfB | kScaleValues | kScaleIndex;
+  for (const FaultRef& fault : hypothesis.faults) {
+    const bool alone = hypothesis.faults.size() == 1 &&
+                       ((!candidate.region && fault->bits <= Fault().bits) || fault->map);
+    const Stored& scales = base_.operands[fault->causes[0].operand == "sfa" ? 0 : 1]->stored_scales;
+    if (!alone && (fault->aspects & kOfScales) != 0 && scales.site() &&
+        (scales.site()->items() <= kFewestScales || scales.columns() <= 2))
+      return true;
+  }
   // A rounded alpha is itself a small factor, so beside a wrong factor it only refines the fit.
   const std::vector<std::string> ids = hypothesis.Ids();
   if (std::ranges::count(ids, "alpha-rounding") > 0 && std::ranges::count(ids, "global-scale") > 0)
@@ -155,6 +167,18 @@ std::optional<Explanation> Inquiry::Accept(Explanation candidate) {
     if (!candidate.region && refuted_.size() < kMostRefuted)
       refuted_.push_back(std::move(candidate));
     return std::nullopt;
+  }
+  // What lies outside a tensor is emulated as zero, so a rule that only leads there gives any
+  // blank.
+  for (FaultRef& fault : candidate.hypothesis.faults) {
+    if (!fault->is_rule()) continue;
+    if (candidate.outcome.mended_and_known == 0) return std::nullopt;
+    if (fault->map || candidate.hypothesis.faults.size() > 1) continue;
+    constexpr int64_t kBadOutputs = 64;
+    Fault mapped = *fault;
+    fault->add_map(base_, comparison_.Pick(judge::kOutOfBound, kBadOutputs), mapped);
+    if (mapped.map || !mapped.doubt.empty())
+      fault = std::make_shared<const Fault>(std::move(mapped));
   }
   candidate.doubtful = IsDoubtful(candidate);
   // Outputs that are all zero or NaN fit any fault that destroys them.

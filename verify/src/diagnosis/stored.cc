@@ -166,10 +166,9 @@ RowSource Stored::Read(Locate locate) const {
 }
 
 RowSource Stored::ReadRightly() const {
-  const RowSource any =
-      Read([own = *this](int64_t batch, int64_t row, std::span<int64_t> addresses) {
-        own.site_->Addresses(own.StartOf(batch, row), addresses);
-      });
+  RowSource any = Read([own = *this](int64_t batch, int64_t row, std::span<int64_t> addresses) {
+    own.site_->Addresses(own.StartOf(batch, row), addresses);
+  });
   const Axis& columns = site_->placement().column;
   if (item_bytes_ != 1 || columns.rank != 1 || columns.Offset(1) != 1) return any;
   return [own = *this, any](int64_t batch, int64_t row, std::span<uint32_t> items) {

@@ -209,7 +209,7 @@ class Fuzzer {
   Trial SingledOut(Trial result, std::string& note) const {
     constexpr int kMostRuns = 3;
     Cause cause = ConfirmedCause(result);
-    const Trial first = result;
+    Trial first = result;
     for (int run = 0; run < kMostRuns && cause.telling; ++run) {
       result = Try(plan_.Telling(result.attempt, *cause.telling));
       if (!FailsAlike(result, first)) break;

@@ -29,7 +29,7 @@ std::vector<int> MovedBits(const Table& sources) {
   return bits;
 }
 
-Rule RuleOf(const Site& site, Dim dim, Table sources, double bits, std::string name) {
+Rule RuleOf(const Site& site, Dim dim, const Table& sources, double bits, const std::string& name) {
   const auto edit = [=](Index& index) {
     const int64_t place = index[dim] % std::ssize(sources);
     index[dim] += sources[place] - place;
@@ -115,7 +115,7 @@ Rule TableRule(const Site& site, Dim dim, std::vector<int64_t> sources) {
   double entries = 0;
   for (int64_t i = 0; i < std::ssize(sources); ++i) entries += sources[i] != i ? 1 : 0;
   if (const std::vector<int> bits = MovedBits(sources); !bits.empty()) entries = 2;
-  return RuleOf(site, dim, std::move(sources), kTableBits + entries * entry, "");
+  return RuleOf(site, dim, sources, kTableBits + entries * entry, "");
 }
 
 void AddNamedShuffles(const Site& site, Rules& rules) {

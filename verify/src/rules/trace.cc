@@ -44,15 +44,17 @@ class Tracer {
     for (const auto& [bits, times] : contents) {
       if (2 * times > strays_.size()) blank_ = bits;
     }
-    double matches = 1;
-    double draws = 2;
-    for (int64_t i = 0; i < kDraws && !strays_.empty(); ++i) {
-      const int64_t address = site.Address(site.Item(i * step % count));
-      if (IsBlank(address)) continue;
-      ++draws;
-      matches += Finds(strays_[(i + i / count) % strays_.size()], address) ? 1 : 0;
+    std::vector<int64_t> filled;  // addresses that are not blank
+    for (int64_t i = 0; i < std::min(count, kDraws * kDraws) && std::ssize(filled) < kDraws; ++i) {
+      if (const int64_t address = site.Address(site.Item(i * step % count)); !IsBlank(address))
+        filled.push_back(address);
     }
-    chance_ = matches / draws;
+    double matches = 1;
+    for (int64_t i = 0; i < kDraws && !strays_.empty() && !filled.empty(); ++i)
+      matches += Finds(strays_[(i + i / filled.size()) % strays_.size()], filled[i % filled.size()])
+                     ? 1
+                     : 0;
+    chance_ = matches / (kDraws + 2);
   }
 
   std::optional<Trace> Run() {
@@ -140,7 +142,8 @@ class Tracer {
         }
       }
       constexpr double kBitsPerUnexplained = 16;
-      if (trace.evidence >= trace.bits() + kSpareBits +
+      if (!trace.moves.empty() &&
+          trace.evidence >= trace.bits() + kSpareBits +
                                 kBitsPerUnexplained * static_cast<double>(trace.unexplained) &&
           (!best_ || trace.Beats(*best_))) {
         best_ = std::move(trace);
@@ -226,20 +229,23 @@ class Tracer {
     struct Place {
       uint16_t writers = 0;
       bool holds_one = false;  // of its writers
-      bool holds_own = false;  // the item that belongs there, and stays
+      bool holds_own = false;  // the item that belongs there, so that it is no evidence
     };
     --trials_;
     std::vector<Place> places(writes() ? site_.end - site_.first : 0);
+    int64_t strays_found = 0;
     std::vector<char> finds;
     finds.reserve(site_.items());
     ForEachItem(rule, zone, [&](const Index& item, int64_t address, int64_t home) {
       const bool found = Finds(item, address);
       finds.push_back(found ? 1 : 0);
+      const bool at_home = address == home ? found : match_(item, home);
+      if (found && !at_home) ++strays_found;
+      if (writes()) places[home - site_.first].holds_own = at_home;
       if (!writes() || !site_.Holds(address)) return;
       Place& place = places[address - site_.first];
       place.writers += place.writers < UINT16_MAX ? 1 : 0;
       place.holds_one |= found;
-      place.holds_own |= found && address == home;
     });
     Trace trace = {rule, writes() ? Direction::kWrites : Direction::kReads, zone};
     int64_t found = 0;
@@ -257,7 +263,7 @@ class Tracer {
         ++trace.unexplained;
       }
     });
-    if (!writes()) trace.evidence = -static_cast<double>(found) * std::log2(chance_);
+    if (!writes()) trace.evidence = -static_cast<double>(strays_found) * std::log2(chance_);
     const double alone = -std::log2(chance_);
     for (const Place& place : places) {
       if (place.holds_one && !place.holds_own)
@@ -270,11 +276,16 @@ class Tracer {
     // A buffer may hold anything beforehand, but a rule must not rest mostly on that.
     if (written > 2 * found) trace.unexplained += written;
     constexpr size_t kMostMoves = 32;
-    for (const Index& item : strays_) {
-      const int64_t address = rule.Address(item);
-      if (zone.Has(item) && site_.Holds(address) && address != site_.Address(item) &&
-          trace.moves.size() < kMostMoves)
-        trace.moves.push_back({item, address});
+    // Where a lost item went is only inferred, so those are listed only if no other is.
+    for (const bool seen : {true, false}) {
+      for (const Index& item : trace.moves.empty() ? strays_ : std::vector<Index>()) {
+        const int64_t address = rule.Address(item);
+        if (zone.Has(item) && site_.Holds(address) && address != site_.Address(item) &&
+            (!seen ||
+             (match_(item, address) && !(writes() && places[address - site_.first].holds_own))) &&
+            trace.moves.size() < kMostMoves)
+          trace.moves.push_back({item, address});
+      }
     }
     return trace;
   }
@@ -398,7 +409,8 @@ std::string Trace::Words(std::string_view items) const {
            fmt::format("That leaves {} of {} {} unexplained.", Grouped(unexplained), count, items);
   text += fmt::format("That accounts for all {} {}", count, items);
   if (lost == 0) return text + ".";
-  return text + fmt::format(", of which {} are {}outside the buffer.", Grouped(lost),
+  return text + fmt::format(", of which {} are {}outside the buffer. Where those went is inferred.",
+                            Grouped(lost),
                             direction == Direction::kWrites ? "overwritten or " : "");
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "diagnosis/distance.h"
 #include "diagnosis/regression.h"
@@ -54,12 +55,15 @@ void FitTable(const Fitting& fitting, size_t index, const Target& target, Faults
   const OperandModel& operand = *model.operands[index];
   const Eigen::MatrixXd sums = BlockSums(grid, model, operand.format.block)[0];
   std::map<uint32_t, Eigen::RowVectorXd> by_byte;
+  std::map<uint32_t, std::set<std::pair<int64_t, int64_t>>>
+      places;  // the rows and blocks of a byte
   for (int64_t cell = 0; cell < grid.size(); ++cell) {
     bool known = true;
     const Position at = grid.At(cell);
     const std::vector<uint32_t> bytes =
         model.ScaleCodes(operand, at.batch, index == 0 ? at.row : at.column, known);
     for (Eigen::Index block = 0; block < sums.rows(); ++block) {
+      places[bytes[block]].emplace(index == 0 ? at.row : at.column, block);
       by_byte.try_emplace(bytes[block], Eigen::RowVectorXd::Zero(grid.size()))
           .first->second[cell] += sums(block, cell);
     }
@@ -70,6 +74,7 @@ void FitTable(const Fitting& fitting, size_t index, const Target& target, Faults
   if (fit.residual > kFits) return;
   std::vector<double> table = operand.ScaleValues();
   std::vector<std::string> changes;
+  size_t places_changed = 0;
   for (Eigen::Index row = 0; const auto& [byte, feature] : by_byte) {
     const double factor = 1 + fit.coefficients[row];
     const double error = 5 * fit.errors[row++];
@@ -78,11 +83,14 @@ void FitTable(const Fitting& fitting, size_t index, const Target& target, Faults
     const double step = std::ldexp(1.0, std::ilogb(table[byte] * factor) - kE4M3.mantissa_bits);
     const double used =
         std::abs(factor) <= error ? 0 : std::round(table[byte] * factor / step) * step;
+    if (used != table[byte]) places_changed += places[byte].size();
     if (used != table[byte] && changes.size() < kMostShown)
       changes.push_back(fmt::format("{:#04x} as {:g}, not {:g}", byte, used, table[byte]));
     table[byte] = used;
   }
-  if (changes.empty()) return;
+  // A few scales with other values are no way of decoding.
+  constexpr size_t kFewestPlaces = 6;
+  if (places_changed < kFewestPlaces) return;
   faults.push_back(TableFault(
       model, target, table,
       fmt::format("Of {{}}'s scales, the kernel decodes the byte {}{}.", fmt::join(changes, "; "),

@@ -18,7 +18,7 @@ using rules::kRow;
 using Part = Lookup::Part;
 
 // The elements that move as one when data and scales move together.
-int64_t BlockOf(const OperandModel& operand, int64_t k) {
+int64_t MovingBlock(const OperandModel& operand, int64_t k) {
   constexpr int64_t kUnscaledBlock = 32;
   const int64_t block = operand.format.scaled()    ? operand.format.block
                         : operand.float_block != 0 ? operand.float_block
@@ -161,8 +161,13 @@ double Surprise(const Stored& stored, const std::set<rules::Move>& moves) {
     ++counts[item_at(site.Address(
         site.Item(static_cast<int64_t>((draw * 0x9E3779B97F4A7C15 >> 16) % site.items()))))];
   double bits = 0;
-  for (const rules::Move& move : moves)
+  for (const rules::Move& move : moves) {
+    // Padding is all alike, and many rules lead into it.
+    const int64_t size = site.size()[kBatch] * site.placement().batch_stride;
+    const rules::Index source = site.ItemAt((move.address % size + size) % size);
+    if (source[kRow] >= site.size()[kRow] || source[kColumn] >= site.size()[kColumn]) continue;
     bits += std::log2((kDraws + 1) / (counts[item_at(move.address)] + 1));
+  }
   return bits;
 }
 
@@ -256,7 +261,7 @@ std::optional<Lookup> LookupOf(const Model& model, Part part, const Target& targ
   const int64_t k = model.problem.k;
   lookup.span = part == Part::kData     ? operand.format.elements_per_item()
                 : part == Part::kRows   ? k
-                : part == Part::kBlocks ? BlockOf(operand, k)
+                : part == Part::kBlocks ? MovingBlock(operand, k)
                                         : operand.scale_block();
   // With no scales, the data's own lookup covers the blocks.
   if (part == Part::kBlocks &&
@@ -298,7 +303,9 @@ Fault RuleFault(const Model& model, const Lookup& lookup, const rules::Rule& rul
                      (lookup.part != Part::kData ? target.Aspects(kScalesOfA) : 0),
                  [=](Model& changed) { Misread(changed, lookup, rule, along_k); }};
   fault.bits = lookup.bits + rule.bits + along_k.bits;
-  fault.is_rule = true;
+  fault.add_map = [=](const Model& base, std::span<const Position> bad, Fault& own) {
+    AddMap(base, lookup, rule, along_k, bad, own);
+  };
   if (lookup.part == Part::kFactor) {
     fault.causes[0].operand = model.factors[lookup.factor].stored.name();
     fault.aspects = model.factors[lookup.factor].is_bias ? kAddends : kGain;
@@ -316,42 +323,73 @@ Fault RuleFault(const Model& model, const Lookup& lookup, const rules::Rule& rul
   return fault;
 }
 
-bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
-            const rules::Stretch& along_k, std::span<const Position> bad, Fault& fault) {
-  constexpr size_t kMostMoves = 48;
+namespace {
+
+constexpr size_t kMostMoves = 48;
+
+// A sample of the items of one operand that a rule moves, in the rows behind the bad outputs.
+struct Moved {
+  std::set<rules::Move> moves;
+  std::set<rules::Move> seen;  // of the rows that stay within the tensor
+  double evidence = 0;         // in bits
+};
+
+Moved MovedIn(const Model& model, const Lookup& lookup, size_t operand, const rules::Rule& rule,
+              const rules::Stretch& along_k, std::span<const Position> bad) {
   constexpr double kBitsPerBlock = 32;  // data and scales together are never alike by chance
-  const size_t operand = lookup.target.operands.back();
   const Stored& stored = lookup.StoredIn(model, operand);
   const std::shared_ptr<const rules::Site>& site =
       lookup.moves_both() ? lookup.site : stored.site();
   std::set<rules::Index> rows;
   for (const Position& at : bad) rows.insert({at.batch, operand == 0 ? at.row : at.column, 0});
-  std::set<rules::Move> moves;
+  Moved found;
   std::vector<int64_t> addresses(site->size()[kColumn]);
   for (const auto& [batch, row, unused] : rows) {
     lookup.Locate(model, operand, rule, batch, row, 0, addresses);
     rules::Index item = stored.StartOf(batch, row);
     std::vector<int64_t> moved;
+    bool inside = true;
     for (; item[kColumn] < std::ssize(addresses); ++item[kColumn]) {
       const int64_t address = addresses[item[kColumn]];
+      inside &= site->Holds(address) || !along_k.Has(item[kColumn] * lookup.span);
       if (along_k.Has(item[kColumn] * lookup.span) && site->Holds(address) &&
           (address != site->Address(item) || lookup.part == Part::kStaleScales)) {
         moved.push_back(item[kColumn]);
       }
     }
-    for (const int64_t column : Spread(moved, kMostMoves))
-      moves.insert({{item[kBatch], item[kRow], column}, addresses[column]});
+    for (const int64_t column : Spread(moved, kMostMoves)) {
+      const rules::Move move = {{item[kBatch], item[kRow], column}, addresses[column]};
+      found.moves.insert(move);
+      if (inside) found.seen.insert(move);
+    }
   }
-  // `bad` is a sample, so a rule that moves something in each of its many rows has enough.
-  constexpr size_t kManyRows = 32;
-  const double evidence = rows.size() >= kManyRows ? HUGE_VAL
-                          : lookup.moves_both() ? kBitsPerBlock * static_cast<double>(moves.size())
-                                                : Surprise(stored, moves);
-  if (moves.empty() || evidence < fault.bits - lookup.bits) return false;
+  found.evidence = lookup.moves_both() ? kBitsPerBlock * static_cast<double>(found.moves.size())
+                                       : Surprise(stored, found.moves);
+  return found;
+}
+
+}  // namespace
+
+bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
+            const rules::Stretch& along_k, std::span<const Position> bad, Fault& fault) {
+  const size_t operand = lookup.target.operands.back();
+  const Stored& stored = lookup.StoredIn(model, operand);
+  const std::shared_ptr<const rules::Site>& site =
+      lookup.moves_both() ? lookup.site : stored.site();
+  auto [moves, seen_moves, evidence] = MovedIn(model, lookup, operand, rule, along_k, bad);
+  // A rule for both A and B must show in A too. Where A finds only the zeros of its padding, the
+  // outputs say nothing of what B found.
+  if (operand != 0 && lookup.target.operands[0] == 0) {
+    const Moved in_a = MovedIn(model, lookup, 0, rule, along_k, bad);
+    if (!in_a.moves.empty() && in_a.evidence < rules::kSpareBits)
+      evidence = std::min(evidence, in_a.evidence);
+  }
   if (evidence < fault.bits + rules::kSpareBits / 2)
     fault.doubt =
         " But so few items move that the rule may fit by chance. Use more rows, or scales that "
         "vary more.";
+  if (moves.empty() || evidence < fault.bits - lookup.bits) return false;
+  if (!seen_moves.empty()) moves = std::move(seen_moves);
   const std::vector<rules::Move> all(moves.begin(), moves.end());
   std::vector<rules::Move> sample;
   for (const int64_t i : Spread(Indices(std::ssize(all)), kMostMoves)) sample.push_back(all[i]);

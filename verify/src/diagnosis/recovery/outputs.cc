@@ -69,7 +69,7 @@ std::optional<Diagnosis> TraceOutputs(const Scene& scene) {
   const double per_size = kTypicalTotals * scene.bound.rate() / all;
   const rules::Match match = [&](const rules::Index& item, int64_t address) {
     const int64_t i = site.Number(item);
-    if (address == i) return (comparison.marks()[i] & judge::kOutOfBound) == 0;
+    if (address == i && (comparison.marks()[i] & judge::kOutOfBound) == 0) return true;
     return std::abs(got[address] - right[i]) <=
            relative * std::abs(right[i]) +
                per_size * by_line[item[rules::kBatch] * problem.m + item[rules::kRow]] *

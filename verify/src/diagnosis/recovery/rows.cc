@@ -33,7 +33,7 @@ class RowTracer {
         return site_.Address({start[rules::kBatch], row ^ flip, 0}) - site_.Address(start);
       };
       const std::optional<int64_t> flip =
-          FirstFit(row, static_cast<int64_t>(std::bit_ceil<uint64_t>(rows)), distance);
+          FirstFit(WitnessesOf(row), static_cast<int64_t>(std::bit_ceil<uint64_t>(rows)), distance);
       if (!flip) break;
       sources[row] = row ^ *flip;
       traced = row == bad_.back() ? rows : row + 1;
@@ -53,19 +53,24 @@ class RowTracer {
     work_ = kWorkOnAddresses;
     if (site_.unit.empty()) return;
     const rules::Index start = stored_.StartOf(scene_.batch, row);
+    constexpr int64_t kProductsPerNanosecond = 4;
+    const Witnesses witnesses = WitnessesOf(row);
+    if (witnesses.all().empty()) return;
+    const std::optional<std::vector<int64_t>> slid =
+        Misreader(witnesses, lookup_, scene_.model.problem.k)
+            .Slide(kWorkOnAddresses * kProductsPerNanosecond / scene_.model.problem.k);
     const auto distance = [&](int64_t i) -> std::optional<int64_t> {
-      const int64_t own = i % 2 == 0 ? i / 2 : -(i + 1) / 2;
+      const int64_t own = slid ? (*slid)[i - 1] : i % 2 == 0 ? i / 2 : -(i + 1) / 2;
       return site_.Holds(site_.Address(start) + own) ? std::optional(own) : std::nullopt;
     };
-    if (const std::optional<int64_t> i = FirstFit(row, 2 * (site_.end - site_.first), distance))
+    if (const std::optional<int64_t> i = FirstFit(
+            witnesses, slid ? std::ssize(*slid) + 1 : 2 * (site_.end - site_.first), distance))
       std::ranges::move(rules::RulesThatMove(site_, start, distance(*i).value()),
                         std::back_inserter(rules));
   }
 
  private:
-  // The first candidate from 1 on under whose distance the row gives its outputs.
-  template <typename Distance>
-  std::optional<int64_t> FirstFit(int64_t row, int64_t candidates, const Distance& distance) {
+  Witnesses WitnessesOf(int64_t row) {
     constexpr int64_t kOutputsPerRow = 6;
     const std::vector<int64_t>& across = of_a_ ? scene_.columns : scene_.rows;
     std::vector<Position> outputs;
@@ -74,8 +79,14 @@ class RowTracer {
          Spread(across, std::min(kOutputsPerRow, CeilDiv(std::ssize(across), 2))))
       outputs.push_back({scene_.batch, of_a_ ? row : other, of_a_ ? other : row});
     scene_.used->insert(scene_.used->end(), outputs.begin(), outputs.end());
-    const Witnesses witnesses(scene_.model, scene_.bound, outputs);
     work_ -= kWorkPerElement * scene_.model.depth * (std::ssize(outputs) + 1);
+    return {scene_.model, scene_.bound, outputs};
+  }
+
+  // The first candidate from 1 on under whose distance the row gives its outputs.
+  template <typename Distance>
+  std::optional<int64_t> FirstFit(const Witnesses& witnesses, int64_t candidates,
+                                  const Distance& distance) {
     if (witnesses.all().empty()) return std::nullopt;
     Misreader misreader(witnesses, lookup_, scene_.model.problem.k, rows_);
     int64_t shift = 0;

@@ -103,7 +103,7 @@ Faults ConfineAlongK(const Witnesses& witnesses, const std::vector<FaultRef>& fa
   int64_t spent = 0;
   for (const FaultRef& fault : faults) {
     // SiftSlips has the faults that are rules.
-    if (spent > work || (fault->aspects & ~kInOperands) != 0 || fault->is_rule ||
+    if (spent > work || (fault->aspects & ~kInOperands) != 0 || fault->is_rule() ||
         parts.stretches.empty() || fault->causes[0].id == "recipe") {
       continue;
     }

@@ -101,8 +101,11 @@ Witnesses::Witnesses(const Model& model, const judge::Bound& bound, std::span<co
     // A whole unit in the last place also covers a cast that truncates.
     witness.tolerance = right.error + 2 * judge::HalfUlp(format) * std::abs(witness.got) +
                         Decode(format, 1U << format.padding_bits);
-    witness.bits = std::log2(1 + std::abs(witness.got - right.value) / witness.tolerance);
-    if (std::isfinite(witness.bits + witness.tolerance)) all_.push_back(std::move(witness));
+    // Any small change of the sum mends an output that is only just wrong.
+    constexpr double kTellingError = 3;  // times the tolerance
+    const double error = std::abs(witness.got - right.value) / witness.tolerance;
+    witness.bits = std::log2(std::max(1.0, error / kTellingError));
+    if (std::isfinite(error + witness.tolerance)) all_.push_back(std::move(witness));
   }
   // Rounded, so that the order of `bad` decides among the many that tell about as much.
   std::ranges::stable_sort(all_, std::greater(),
@@ -272,6 +275,36 @@ const Eigen::ArrayXd* Misreader::Find(const rules::Rule& rule, size_t operand, i
   Fetch(operand, found_[operand]);
   work_ += kWorkPerAddress * std::ssize(addresses_) + found_[operand].size() / 2;
   return &found_[operand];
+}
+
+std::optional<std::vector<int64_t>> Misreader::Slide(int64_t reach) {
+  const rules::Site& site = *lookup_.site;
+  const Axis& columns = site.placement().column;
+  if (lookup_.part != Lookup::Part::kData || !witnesses_.linear() || columns.rank != 1 ||
+      columns.Offset(1) != 1)
+    return std::nullopt;
+  const Witnesses::Witness& witness = witnesses_.all().front();
+  const size_t operand = lookup_.target.operands[0];
+  const Stored& stored = lookup_.StoredIn(model_, operand);
+  const int64_t home = site.Address(
+      stored.StartOf(witness.at.batch, operand == 0 ? witness.at.row : witness.at.column));
+  const int64_t first = std::max(site.first, home - reach);
+  const int64_t end = std::min(site.end, home + reach + std::ssize(addresses_));
+  Eigen::VectorXf memory((end - first) * lookup_.span);
+  for (int64_t i = 0; i < memory.size(); ++i) {
+    uint32_t item = 0;
+    stored.Load(first + i / lookup_.span, item);
+    memory[i] = static_cast<float>(ValueOf(values_, item >> 4 * (i % lookup_.span)));
+  }
+  const Terms& terms = TermsOf(0);
+  const Eigen::VectorXf weights = terms.weights[0].cast<float>();
+  std::vector<int64_t> distances;
+  for (int64_t start = first; start + std::ssize(addresses_) <= end; ++start) {
+    const double sum = weights.dot(memory.segment((start - first) * lookup_.span, weights.size()));
+    if (witnesses_.Accepts(witness, sum - terms.right[0][0], 0)) distances.push_back(start - home);
+  }
+  std::ranges::stable_sort(distances, {}, [](int64_t distance) { return std::abs(distance); });
+  return distances;
 }
 
 bool Misreader::operator()(const rules::Rule& rule, size_t index, Changes& changes) {

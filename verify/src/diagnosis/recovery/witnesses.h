@@ -69,7 +69,10 @@ class Misreader {
   bool operator()(const rules::Rule& rule, size_t witness, Changes& changes);
   // What the rule finds for each term of an operand's row; null if that is mostly outside the dump.
   const Eigen::ArrayXd* Find(const rules::Rule& rule, size_t operand, int64_t batch, int64_t row);
-  int64_t term() const { return term_; }
+  // The distances within `reach` at which the first witness's row of data would give its output,
+  // the nearest first. Rows that lie in one piece slide over the memory at a fraction of the cost
+  // of a rule. None for other rows.
+  std::optional<std::vector<int64_t>> Slide(int64_t reach);
   // What the calls since the last one of these have cost, in about a nanosecond each.
   int64_t TakeWork() { return std::exchange(work_, 0); }
 

@@ -83,7 +83,7 @@ void Diagnose(const Case& input, const Resolver& resolve, Hearing& hearing, Engi
       report.causes[0].text += " Tokens that reach no expert would look the same.";
     return;
   }
-  if (inquiry.TryFaults(FaultsOf(input, inquiry.layer())) || hearing.passes() ||
+  if (inquiry.TryFaults(FaultsOf(input, inquiry.layer()), false) || hearing.passes() ||
       inquiry.bad_rows().empty())
     return;
   if (unwritten) {

@@ -158,7 +158,7 @@ std::optional<Inquiry::Held> Inquiry::Hold(const Fault& fault) {
   return held;
 }
 
-bool Inquiry::TryFaults(const std::vector<Fault>& faults) {
+bool Inquiry::TryFaults(const std::vector<Fault>& faults, bool fitted) {
   constexpr size_t kMostHearings = 3;
   constexpr double kNearer = 0.97;
   // A rival comes about as near on the sample. Others are not worth a hearing once a fault holds.
@@ -208,7 +208,24 @@ bool Inquiry::TryFaults(const std::vector<Fault>& faults) {
     best = std::move(own);
     rivals.clear();
   }
-  return best && Conclude(*best, rivals);
+  return best && Conclude(*best, fitted, rivals);
+}
+
+bool Inquiry::AreAlike() const {
+  constexpr double kMostly = 0.7;
+  const ops::Coded got = Got(sample_);
+  double of_means = 0;
+  double squares = 0;
+  for (int64_t first = 0; first < got.size(); first += got.columns) {
+    double sum = 0;
+    for (int64_t i = first; i < first + got.columns; ++i) {
+      const double value = std::isfinite(got.At(i)) ? got.At(i) : 0;
+      sum += value;
+      squares += value * value;
+    }
+    of_means += sum * sum / static_cast<double>(got.columns);
+  }
+  return of_means > kMostly * squares;
 }
 
 bool Inquiry::IsWithin(const Fault& fault, double share) const {
@@ -225,7 +242,7 @@ bool Inquiry::IsWithin(const Fault& fault, double share) const {
   return errors <= share * share * squares;
 }
 
-bool Inquiry::Conclude(const Held& best, const std::vector<const Fault*>& rivals) {
+bool Inquiry::Conclude(const Held& best, bool fitted, const std::vector<const Fault*>& rivals) {
   // A step that mends a handful of outputs may do so by chance.
   constexpr int64_t kFewestMended = 8;
   Report& report = hearing_.report;
@@ -247,6 +264,10 @@ bool Inquiry::Conclude(const Held& best, const std::vector<const Fault*>& rivals
                     (!best.fault->loses_precision && report.out_of_bound >= kFewestMended);
   cause.confirmed &= report.outputs - report.bit_equal >= kFewestMended;
   if (hearing_.passes() && !cause.confirmed) return false;
+  if ((fitted || !best.region.empty()) && AreAlike()) {
+    cause.confirmed = false;
+    cause.text += kAlikeDoubt;
+  }
   if (!best.region.empty()) cause.settings = {};
   if (cause.id == "expert-index" && bad_rows_.size() == 1) {
     cause.alternatives.emplace_back("routing");

@@ -11,6 +11,9 @@
 
 namespace fpemu::layers {
 
+inline constexpr std::string_view kAlikeDoubt =
+    " But the outputs are so alike that lost products, or another row's, would look the same.";
+
 class Inquiry {
  public:
   Inquiry(const Case& input, const Resolver& resolve, Hearing& hearing, Engine& engine,
@@ -41,8 +44,12 @@ class Inquiry {
   ops::Coded Got(const ops::Piece& piece) const;
   ops::Coded Emulated(const ops::Layer& layer, const ops::Piece& piece) const;
 
+  // Whether the outputs of a row are mostly their mean, as for inputs of one sign.
+  bool AreAlike() const;
+
   // Puts the fault into the report that explains the output, if there is one.
-  bool TryFaults(const std::vector<Fault>& faults);
+  // `fitted` faults have numbers or rules that were chosen to fit this output.
+  bool TryFaults(const std::vector<Fault>& faults, bool fitted = true);
 
  private:
   struct Held {
@@ -56,7 +63,7 @@ class Inquiry {
   bool IsWithin(const Fault& fault, double share) const;
   // LayerWith, for emulating a sample under ArithmeticFor.
   ops::Layer SampledWith(const Fault& fault) const;
-  bool Conclude(const Held& best, const std::vector<const Fault*>& rivals);
+  bool Conclude(const Held& best, bool fitted, const std::vector<const Fault*>& rivals);
 
   const Case& input_;
   const Resolver& resolve_;

@@ -62,7 +62,7 @@ Fault Scaling(const Cause& cause, const ops::Layer& layer,
           }};
 }
 
-Fault OneFactor(const ops::Layer& layer, double gain) {
+Fault OneFactor(const ops::Layer& layer, size_t rows, double gain) {
   constexpr double kExact = 0.004;
   const double power = std::exp2(std::round(std::log2(std::abs(gain))));
   const bool is_power = power != 1 && std::abs(gain / power - 1) < kExact;
@@ -75,6 +75,8 @@ Fault OneFactor(const ops::Layer& layer, double gain) {
                  : "Look for a per-tensor scale, or a routed scaling factor, that is missing, "
                    "inverted or applied twice."};
   if (is_power) cause.alternatives = {"global-scale"};
+  // A single row cannot tell a factor from a root of too few squares.
+  if (layer.norm && rows <= 2) cause.alternatives.emplace_back("k-range");
   if (layer.experts) cause.alternatives.emplace_back("router-weights");
   return Scaling(cause, layer, [gain](int64_t, int64_t) { return gain; });
 }
@@ -160,7 +162,16 @@ bool DiagnoseQuantizedResult(const Inquiry& inquiry, const ops::Context& context
   // Codes that are unrelated to the values may as well come from an earlier stage.
   std::erase_if(found.causes,
                 [](const Cause& cause) { return !cause.confirmed && cause.id != "unwritten"; });
-  for (Cause& cause : found.causes) cause.stage = "quantize";
+  if (found.both_wrong) found.causes.clear();
+  for (Cause& cause : found.causes) {
+    cause.stage = "quantize";
+    // A factor on the values before the quantizer would show in the same way.
+    if (cause.id == "recipe" && cause.text.find("times the scale") != std::string::npos)
+      cause.alternatives = {"global-scale"};
+    if (cause.id == "unwritten" || !inquiry.AreAlike()) continue;
+    cause.confirmed = false;
+    cause.text += kAlikeDoubt;
+  }
   Report& report = inquiry.report();
   report.causes = found.causes;
   if (!found.causes.empty()) report.findings = found.findings;
@@ -223,7 +234,8 @@ std::vector<Fault> RecoverGains(const Inquiry& inquiry) {
        fmt::format("The bad rows are about {:.4g} times the right ones.", one.factors[0]),
        one.residual,
        {{"gain", one.factors}}});
-  return one.factors[0] > 0 ? std::vector{OneFactor(layer, one.factors[0])} : std::vector<Fault>();
+  return one.factors[0] > 0 ? std::vector{OneFactor(layer, piece.rows.size(), one.factors[0])}
+                            : std::vector<Fault>();
 }
 
 bool DiagnoseResult(const Inquiry& inquiry) {
@@ -255,7 +267,7 @@ bool DiagnoseResult(const Inquiry& inquiry) {
   };
   const std::optional<rules::Trace> trace =
       FindWrites(site, match, [&](int64_t address) { return got.codes[address]; });
-  if (!trace) return false;
+  if (!trace || inquiry.AreAlike()) return false;
   Report& report = inquiry.report();
   report.causes = {{"data-layout",
                     layer.output.name,

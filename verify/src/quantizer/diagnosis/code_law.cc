@@ -239,10 +239,11 @@ std::optional<Cause> FitAnyRounding(const CodeEvidence& evidence) {
       (!only_beyond &&
        std::ssize(runs) * (dump.subject().slack > 0 ? 4 : kElementsPerChange) > wrong))
     return std::nullopt;
+  // Values that an earlier stage has moved a little cross every threshold.
+  constexpr size_t kMostRunsWithSlack = 8;
+  if (dump.subject().slack > 0 && runs.size() > kMostRunsWithSlack) return std::nullopt;
   // One code in run after run is a blank, between the elements that it happens to suit.
-  if (std::ranges::count(runs, runs[runs.size() / 2].code, &Run::code) >
-          (dump.subject().slack > 0 ? 32 : 4) &&
-      !only_beyond)
+  if (std::ranges::count(runs, runs[runs.size() / 2].code, &Run::code) > 4 && !only_beyond)
     return std::nullopt;
   std::ranges::stable_sort(runs, std::greater(), [](const Run& run) {
     return std::pair(run.y.high > 0, run.y.high - run.y.low);

@@ -89,7 +89,7 @@ class CodeJudge {
       std::optional<Cause> rounded = FitRounding(evidence);
       if (std::optional<Verdicts> moved = rounded || divided ? std::nullopt : Moved())
         return *moved;
-      if (!rounded && !AreUnrelated(zone)) rounded = FitAnyRounding(evidence);
+      if (!rounded && !filled && !AreUnrelated(zone)) rounded = FitAnyRounding(evidence);
       if (rounded) divided = {{*rounded}};
     }
     if (divided && (divided->right || !divided->causes.empty())) {

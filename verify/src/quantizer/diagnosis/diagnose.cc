@@ -52,6 +52,9 @@ Diagnosis Diagnose(const Subject& subject) {
     if (!source) codes.causes[0].text += " So are the scales there.";
     scales = {};
   }
+  diagnosis.both_wrong = !scales.right && !codes.right && !has(codes, "unwritten") &&
+                         !(has(codes, "data-layout") && scales.causes.empty()) &&
+                         !(has(scales, "scale-layout") && has(codes, "data-layout"));
   for (const Verdicts* part : {&scales, &codes}) {
     diagnosis.causes.insert(diagnosis.causes.end(), part->causes.begin(), part->causes.end());
     diagnosis.findings.insert(diagnosis.findings.end(), part->findings.begin(),

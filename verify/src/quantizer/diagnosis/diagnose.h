@@ -35,6 +35,8 @@ struct Diagnosis {
   // Null where the bytes single out none.
   const Layout* data_layout = nullptr;
   const Layout* scale_layout = nullptr;
+  // The scales and the codes are wrong each in its own way, as they are for other values than `x`.
+  bool both_wrong = false;
   std::vector<Cause> causes;
   std::vector<Finding> findings;
 };

@@ -51,7 +51,7 @@ std::vector<double> ScaleValues(const Tensor& stored, const Recipe& recipe) {
 
 }  // namespace
 
-struct Agreement {
+struct SiteChoice {
   SiteRef site;
   double share = 0;
   bool plain = false;  // the bytes single this site out
@@ -61,10 +61,10 @@ namespace {
 
 // The site under which `agrees(number, address)` holds for most items of a sample.
 template <typename Agrees>
-Agreement BestSite(std::vector<rules::Site> sites, const Agrees& agrees) {
+SiteChoice BestSite(std::vector<rules::Site> sites, const Agrees& agrees) {
   constexpr int64_t kSampled = 2048;
   constexpr double kNearlyAll = 0.9;
-  Agreement best;
+  SiteChoice best;
   for (rules::Site& site : sites) {
     const int64_t count = std::min(kSampled, site.items());
     double share = 0;
@@ -107,8 +107,8 @@ struct Dump::Trial {
   Quantized quantized;
   RightScales right;
   std::vector<double> stored;
-  Agreement scales;
-  Agreement codes;
+  SiteChoice scales;
+  SiteChoice codes;
   double score = 0;
 };
 
@@ -194,7 +194,7 @@ std::optional<Dump::Trial> Dump::Try(const Recipe& recipe) const {
   trial.codes.share = BestSite({*trial.codes.site}, [&](int64_t number, int64_t address) {
                         return codes_.data[address] == right.data[number];
                       }).share;
-  // Agreement in all of one part says more than much agreement in both.
+  // SiteChoice in all of one part says more than much agreement in both.
   trial.score = trial.scales.share + trial.codes.share + (trial.scales.share == 1 ? 2 : 0) +
                 (trial.codes.share == 1 ? 2 : 0) + (trial.scales.plain ? 1 : 0) +
                 (trial.scales.share == 1 ? 1 : Overlap(trial.right.values, trial.stored));

@@ -23,7 +23,7 @@ std::string RecipeNames(const std::vector<const Recipe*>& recipes) {
 
 std::optional<rules::Trace> Traced(const rules::Site& site, const rules::Match& match,
                                    const std::function<uint64_t(int64_t address)>& bits_at) {
-  const std::optional<rules::Trace> writes = FindWrites(site, match, bits_at);
+  std::optional<rules::Trace> writes = FindWrites(site, match, bits_at);
   if (writes && writes->unexplained == 0 && writes->lost == 0) return writes;
   const std::optional<rules::Trace> reads =
       FindReads(site, [&](const rules::Index& place, int64_t address) {
