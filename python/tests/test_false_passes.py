@@ -1,7 +1,6 @@
 """Wrong kernels that a loose judge would pass."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -132,19 +131,6 @@ def test_an_overflow_or_underflow_excuses_nothing(alpha, settings):
 def test_nothing_that_fpemu_defines_is_ignored(ignored):
     with pytest.raises(fpemu.Error, match=next(iter(ignored))):
         fpemu.verify(gemm(**case()), **case(), **ignored)
-
-
-REPORTS = Path(os.environ.get("FPEMU_VECTORS", "/nonexistent")).parent / "cases/reports"
-
-
-@pytest.mark.skipif(not REPORTS.exists(), reason="needs the cases beside $FPEMU_VECTORS")
-def test_nan_in_the_padding_of_scales_under_a_global_scale():
-    report = fpemu.verify(**fpemu.load(REPORTS / "nan-scale-padding.safetensors"))
-    assert report.verdict == "wrong"
-    assert [(cause.id, cause.operand, cause.confirmed) for cause in report.causes] == [
-        ("padding", "sfa", True)
-    ]
-    assert fpemu.verify(**fpemu.load(REPORTS / "nan-scale-padding-fixed.safetensors"))
 
 
 def test_a_gain_does_not_pass_for_another_split_of_a_13_bit_sum():

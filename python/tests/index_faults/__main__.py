@@ -2,9 +2,8 @@ import argparse
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from .grading import Tally, run
+from .grading import OUTCOMES, Tally, run
 
-OUTCOMES = ("located", "missed", "false", "harmless")
 BATCH = 50
 
 parser = argparse.ArgumentParser(prog="index_faults")

@@ -10,6 +10,7 @@ import fpemu
 
 from .kernels import plant
 
+OUTCOMES = ("located", "symptom", "missed", "false", "harmless")
 INDEX_FAULTS = {"scale-layout", "data-layout", "offset-overflow", "shard-boundary", "nibble-order"}
 TRUE_OF_ZEROS = ("as byte 0", "The kernel skips", "counts 0 times", "all hold 0")
 
@@ -57,6 +58,7 @@ def leaves_places_unwritten(planted):
 
 
 def grade(planted, report):
+    """A "symptom" is a cause that is true of the outputs, but is not the planted rule."""
     if report.passes():
         return "harmless"
     maps = [finding for finding in report.findings if finding.id in ("map", "misplaced")]
@@ -67,17 +69,17 @@ def grade(planted, report):
     confirmed = {cause.id for cause in report.causes if cause.confirmed}
     # Stores that all went astray do leave their own places unwritten.
     if confirmed == {"unwritten"} and planted.writes and leaves_places_unwritten(planted):
-        return "missed"
+        return "symptom"
     # Scales from the padding are byte 0, their products are lost, and whole rows of those are zero.
     if planted.reads_zeros and all(
         any(words in cause.text for words in TRUE_OF_ZEROS) for cause in report.causes
     ):
-        return "missed"
+        return "symptom"
     # An order in one operand is the inverse order in the other, and the report blames neither.
     if planted.tensor in "ab" and [(x.id, x.operand) for x in report.causes] == [
         ("data-layout", None)
     ]:
-        return "missed"
+        return "symptom"
     return "false" if confirmed else "missed"
 
 
@@ -88,7 +90,7 @@ class Tally:
     slowest: float = 0
 
     def share(self, aspect="all"):
-        judged = sum(self.counts[aspect, outcome] for outcome in ("located", "missed", "false"))
+        judged = sum(self.counts[aspect, outcome] for outcome in OUTCOMES if outcome != "harmless")
         return self.counts[aspect, "located"] / max(judged, 1)
 
     def add(self, other):
