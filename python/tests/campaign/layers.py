@@ -208,7 +208,7 @@ def draw_norm(random):
         return store(rounded("result", values * GAINS.get(fault, 1)))
 
     faults = dict.fromkeys(GAINS, FACTORS) | {"1 + weight": {"norm-weight"}}
-    faults["16 squares lost"] = set()
+    faults["16 squares lost"] = {"k-range"}
     if case["residual"] is not None:
         faults["no residual"] = {"residual"}
     title = f"{kind} rmsnorm {half} {m}x{n} to {stored}, {points}, in_order={in_order}"
@@ -232,5 +232,5 @@ def draw_quantizer(random):
         values = (codes.astype(np.float32) * scales).reshape(m, n)
         return {"x_codes": codes.reshape(m, n), "x_scale": scales[..., 0]}, values
 
-    faults = dict.fromkeys([*GAINS, "the maximum of 64", "a truncating cast"], {"recipe"})
+    faults = {name: {"recipe"} for name in [*GAINS, "the maximum of 64", "a truncating cast"]}
     return Subject(f"{kind} quantizer {m}x{n} by {block}, {inverts=}", {"x": x}, kernel, faults)

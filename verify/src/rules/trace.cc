@@ -275,6 +275,8 @@ class Tracer {
       trace.unexplained += stayed;
     // A buffer may hold anything beforehand, but a rule must not rest mostly on that.
     if (written > 2 * found) trace.unexplained += written;
+    constexpr double kOftenAlike = 0.25;
+    trace.loose = writes() && chance_ > kOftenAlike && trace.lost > 0 && zone.bits() > 0;
     constexpr size_t kMostMoves = 32;
     // Where a lost item went is only inferred, so those are listed only if no other is.
     for (const bool seen : {true, false}) {
@@ -409,9 +411,10 @@ std::string Trace::Words(std::string_view items) const {
            fmt::format("That leaves {} of {} {} unexplained.", Grouped(unexplained), count, items);
   text += fmt::format("That accounts for all {} {}", count, items);
   if (lost == 0) return text + ".";
-  return text + fmt::format(", of which {} are {}outside the buffer. Where those went is inferred.",
-                            Grouped(lost),
-                            direction == Direction::kWrites ? "overwritten or " : "");
+  return text +
+         fmt::format(", of which {} are {}outside the buffer. Where those went is inferred.{}",
+                     Grouped(lost), direction == Direction::kWrites ? "overwritten or " : "",
+                     loose ? " The values are much alike, so other rules may fit too." : "");
 }
 
 bool Trace::Beats(const Trace& other) const {

@@ -42,6 +42,8 @@ struct Trace {
   int64_t unexplained = 0;  // items that are not where the rule puts them
   int64_t lost = 0;         // items that the rule overwrites, or takes out of the buffer
   double evidence = 0;      // in bits
+  // Few kinds of item, some of them lost, and a zone: other rules would fit as well.
+  bool loose = false;
   std::vector<Move> moves;  // a sample
 
   double bits() const { return rule.bits + zone.bits(); }

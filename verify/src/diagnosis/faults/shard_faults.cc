@@ -2,8 +2,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
+#include <set>
 
 #include "diagnosis/distance.h"
+#include "rules/rule.h"
 
 namespace fpemu::diagnosis {
 namespace {
@@ -82,6 +85,24 @@ void AddShardFaults(const Model& model, Faults& faults) {
 
 namespace {
 
+// Whether the scales vary enough that only this shift would give them. Else any few wrong scales
+// may fit it.
+bool ShiftIsTelling(const Grid& grid, const Model& model, size_t operand, int64_t from,
+                    int64_t shift) {
+  const int64_t block = model.operands[operand]->format.block;
+  std::set<double> kinds;
+  double changed = 0;
+  for (const int64_t row : operand == 0 ? grid.rows() : grid.columns()) {
+    const std::vector<double> scales = model.Row(operand, grid.At(0).batch, row).scales;
+    for (int64_t k = from; k < model.problem.k; k += block / 2) {
+      kinds.insert(scales[k]);
+      if (scales[k] != scales[std::clamp<int64_t>(k + shift, 0, model.problem.k - 1)])
+        changed += 0.5;
+    }
+  }
+  return changed * std::log2(static_cast<double>(kinds.size())) >= rules::kSpareBits;
+}
+
 // `halves` are the shifts to try, in halves of a block.
 void FitShifts(const Fitting& fitting, std::initializer_list<int> halves, Faults& faults) {
   const Model& model = fitting.model;
@@ -116,6 +137,9 @@ void FitShifts(const Fitting& fitting, std::initializer_list<int> halves, Faults
       found.clear();
       for (const Edge edge : {Edge::kClamps, Edge::kRunsOn, Edge::kWraps})
         found.push_back(ShiftFault(model, target, from, shift, edge));
+      if (ShiftIsTelling(fitting.grid, model, target.operands.back(), from, shift)) continue;
+      for (Fault& fault : found)
+        fault.doubt = " But so few scales change that other faults may fit too.";
     }
   }
   faults.insert(faults.end(), found.begin(), found.end());

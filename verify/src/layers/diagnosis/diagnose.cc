@@ -91,14 +91,18 @@ void Diagnose(const Case& input, const Resolver& resolve, Hearing& hearing, Engi
     return;
   }
   if (progress) progress("recovering what the kernel did", 0);
-  // A quantizer's factor on the scales is the same as one on the values, and has better words.
-  if (inquiry.layer().output.quantized && DiagnoseResult(inquiry)) return;
+  // A quantizer's factor on the scales looks like one on the values. Where the scales are rounded,
+  // the quantizer's words are better. Float scales take up a factor whole, so the values go first.
+  const ops::Layer& layer = inquiry.layer();
+  const bool rounds_scales =
+      layer.output.quantized && layer.output.scales.value().dtype != DType::kF32;
+  if (rounds_scales && DiagnoseResult(inquiry)) return;
   std::vector<Fault> routing = RecoverRouting(inquiry);
   const std::vector<Fault> gains = RecoverGains(inquiry);
   // A factor for each expert may be another expert's alpha, which says more.
   const bool by_expert = !routing.empty() && routing[0].cause.id == "global-scale";
   if (inquiry.TryFaults(gains) || (!by_expert && inquiry.TryFaults(routing))) return;
-  if (!inquiry.layer().output.quantized && routing.empty() && DiagnoseResult(inquiry)) return;
+  if (!rounds_scales && routing.empty() && DiagnoseResult(inquiry)) return;
   if (inquiry.TryFaults(SiftIndexSlips(inquiry)) ||
       inquiry.TryFaults(RecoverExpertSources(inquiry)) ||
       (by_expert && inquiry.TryFaults(routing))) {

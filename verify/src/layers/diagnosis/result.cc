@@ -92,37 +92,41 @@ std::vector<Fault> OtherRoots(const Inquiry& inquiry, const std::vector<int64_t>
     return layer->stages.front().run({*layer, settings, piece, *MakeCpuEngine()}, {});
   };
   const double eps = layer.norm.value().eps;
-  const auto factor_with = [eps](std::span<const float> x, int64_t count, int64_t divisor) {
-    const auto mean = [&](int64_t first, int64_t length) {
-      return std::inner_product(x.begin(), x.begin() + first, x.begin(), 0.0) /
+  const auto factor_with = [eps](std::span<const float> x, Range summed, int64_t divisor) {
+    const auto mean = [&](std::span<const float> part, int64_t length) {
+      return std::inner_product(part.begin(), part.end(), part.begin(), 0.0) /
                  static_cast<double>(length) +
              eps;
     };
-    return std::sqrt(mean(std::ssize(x), std::ssize(x)) / mean(count, divisor));
+    return std::sqrt(mean(x, std::ssize(x)) / mean(x.subspan(summed.first, summed.count), divisor));
   };
   const ops::Lines x = read(rows);
-  std::tuple<double, int64_t, int64_t> best = {HUGE_VAL, 0, 0};
-  for (int64_t count = 8; count < layer.columns; count += count < 64 ? 8 : 32) {
-    for (const int64_t divisor : {count, layer.columns}) {
-      double misfit = 0;
-      for (int64_t line = 0; line < std::min<int64_t>(x.count, 8); ++line)
-        misfit += std::pow(factor_with(x[line], count, divisor) / factors[line] - 1, 2);
-      best = std::min(best, {misfit, count, divisor});
+  std::tuple<double, int64_t, int64_t, int64_t> best = {HUGE_VAL, 0, 0, 0};
+  constexpr int64_t kFineEdge = 64;  // within which of either end the counts go in steps of 8
+  for (int64_t count = 8; count < layer.columns; count += 8) {
+    if (count % 32 != 0 && std::min(count, layer.columns - count) > kFineEdge) continue;
+    for (const int64_t first : {int64_t{0}, layer.columns - count}) {
+      for (const int64_t divisor : {count, layer.columns}) {
+        double misfit = 0;
+        for (int64_t line = 0; line < std::min<int64_t>(x.count, 8); ++line)
+          misfit += std::pow(factor_with(x[line], {first, count}, divisor) / factors[line] - 1, 2);
+        best = std::min(best, {misfit, first, count, divisor});
+      }
     }
   }
-  const auto [misfit, count, divisor] = best;
+  const auto [misfit, first, count, divisor] = best;
   if (count == 0) return {};
   const ops::Lines all = read(Indices(layer.rows));
   std::vector<double> by_row(layer.rows);
   for (int64_t row = 0; row < layer.rows; ++row)
-    by_row[row] = factor_with(all[row], count, divisor);
-  return {Scaling({.id = "k-range",
-                   .text = fmt::format(
-                       "The mean square has only the first {} of each row's {} elements, over {}.",
-                       count, layer.columns, divisor),
-                   .fix = "Reduce over the whole row: check the loop's bound, and that every "
-                          "warp's sum is added."},
-                  layer, [by_row](int64_t row, int64_t) { return by_row[row]; })};
+    by_row[row] = factor_with(all[row], {first, count}, divisor);
+  return {Scaling(
+      {.id = "k-range",
+       .text = fmt::format("The mean square has only the {} {} of each row's {} elements, over {}.",
+                           first == 0 ? "first" : "last", count, layer.columns, divisor),
+       .fix = "Reduce over the whole row: check the loop's bound, and that every "
+              "warp's sum is added."},
+      layer, [by_row](int64_t row, int64_t) { return by_row[row]; })};
 }
 
 bool DiagnoseQuantizedResult(const Inquiry& inquiry, const ops::Context& context,
@@ -166,8 +170,12 @@ bool DiagnoseQuantizedResult(const Inquiry& inquiry, const ops::Context& context
   for (Cause& cause : found.causes) {
     cause.stage = "quantize";
     // A factor on the values before the quantizer would show in the same way.
-    if (cause.id == "recipe" && cause.text.find("times the scale") != std::string::npos)
+    if (cause.id == "recipe" && (cause.text.find("times the scale") != std::string::npos ||
+                                 cause.text.find("divided by") != std::string::npos)) {
       cause.alternatives = {"global-scale"};
+      if (layer.norm) cause.alternatives.emplace_back("k-range");
+      cause.text += " A factor on the values before the quantizer may look the same.";
+    }
     if (cause.id == "unwritten" || !inquiry.AreAlike()) continue;
     cause.confirmed = false;
     cause.text += kAlikeDoubt;

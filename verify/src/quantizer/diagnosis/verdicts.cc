@@ -42,7 +42,7 @@ Verdicts Misplaced(const std::string& id, const std::string& tensor, std::string
                    const rules::Trace& trace) {
   const bool overflows = trace.rule.kind == rules::Rule::Kind::kOverflow;
   const bool named = trace.rule.kind == rules::Rule::Kind::kLayout && trace.rule.layout != nullptr;
-  return {{{overflows ? "offset-overflow" : id, tensor, trace.unexplained == 0,
+  return {{{overflows ? "offset-overflow" : id, tensor, trace.unexplained == 0 && !trace.loose,
             fmt::format("The {} are right, but misplaced: {}", items, trace.Words(items)),
             named ? fmt::format("Write them as {}, or describe them as {}.",
                                 trace.rule.site->layout().name, trace.rule.layout->name)
