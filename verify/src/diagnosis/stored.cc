@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fpemu/formats/parallel.h"
+#include "rules/trace.h"
 
 namespace fpemu::diagnosis {
 namespace {
@@ -177,6 +178,21 @@ RowSource Stored::ReadRightly() const {
     std::copy_n(own.own_.data + start, items.size(), items.begin());
     return true;
   };
+}
+
+Finding Stored::MapOfRow(int64_t batch, int64_t row, int64_t first,
+                         const std::function<int64_t(int64_t column)>& source) const {
+  constexpr size_t kMostMoves = 48;
+  std::vector<rules::Move> moves;
+  rules::Index item = StartOf(batch, row);
+  for (int64_t column = first; column < columns() && moves.size() < kMostMoves; ++column) {
+    rules::Index other = item;
+    item[rules::kColumn] = column;
+    other[rules::kColumn] = source(column);
+    if (other != item && other[rules::kColumn] >= 0 && other[rules::kColumn] < columns())
+      moves.push_back({item, site()->Address(other)});
+  }
+  return MapFinding(name(), *site(), rules::Direction::kReads, moves);
 }
 
 }  // namespace fpemu::diagnosis

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "fpemu/emu/problem.h"
+#include "fpemu/verify/report.h"
 #include "rules/rule.h"
 
 namespace fpemu::diagnosis {
@@ -53,6 +54,9 @@ class Stored {
   rules::Index StartOf(int64_t batch, int64_t row) const {
     return {batches() == 1 ? 0 : batch, row / tile_rows, 0};
   }
+  // The map of a row whose items, from the column `first` on, take those of the columns `source`.
+  Finding MapOfRow(int64_t batch, int64_t row, int64_t first,
+                   const std::function<int64_t(int64_t column)>& source) const;
   // Whether a tensor with as many columns has its items at the same addresses, batch strides aside.
   bool SharesAddresses(const rules::Site& other) const;
   // A rule's addresses for an operand's row. The rule may be that of a tensor with other rows, or

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "diagnosis/distance.h"
 #include "diagnosis/regression.h"
@@ -28,7 +29,7 @@ void FitConstant(const Fitting& fitting, const Target& target, Faults& faults) {
   const auto constant = [&](uint32_t byte) {
     uint32_t first = 0;
     operand.stored_scales.Load(0, first);
-    return TableFault(
+    Fault fault = TableFault(
         fitting.model, target, std::vector(256, Decode(format, byte)),
         fmt::format(
             "All of {{}}'s scales reach the kernel as byte {} ({:.4g}){}. Its arithmetic is right.",
@@ -38,6 +39,12 @@ void FitConstant(const Fitting& fitting, const Target& target, Faults& faults) {
                             : ""),
         "Check the buffer that the kernel gets, and its strides. Copy scales as bytes, with view "
         "and not with a cast.");
+    if (byte == 0 || byte != first || operand.stored_scales.columns() == 1) return fault;
+    // An index that stays at zero is likelier than a decoding that gives just that scale.
+    for (Cause& cause : fault.causes)
+      cause.alternatives = {std::exchange(cause.id, "scale-layout")};
+    fault.map = operand.stored_scales.MapOfRow(0, 0, 0, [](int64_t) { return 0; });
+    return fault;
   };
   Model ones = fitting.model;
   constant(Encode(format, 1)).apply(ones);

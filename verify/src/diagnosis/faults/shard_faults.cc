@@ -137,7 +137,15 @@ void FitShifts(const Fitting& fitting, std::initializer_list<int> halves, Faults
       found.clear();
       for (const Edge edge : {Edge::kClamps, Edge::kRunsOn, Edge::kWraps})
         found.push_back(ShiftFault(model, target, from, shift, edge));
-      if (ShiftIsTelling(fitting.grid, model, target.operands.back(), from, shift)) continue;
+      const size_t operand = target.operands.back();
+      const Position at = fitting.grid.At(0);
+      for (Fault& fault : found) {
+        if (shift % block != 0 || from + std::abs(shift) + block > model.problem.k) break;
+        fault.map = model.operands[operand]->stored_scales.MapOfRow(
+            at.batch, operand == 0 ? at.row : at.column, CeilDiv(from, block),
+            [&](int64_t column) { return column + shift / block; });
+      }
+      if (ShiftIsTelling(fitting.grid, model, operand, from, shift)) continue;
       for (Fault& fault : found)
         fault.doubt = " But so few scales change that other faults may fit too.";
     }

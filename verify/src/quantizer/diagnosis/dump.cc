@@ -259,7 +259,7 @@ void Dump::Adopt(Trial trial) {
     if (values_.back() >= 0 && std::isfinite(values_.back())) sizes_.push_back(values_.back());
   }
   std::ranges::sort(sizes_);
-  sizes_.erase(std::ranges::unique(sizes_).begin(), sizes_.end());
+  sizes_.erase(std::unique(sizes_.begin(), sizes_.end()), sizes_.end());
   for (const double value : values_) spans_.push_back(RoundedFrom(value));
   largest_.resize(blocks());
   for (int64_t row = 0; row < rows(); ++row) {
