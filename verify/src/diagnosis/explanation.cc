@@ -79,7 +79,11 @@ std::string Doubt(const Explanation& found) {
     return " But outputs that are all alike, zero or not finite prove little.";
   const bool chosen =
       found.region || (hypothesis.faults[0]->map && hypothesis.Bits() > Fault().bits);
-  const bool tested = (chosen ? outcome.fresh_and_known >= kFreshForARule : outcome.fresh >= 1) ||
+  // A table of 16 values bends to whatever is wrong in a few outputs.
+  constexpr int64_t kFreshForATable = 64;
+  const int64_t needed =
+      hypothesis.Ids().front() == "value-table" ? kFreshForATable : kFreshForARule;
+  const bool tested = (chosen ? outcome.fresh_and_known >= needed : outcome.fresh >= 1) ||
                       (hypothesis.OnlyLosesPrecision() && outcome.fresh_bits >= 2);
   return tested ? "" : " But too few outputs were left over to confirm it with.";
 }

@@ -380,6 +380,8 @@ bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
   // A rule for both A and B must show in A too. Where A finds only the zeros of its padding, the
   // outputs say nothing of what B found.
   if (operand != 0 && lookup.target.operands[0] == 0) {
+    if (lookup.part == Part::kData && !along_k.whole())
+      fault.doubt = " But data that moves alike in A and B may only lose or repeat products.";
     const Moved in_a = MovedIn(model, lookup, 0, rule, along_k, bad);
     if (!in_a.moves.empty() && in_a.evidence < rules::kSpareBits)
       evidence = std::min(evidence, in_a.evidence);

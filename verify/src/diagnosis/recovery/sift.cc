@@ -102,9 +102,10 @@ Faults ConfineAlongK(const Witnesses& witnesses, const std::vector<FaultRef>& fa
   Faults confined;
   int64_t spent = 0;
   for (const FaultRef& fault : faults) {
-    // SiftSlips has the faults that are rules.
+    // SiftSlips has the faults that are rules, and a shard's boundary is a place along K already.
     if (spent > work || (fault->aspects & ~kInOperands) != 0 || fault->is_rule() ||
-        parts.stretches.empty() || fault->causes[0].id == "recipe") {
+        parts.stretches.empty() || fault->causes[0].id == "recipe" ||
+        fault->causes[0].id == "shard-boundary") {
       continue;
     }
     const Model faulty = Hypothesis{{fault}}.Apply(model);

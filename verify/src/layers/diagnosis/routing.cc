@@ -158,6 +158,7 @@ class RoutingRules {
     constexpr size_t kMostShown = 8;
     if (moves.empty()) return;
     std::vector<std::string> shown;
+    shown.reserve(moves.size());
     for (const auto& [id, text] : moves)
       shown.push_back(shown.size() < kMostShown ? text : "and so on");
     shown.resize(std::min(shown.size(), kMostShown + 1));
