@@ -8,7 +8,7 @@ BATCH = 50
 
 parser = argparse.ArgumentParser(prog="index_faults")
 parser.add_argument("cases", type=int)
-parser.add_argument("--first", type=int, default=300000, help="the first seed")
+parser.add_argument("--first", type=int, default=400000, help="the first seed")
 parser.add_argument("--show", action="store_true", help="also print the reports that miss")
 options = parser.parse_args()
 seeds = range(options.first, options.first + options.cases)

@@ -77,9 +77,7 @@ std::string DoubtOfWeights(const Model& model) {
   const Problem& problem = model.problem;
   const bool one_row = (problem.m == 1 && model.operands[0]->stored_scales.in_memory) ||
                        (problem.n == 1 && model.operands[1]->stored_scales.in_memory);
-  return one_row && problem.batch == 1
-             ? " But with a single row, wrong scales in that row would look the same."
-             : "";
+  return one_row ? " But with a single row, wrong scales in that row would look the same." : "";
 }
 
 void AddOverrunFaults(const Model& model, Faults& faults) {

@@ -256,6 +256,9 @@ void FitFusedScales(const Fitting& fitting, Faults& faults) {
   for (const Segment& segment : segments) {
     const bool one = IsNear(segment.fit.gain, segment.fit.error, 1);
     const double gain = one ? 1 : segment.fit.gain;
+    // No per-tensor scale is this far off. Such a factor only undoes a scale of byte 0.
+    constexpr double kAbsurd = 0x1p100;
+    if (std::abs(gain) > kAbsurd) return;
     std::fill_n(factors[segment.batch].begin() + segment.columns.first, segment.columns.count,
                 gain);
     slack = std::max(slack, one ? 0 : 4 * segment.fit.error);

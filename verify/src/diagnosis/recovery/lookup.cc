@@ -391,6 +391,14 @@ bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
         " But so few items move that the rule may fit by chance. Use more rows, or scales that "
         "vary more.";
   if (moves.empty() || evidence < fault.bits - lookup.bits) return false;
+  // A rule that moves nothing in most of its stretch has borrowed a cheap one, such as "the tail".
+  constexpr double kBorrowedBits = 8;
+  const auto [low, high] =
+      std::ranges::minmax(moves, {}, [](const rules::Move& move) { return move.item[kColumn]; });
+  if (!along_k.whole() && along_k.period == 0 &&
+      2 * (high.item[kColumn] - low.item[kColumn] + 1) * lookup.span <
+          std::min(along_k.end, model.problem.k) - along_k.first)
+    fault.bits += kBorrowedBits;
   if (!seen_moves.empty()) moves = std::move(seen_moves);
   const std::vector<rules::Move> all(moves.begin(), moves.end());
   std::vector<rules::Move> sample;
