@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/parallel.h"
 #include "layers/search.h"
