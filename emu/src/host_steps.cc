@@ -17,6 +17,7 @@ class HostStepEngine : public Engine {
 
   std::string device() const override { return inner_->device(); }
   const Unit* card() const override { return inner_->card(); }
+  int64_t redone() const override { return inner_->redone(); }
   int64_t fallbacks() const override { return inner_->fallbacks(); }
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,

@@ -91,6 +91,53 @@ TEST_CASE("RDNA4 in both sizes of wave") {
   }
 }
 
+TEST_CASE("infinities in every row, on every algorithm") {
+  const std::vector<Metadata> uses = {
+      {{"unit", "exact"}, {"a_format", "bf16"}},
+      {{"unit", "fp32"}, {"a_format", "f32"}},
+      {{"unit", "hopper"}, {"a_format", "bf16"}},
+      {{"unit", "hopper"}, {"a_format", "f16"}, {"acc_dtype", "f16"}},
+      {{"unit", "hopper"}, {"a_format", "e5m2"}},
+      {{"unit", "hopper_mma"}, {"a_format", "e5m2"}},
+      {{"unit", "hopper_mma"}, {"a_format", "e5m2"}, {"acc_dtype", "f16"}},
+      {{"unit", "cdna3"}, {"a_format", "bf16"}},
+      {{"unit", "rdna4"}, {"a_format", "f16"}},
+      {{"unit", "rdna4_wave64"}, {"a_format", "e5m2"}}};
+  std::mt19937 random(23);
+  for (const Metadata& use : uses) {
+    for (const char* profile : {"gaussian", "adversarial"}) {
+      for (const char* k_slice : {"160", "64"}) {
+        Case input = MakeCase({1, 11, 37, 160}, profile, use);
+        input.settings.Set("k_slice", k_slice);
+        for (const char* operand : {"a", "b"}) {
+          AddInfinities(input, operand, random);
+          CheckEveryTarget(input);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("e8m0 scales from one end of their range to the other, on every algorithm") {
+  std::mt19937 random(29);
+  for (const char* unit :
+       {"exact", "fp32", "blackwell", "hopper", "cdna3", "rdna4", "rdna4_wave64"}) {
+    for (const char* format : {"mxfp4", "mxfp8_e5m2"}) {
+      // Sums that overflow, that are large, that are ordinary, and that are subnormal or vanish.
+      for (const auto& [a, b] : {std::pair(254, 254), {250, 130}, {200, 70}, {60, 50}, {20, 110}}) {
+        Case input = MakeCase({1, 9, 35, 160}, "gaussian",
+                              {{"unit", unit}, {"a_format", format}, {"out_dtype", "f32"}});
+        SpreadScales(input, "sfa", 0, a, random);
+        SpreadScales(input, "sfb", 0, b, random);
+        CheckEveryTarget(input);
+        input.tensors["acc"] =
+            RandomFloats({9, 35}, -149, std::clamp(a + b - 254, -140, 127), random);
+        CheckEveryTarget(input);
+      }
+    }
+  }
+}
+
 TEST_CASE("widened FP4 and f16 accumulators") {
   CheckUnits({"fp32", "volta", "hopper", "cdna3", "blackwell_mxf8f6f4"}, "mxfp4", "mxfp4", 1);
   CheckUnits({"exact", "hopper"}, "bf16", "nvfp4", 1);

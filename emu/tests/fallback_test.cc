@@ -2,6 +2,7 @@
 // cannot tell whether a kernel ran. The count of fall-backs can.
 #include <hwy/targets.h>
 
+#include "cases.h"
 #include "fpemu/emu/engine.h"
 #include "fpemu/emu/generate.h"
 #include "testing.h"
@@ -9,10 +10,10 @@
 namespace fpemu {
 namespace {
 
-int64_t FallbacksOf(const Case& input) {
-  const std::unique_ptr<Engine> engine = MakeCpuEngine();
+std::unique_ptr<Engine> EngineAfter(const Case& input) {
+  std::unique_ptr<Engine> engine = MakeCpuEngine();
   Emulate(Resolve(input), ArithmeticOf(input), *engine);
-  return engine->fallbacks();
+  return engine;
 }
 
 TEST_CASE("the SIMD kernels compute ordinary data themselves, on every target with vectors") {
@@ -46,7 +47,7 @@ TEST_CASE("the SIMD kernels compute ordinary data themselves, on every target wi
           const Case input =
               Generate({.m = m, .n = 200, .k = 384, .profile = profile, .settings = Settings(use)});
           // An exact sum that lies on a tie of f32 is left to the reference.
-          CHECK(FallbacksOf(input) <= (use.at("unit") == "exact" ? m * 200 / 50 : 0));
+          CHECK(EngineAfter(input)->redone() <= (use.at("unit") == "exact" ? m * 200 / 50 : 0));
         }
       }
     }
@@ -54,9 +55,25 @@ TEST_CASE("the SIMD kernels compute ordinary data themselves, on every target wi
   hwy::SetSupportedTargetsForTest(0);
 }
 
+TEST_CASE("infinities and extreme scales stay out of the scalar reference") {
+  std::mt19937 random(3);
+  for (const char* unit : {"exact", "fp32", "hopper", "cdna3", "rdna4"}) {
+    for (const std::string format : {"bf16", "mxfp4", "mxfp8_e4m3"}) {
+      INFO(std::string(unit), " ", format);
+      Case input = MakeCase({1, 40, 200, 384}, "gaussian", {{"unit", unit}, {"a_format", format}});
+      if (format == "bf16") AddInfinities(input, "a", random);
+      for (const char* scales : {"sfa", "sfb"}) {
+        if (format != "bf16") SpreadScales(input, scales, 0, 254, random);
+      }
+      // A block with few doubts is not worth a second kernel.
+      CHECK(EngineAfter(input)->fallbacks() <= 40 * 200 / 16);
+    }
+  }
+}
+
 TEST_CASE("sums that no SIMD kernel covers are counted") {
   const Settings settings({{"unit", "exact"}, {"a_format", "f16"}, {"acc_dtype", "f16"}});
-  CHECK(FallbacksOf(Generate({.m = 5, .n = 7, .k = 64, .settings = settings})) == 35);
+  CHECK(EngineAfter(Generate({.m = 5, .n = 7, .k = 64, .settings = settings}))->fallbacks() == 35);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 // second pass forms each product in f32, where it is exact, scales it so that the last bit kept
 // (the grid) is worth 1, and drops the lower bits by converting to int32. This is exact only while
 // the exponents stay clear of the ends of f32's range. So a tile tracks its lowest and highest
-// leads, and outputs outside the range of aligning.h are left to the reference.
+// leads, and outputs outside the range of aligning.h are given up.
 #if defined(FPEMU_CPU_ALIGNED_STEP_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FPEMU_CPU_ALIGNED_STEP_INL_H
 #undef FPEMU_CPU_ALIGNED_STEP_INL_H

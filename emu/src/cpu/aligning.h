@@ -19,7 +19,7 @@ inline constexpr int kHighestLead = 100;
 // Stands in for the exponent of a step that has no non-zero term.
 inline constexpr int kIdleLead = -102;
 
-// Turns each non-zero starting C below 2^kLowestLead into NaN, which leaves it to the reference.
+// Turns each non-zero starting C below 2^kLowestLead into NaN, which gives it up.
 void GiveUpTinySums(const Block& block);
 
 // Goes through the block's slices in whole steps, at most `length` positions at a time. `visit`

@@ -23,4 +23,10 @@ struct RowSizes {
 void Certify(const Block& block, const double* totals, const RowSizes& a, const RowSizes& b,
              int64_t roundings);
 
+// The same from `sizes`, the sum of the magnitudes of each total's terms, which bounds the error
+// far better where a row's large factors meet small ones. It marks block.doubts in place of writing
+// NaN.
+void CertifyBySizes(const Block& block, const double* totals, const double* sizes,
+                    int64_t roundings);
+
 }  // namespace fpemu::cpu

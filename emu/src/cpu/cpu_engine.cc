@@ -2,37 +2,16 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <cmath>
 #include <limits>
 #include <optional>
 
-#include "cpu/kernel.h"
+#include "cpu/doubts.h"
 #include "fpemu/emu/host_steps.h"
-#include "fpemu/emu/reference.h"
-#include "fpemu/emu/row_reader.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/parallel.h"
 
 namespace fpemu::cpu {
 namespace {
-
-// A block of outputs in one batch. The lanes of a vector hold consecutive rows from `across`.
-// Normally `down` is rows of A and `across` is rows of B. Where B has too few rows to fill the
-// vectors, the two are `swapped`.
-struct Task {
-  int64_t batch = 0;
-  Range down;
-  Range across;
-  bool swapped = false;
-
-  // Padded, since rows that are a power of two apart would compete for the same cache sets.
-  int64_t stride() const { return RoundUp(across.count, kColumnMultiple) + kRowMultiple; }
-  int64_t size() const { return RoundUp(down.count, kRowMultiple) * stride(); }
-  Position At(int64_t r, int64_t c) const {
-    return swapped ? Position{batch, across.first + c, down.first + r}
-                   : Position{batch, down.first + r, across.first + c};
-  }
-};
 
 // Each task packs its own part of both operands, so blocks are as large as the cache and an even
 // load allow.
@@ -92,9 +71,11 @@ class Job {
   Job(const Problem& problem, const Arithmetic& arithmetic)
       : problem_(problem),
         plan_(MakePlan(problem, arithmetic)),
-        kernel_(MakeKernel(plan_.datapath, plan_.path)) {}
+        kernel_(MakeKernel(plan_.datapath, plan_.path)),
+        wide_(MakeWideKernel(plan_.datapath, plan_.path)) {}
 
   int64_t most_rows() const { return kernel_ ? kernel_->most_rows() : kRowMultiple; }
+  int64_t redone() const { return redone_; }
   int64_t fallbacks() const { return fallbacks_; }
 
   void Run(const Task& task, const Window& window, uint32_t* codes, Scratch& own,
@@ -103,19 +84,19 @@ class Job {
     for (size_t branch = 0; branch < problem_.branches.size(); ++branch) {
       auto* totals = own.Get<float>(branch, task.size());
       if (kernel_) {
-        FollowPath(task, problem_.branches[branch].b, totals, own, for_kernel);
+        FollowPath(*kernel_, task, problem_.branches[branch].b, totals, nullptr, own, for_kernel);
       } else {
         std::fill_n(totals, task.size(), std::numeric_limits<float>::quiet_NaN());
       }
-      ReplaceNans(task, problem_.branches[branch].b, totals);
+      SettleDoubts(task, problem_.branches[branch].b, totals, own, for_kernel);
       sums[branch] = sums[1] = totals;
     }
     Finish(task, sums, window, codes, own);
   }
 
  private:
-  void FollowPath(const Task& task, const Operand& b, float* totals, Scratch& own,
-                  Scratch& for_kernel) const {
+  void FollowPath(const Kernel& kernel, const Task& task, const Operand& b, float* totals,
+                  uint8_t* doubts, Scratch& own, Scratch& for_kernel) const {
     const Path& path = plan_.path;
     const int64_t k = problem_.k;
     const int64_t length = path.SliceLength(k);
@@ -124,6 +105,7 @@ class Job {
     Block block = {.a = {task.swapped ? &b : &problem_.a, task.batch, task.down},
                    .b = {task.swapped ? &problem_.a : &b, task.batch, task.across},
                    .stride = task.stride()};
+    block.doubts = doubts;
     for (int64_t index = 0; index < accumulators; ++index) {
       block.slices.clear();
       for (int64_t first = index * length; first < k; first += accumulators * length) {
@@ -135,7 +117,7 @@ class Job {
       for (int64_t r = 0; !block.from_zero && r < task.down.count; ++r) {
         ReadLine(*problem_.acc, plan_.datapath.accumulator, task, r, block.sums + r * block.stride);
       }
-      kernel_->Accumulate(block, for_kernel);
+      kernel.Accumulate(block, for_kernel);
       const float* partials = block.sums;
       if (path.partial != kF32 || path.total != kF32) {
         for (int64_t i = 0; i < size; ++i) totals[i] = Join(path, index, totals[i], partials[i]);
@@ -145,51 +127,21 @@ class Job {
     }
   }
 
-  // A kernel writes NaN where it has no proof, so the reference recomputes each NaN sum. A sum with
-  // a NaN factor really is NaN, and is skipped.
-  void ReplaceNans(const Task& task, const Operand& b, float* totals) const {
-    const int64_t stride = task.stride();
-    std::vector<int64_t> rows;
-    for (int64_t r = 0; r < task.down.count; ++r) {
-      int nans = 0;
-      for (int64_t c = 0; c < task.across.count; ++c)
-        nans += std::isnan(totals[r * stride + c]) ? 1 : 0;
-      if (nans == 0) continue;
-      rows.push_back(r);
-      fallbacks_ += nans;
+  // The wide kernel computes the whole task again, which pays where the reference, about 16 times
+  // slower than that, would have much to do.
+  void SettleDoubts(const Task& task, const Operand& b, float* totals, Scratch& own,
+                    Scratch& for_kernel) const {
+    constexpr int64_t kOutputsPerDoubt = 16;
+    Doubts doubts(problem_, b, plan_, task, totals);
+    redone_ += doubts.count();
+    if (wide_ && doubts.count() * kOutputsPerDoubt > task.down.count * task.across.count) {
+      auto* sums = own.Get<float>(5, task.size());
+      std::vector<uint8_t> still(task.size());
+      FollowPath(*wide_, task, b, sums, still.data(), own, for_kernel);
+      doubts.Settle(sums, still.data());
     }
-    if (rows.empty()) return;
-    // The readers are built only when needed: their tables cost more than a small product does.
-    const RowReader a_reader(problem_.a, plan_.datapath.a, problem_.k);
-    const RowReader b_reader(b, plan_.datapath.b, problem_.k);
-    const auto read = [&](const RowReader& reader, int64_t row) {
-      std::vector<Unpacked> factors = reader.Read(task.batch, row);
-      if (std::ranges::count(factors, Kind::kNan, &Unpacked::kind) > 0) factors.clear();
-      return factors;
-    };
-    // Decoding is slow, so a few rows are held at a time and share each decoded column.
-    const size_t group = std::clamp<int64_t>((int64_t{1} << 17) / problem_.k, 1, 16);
-    std::vector<bool> nan_column(task.across.count);
-    for (size_t first = 0; first < rows.size(); first += group) {
-      std::vector<std::pair<int64_t, std::vector<Unpacked>>> held;
-      for (size_t i = first; i < std::min(first + group, rows.size()); ++i) {
-        held.emplace_back(rows[i],
-                          read(task.swapped ? b_reader : a_reader, task.down.first + rows[i]));
-      }
-      for (int64_t c = 0; c < task.across.count; ++c) {
-        std::vector<Unpacked> column;
-        for (const auto& [r, row] : held) {
-          float& total = totals[r * stride + c];
-          if (!std::isnan(total) || row.empty() || nan_column[c]) continue;
-          if (column.empty())
-            column = read(task.swapped ? a_reader : b_reader, task.across.first + c);
-          nan_column[c] = column.empty();
-          if (column.empty()) continue;
-          total = ReferenceSum(plan_.datapath, plan_.path, task.swapped ? column : row,
-                               task.swapped ? row : column, AccAt(problem_, task.At(r, c)));
-        }
-      }
-    }
+    fallbacks_ += doubts.count();
+    doubts.SettleByReference();
   }
 
   void Finish(const Task& task, const float* const* sums, const Window& window, uint32_t* codes,
@@ -231,12 +183,15 @@ class Job {
   const Problem& problem_;
   Plan plan_;
   std::unique_ptr<Kernel> kernel_;
+  std::unique_ptr<Kernel> wide_;
+  mutable std::atomic<int64_t> redone_ = 0;
   mutable std::atomic<int64_t> fallbacks_ = 0;
 };
 
 class CpuEngine : public Engine {
  public:
   std::string device() const override { return "cpu"; }
+  int64_t redone() const override { return redone_; }
   int64_t fallbacks() const override { return fallbacks_; }
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
@@ -248,11 +203,13 @@ class CpuEngine : public Engine {
     ParallelFor(std::ssize(tasks), [&](int64_t i, int thread) {
       job.Run(tasks[i], window, codes.data(), scratch_[2 * thread], scratch_[2 * thread + 1]);
     });
+    redone_ += job.redone();
     fallbacks_ += job.fallbacks();
   }
 
  private:
   std::vector<Scratch> scratch_;
+  int64_t redone_ = 0;
   int64_t fallbacks_ = 0;
 };
 

@@ -10,18 +10,20 @@ namespace fpemu::cpu {
 
 Decoder::Decoder(const Reading& reading, Algorithm algorithm)
     : reading_(reading),
-      exact_(algorithm == Algorithm::kExact),
-      zero_{0, exact_ ? kNoQuantum : kZeroTag} {}
+      use_(algorithm == Algorithm::kExact  ? Use::kExact
+           : algorithm == Algorithm::kFp32 ? Use::kFp32
+                                           : Use::kAligning),
+      zero_{0, use_ == Use::kExact ? kNoQuantum : kZeroTag} {}
 
 std::shared_ptr<const Decoder::Table> Decoder::FindTable() const {
   // Judging runs many small problems, and tabulating all 16-bit codes takes longer than such a
   // problem. So each thread keeps its latest tables.
-  constexpr size_t kMostKept = 4;
+  constexpr size_t kMostKept = 12;
   thread_local std::vector<std::shared_ptr<const Table>> recent;
   for (const std::shared_ptr<const Table>& table : recent) {
-    if (table->reading == reading_ && table->exact == exact_) return table;
+    if (table->reading == reading_ && table->use == use_) return table;
   }
-  const auto table = std::make_shared<Table>(Table{reading_, exact_});
+  const auto table = std::make_shared<Table>(Table{reading_, use_});
   const uint32_t codes = 1U << CodeBits(reading_.format.element);
   const uint32_t scales = reading_.format.scaled() ? 256 : 1;
   table->entries.reserve(size_t{scales} * codes);
@@ -44,12 +46,13 @@ TaggedFloat Decoder::Decode(uint32_t code, uint32_t scale) const {
   const int fraction_bits = reading_.fraction_bits();
   const double value = ValueOf(factor, fraction_bits);
   const auto narrow = static_cast<float>(value);
+  if (use_ == Use::kFp32) return {narrow, 0};
   if (factor.kind != Kind::kFinite || narrow != value)
     return {std::numeric_limits<float>::quiet_NaN(), kNanTag};
   if (factor.significand == 0) return {narrow, zero_.tag};
   const int lowest_bit =
       std::countr_zero(static_cast<uint32_t>(factor.significand)) - fraction_bits;
-  return {narrow, factor.exponent + (exact_ ? lowest_bit : kExponentBias)};
+  return {narrow, factor.exponent + (use_ == Use::kExact ? lowest_bit : kExponentBias)};
 }
 
 void FloatPacker::Select(std::span<const int64_t> elements) {

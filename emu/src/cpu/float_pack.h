@@ -13,7 +13,7 @@
 namespace fpemu::cpu {
 
 struct TaggedFloat {
-  float value;  // NaN unless the factor is finite, and f32 holds it exactly
+  float value;  // but for `fp32`, NaN unless the factor is finite and f32 holds it exactly
   int32_t tag;
 };
 
@@ -39,16 +39,18 @@ class Decoder {
   TaggedFloat Decode(uint32_t code, uint32_t scale) const;
 
  private:
+  enum class Use : uint8_t { kAligning, kExact, kFp32 };
+
   struct Table {
     Reading reading;
-    bool exact = false;
+    Use use;
     std::vector<TaggedFloat> entries;
   };
 
   std::shared_ptr<const Table> FindTable() const;
 
   Reading reading_;
-  bool exact_;
+  Use use_;
   TaggedFloat zero_;
   mutable std::once_flag tabulated_;
   mutable std::shared_ptr<const Table> table_;

@@ -128,6 +128,8 @@ class Fp4Kernel : public Kernel {
   explicit Fp4Kernel(const Datapath& datapath) : datapath_(datapath) {}
 
   void Accumulate(const Block& block, Scratch& scratch) const override {
+    if (block.doubts != nullptr && datapath_.algorithm == Algorithm::kExact)
+      return AddWithSizes(block, scratch);
     if (block.a.rows.count == 1 && block.from_zero && datapath_.step == kUsualStep) {
       if (Fp4Vector(block, datapath_).Run(block.sums)) return;
       std::fill_n(block.sums, block.stride, 0.0F);
@@ -145,6 +147,21 @@ class Fp4Kernel : public Kernel {
     tiles.ForEach([&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/,
                       int64_t r, int64_t c) { tile.AddSteps(totals + r * block.stride + c); });
     Certify(block, totals, tiles.a_sizes(), tiles.b_sizes(), tiles.steps() * kGroups);
+  }
+
+  // A NaN scale is read as a number here. The first pass has found the sums that it makes NaN.
+  static void AddWithSizes(const Block& block, Scratch& scratch) {
+    const int64_t size = RoundUp(block.a.rows.count, kTileRows) * block.stride;
+    auto* totals = scratch.Get<double>(0, 2 * size);
+    double* sizes = totals + size;
+    std::copy_n(block.sums, size, totals);
+    std::transform(totals, sizes, sizes, [](double sum) { return std::abs(sum); });
+    Fp4Tiles<Duos> tiles(block, kUsualStep, scratch);
+    tiles.ForEach([&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/,
+                      int64_t r, int64_t c) {
+      tile.AddTerms(totals + r * block.stride + c, sizes + r * block.stride + c);
+    });
+    CertifyBySizes(block, totals, sizes, tiles.steps() * kGroups);
   }
 
   void AddInSteps(const Block& block, Scratch& scratch) const {

@@ -86,6 +86,32 @@ class Fp4Tile {
     }
   }
 
+  // AddSteps for scales that lie far apart. This also adds the magnitude of each term to `sizes`.
+  HWY_NOINLINE void AddTerms(double* HWY_RESTRICT totals, double* HWY_RESTRICT sizes) const {
+    Ints duos[kChunkSteps][Duos][kVectors];
+    for (int s = 0; s < steps_; ++s) {
+      for (int d = 0; d < Duos; ++d) DuoSums<kDuos / Duos>(s, d, duos[s][d]);
+    }
+    for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const int64_t offset = Offset(v) + half * kLanes / 2;
+        Doubles total = Load(kDouble, totals + offset);
+        Doubles size = Load(kDouble, sizes + offset);
+        for (int i = 0; i < steps_ * Duos; ++i) {
+          const int s = i / Duos;
+          const int d = i % Duos;
+          const Doubles low = Term(duos[s][d][v], s, d, v, half);
+          const Doubles high = Term(duos[s][d][v], s, d + kDuos, v, half);
+          total = total + (low + high);
+          size = size + (Abs(low) + Abs(high));
+        }
+        Store(total, kDouble, totals + offset);
+        Store(size, kDouble, sizes + offset);
+      }
+    }
+  }
+
   // CutSteps for the long steps of 96 elements. Three packed steps of 64 make two long steps: the
   // first takes groups 0 and 1 of the middle packed step, and the second takes groups 2 and 3.
   HWY_NOINLINE void CutLongSteps(float* HWY_RESTRICT sums) const {
@@ -126,6 +152,11 @@ class Fp4Tile {
   // Algorithm G in full, in steps of `Groups` groups. Doubles hold every intermediate exactly.
   template <int Groups>
   HWY_NOINLINE void AlignSteps(const Datapath& datapath, float* HWY_RESTRICT sums) const {
+    // A sum that has overflowed stays as it is.
+    bool overflowed = true;
+    for (int v = 0; v < kVectors; ++v)
+      overflowed &= AllFalse(kFloat, IsFinite(Load(kFloat, sums + Offset(v))));
+    if (overflowed) return;
     Doubles totals[kVectors][2];
     for (int i = 0; i < 2 * kVectors; ++i)
       totals[i / 2][i % 2] = Widen(Load(kFloat, sums + Offset(i / 2)), i % 2);

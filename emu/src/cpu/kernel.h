@@ -50,6 +50,9 @@ struct Block {
   bool from_zero = true;      // all of `sums` is +0
   float* sums = nullptr;      // padded; aligned for any vector
   int64_t stride = 0;
+  // Only for the kernel of MakeWideKernel, which marks here what it cannot prove. Its NaNs are
+  // real.
+  uint8_t* doubts = nullptr;
 };
 
 // The block's slices in pieces of at most `length`.
@@ -88,7 +91,7 @@ class Kernel {
 
   // Adds the products of the block's slices to block.sums, which holds the starting accumulators.
   // Where a kernel cannot prove that it has the reference's bits, it writes NaN, and the caller
-  // computes that output with the reference.
+  // computes that output in a slower way (doubts.h).
   virtual void Accumulate(const Block& block, Scratch& scratch) const = 0;
 
   // The most rows that a block should have. A taller block reuses each packed panel of B more
@@ -109,6 +112,9 @@ inline std::unique_ptr<Kernel> MakeKernel(const Datapath& datapath, const Path& 
   }
   return nullptr;
 }
+
+// A slower kernel for blocks of which that one gives up much. Null if there is none.
+std::unique_ptr<Kernel> MakeWideKernel(const Datapath& datapath, const Path& path);
 
 // EpilogueInputs for a line of outputs. Each array is padded and aligned like a block's rows.
 struct EpilogueLine {

@@ -124,6 +124,27 @@ Case WithScales(int64_t m, const char* format, int64_t k,
   return input;
 }
 
+void AddInfinities(Case& input, const std::string& name, std::mt19937& random) {
+  Tensor& tensor = input.tensors.at(name);
+  const FloatFormat format = Info(tensor.dtype).format.value();
+  const int64_t k = tensor.shape.back();
+  const NewTensor copy(tensor.dtype, tensor.shape);
+  std::ranges::copy(tensor.bytes(), copy.data);
+  for (int64_t first = 0; first < tensor.items(); first += k) {
+    StoreItem(copy.data + (first + random() % k) * tensor.item_bytes(), tensor.item_bytes(),
+              OverflowCode(format, random() % 2 == 0));
+  }
+  tensor = copy.tensor;
+}
+
+void SpreadScales(Case& input, const std::string& name, int lowest, int highest,
+                  std::mt19937& random) {
+  Tensor& tensor = input.tensors.at(name);
+  std::vector<uint8_t> codes(tensor.items());
+  for (uint8_t& code : codes) code = lowest + random() % (highest - lowest + 1);
+  tensor = CopyTensor(tensor.dtype, tensor.shape, codes);
+}
+
 void CheckVectors(const std::string& name, std::initializer_list<Engine*> engines) {
   const auto folder = testing::Vectors("matrix-units/" + name);
   if (!folder) return;

@@ -28,6 +28,12 @@ Case RandomCase(const Settings& settings, std::string_view profile, std::mt19937
 Case WithScales(int64_t m, const char* format, int64_t k,
                 const std::function<int(int64_t block)>& scale_of);
 
+// Makes one element in each row of an operand infinite, of either sign.
+void AddInfinities(Case& input, const std::string& name, std::mt19937& random);
+// Gives e8m0 scales codes from all over [lowest, highest].
+void SpreadScales(Case& input, const std::string& name, int lowest, int highest,
+                  std::mt19937& random);
+
 // Checks that the engines reproduce every file of matrix-units/NAME among the test vectors.
 void CheckVectors(const std::string& name, std::initializer_list<Engine*> engines);
 

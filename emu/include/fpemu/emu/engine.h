@@ -56,8 +56,10 @@ class Engine {
   virtual std::string device() const = 0;
   // The unit of the GPU that the engine runs on; null if there is none, or none is known.
   virtual const Unit* card() const { return nullptr; }
-  // How many sums the CPU engine's SIMD kernels have left to the scalar reference so far. The bits
-  // are the same either way, so only this count shows that a kernel has run.
+  // How many sums the CPU engine's fastest kernels have given up so far, and how many of those went
+  // on to the scalar reference. The bits are the same either way, so only these counts show that a
+  // kernel has run.
+  virtual int64_t redone() const { return 0; }
   virtual int64_t fallbacks() const { return 0; }
   // Writes the window's outputs, as codes of problem.out_format. Fails if the engine does not
   // cover the arithmetic.

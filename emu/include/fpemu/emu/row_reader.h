@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "fpemu/emu/datapath.h"
@@ -22,12 +23,14 @@ class RowReader {
   std::vector<float> FloatScalesOf(int64_t batch, int64_t row) const;
 
   const Reading& reading() const { return reading_; }
+  int64_t k() const { return k_; }
 
  private:
   const Operand& operand_;
   Reading reading_;
   int64_t k_;
-  std::vector<Unpacked> table_;  // for formats of at most 8 bits: by scale, then code
+  // For formats of at most 8 bits: by scale, then code.
+  std::shared_ptr<const std::vector<Unpacked>> table_;
 };
 
 }  // namespace fpemu
