@@ -31,49 +31,78 @@ void RelateCauses(Result& result) {
   }
 }
 
+// One kernel wrote all the groups, so each check builds on those before it.
+class GroupChecker {
+ public:
+  GroupChecker(const Case& whole, Engine& engine, const VerifyOptions& options)
+      : whole_(whole), groups_(SplitGroups(whole)), engine_(engine), options_(options) {}
+
+  std::vector<Part> Run() {
+    std::vector<Part> parts;
+    for (int i = 0; i < std::ssize(groups_); ++i) {
+      if (IsEmptyGroup(groups_[i])) continue;
+      InGroup(i, [&] { parts.push_back({fmt::format("group {}", i), CheckGroup(i), i}); });
+    }
+    return parts;
+  }
+
+ private:
+  // A diagnosis of each group would take long. The first bad group gets every search, and so do the
+  // next two while those succeed.
+  static constexpr int kMostThorough = 3;
+  static constexpr int kMostDiagnosed = 8;
+
+  Report CheckGroup(size_t i) {
+    VerifyOptions options = options_;
+    options.diagnose &= wrong_ < kMostDiagnosed;
+    const bool thorough = wrong_ == 0 || (wrong_ < kMostThorough && cause_);
+    Report report =
+        ops::IsPlainProduct(groups_[i])
+            ? VerifyGroup(groups_[i], {&whole_, groups_, i, thorough, cause_},
+                          {.precedents = precedents_, .brief = wrong_ > 0}, engine_, options)
+            : std::get<Report>(layers::CheckLayer(groups_[i], engine_, options).front().report);
+    const auto same = [&](const Report& own) {
+      return own.arithmetic.arithmetic == report.arithmetic.arithmetic;
+    };
+    if (report.verdict == Verdict::kBitExact && std::ranges::none_of(precedents_, same))
+      precedents_.push_back(report);
+    if (report.verdict != Verdict::kWrong) return report;
+    ++wrong_;
+    if (options_.diagnose && !options.diagnose && report.causes.empty())
+      report.warnings.push_back(
+          fmt::format("Only the first {} bad groups are diagnosed.", kMostDiagnosed));
+    const auto confirmed = std::ranges::find_if(report.causes, &Cause::confirmed);
+    cause_ = confirmed == report.causes.end() ? std::nullopt : std::optional(*confirmed);
+    return report;
+  }
+
+  const Case& whole_;
+  std::vector<Case> groups_;
+  Engine& engine_;
+  const VerifyOptions& options_;
+  std::vector<Report> precedents_;
+  int wrong_ = 0;
+  std::optional<Cause> cause_;  // confirmed in the last bad group
+};
+
 }  // namespace
 
 const Part& Result::worst() const { return *std::ranges::max_element(parts, {}, &Part::verdict); }
 
-Result Check(const Case& given, Engine& engine, const VerifyOptions& given_options) {
+Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
   const Case input = ApplyLike(given);
   const Op op = ops::OperationOf(input).op;
-  VerifyOptions options = given_options;
-  const auto parts_of = [&](const Case& plain,
-                            const diagnosis::Siblings& siblings) -> std::vector<Part> {
-    if (op == Op::kQuantize)
-      return {{"quantize", CheckQuantizer(plain, options.progress, options.diagnose)}};
-    if (ops::IsPlainProduct(plain))
-      return {{"gemm", VerifyGroup(plain, siblings, engine, options)}};
-    return layers::CheckLayer(plain, engine, options);
-  };
-  if (op != Op::kGemm || !IsGrouped(input)) return {Name(op), parts_of(input, {})};
-
-  const std::vector<Case> groups = SplitGroups(input);
   Result result = {Name(op)};
-  // The groups of a kernel share its fault, and a diagnosis of each would take long. The first bad
-  // group gets every search, and so do the next two while those succeed.
-  constexpr int kMostThorough = 3;
-  constexpr int kMostDiagnosed = 8;
-  int wrong = 0;
-  bool thorough = true;
-  for (int i = 0; i < std::ssize(groups); ++i) {
-    if (IsEmptyGroup(groups[i])) continue;
-    InGroup(i, [&] {
-      result.parts.push_back(
-          {fmt::format("group {}", i),
-           parts_of(groups[i], {&input, groups, static_cast<size_t>(i), thorough}).front().report,
-           i});
-    });
-    auto& report = std::get<Report>(result.parts.back().report);
-    if (report.verdict != Verdict::kWrong || !given_options.diagnose) continue;
-    if (!options.diagnose && report.causes.empty())
-      report.warnings.push_back(
-          fmt::format("Only the first {} bad groups are diagnosed.", kMostDiagnosed));
-    thorough = ++wrong < kMostThorough && std::ranges::any_of(report.causes, &Cause::confirmed);
-    options.diagnose = wrong < kMostDiagnosed;
+  if (op == Op::kQuantize) {
+    result.parts = {{"quantize", CheckQuantizer(input, options.progress, options.diagnose)}};
+  } else if (op == Op::kGemm && IsGrouped(input)) {
+    result.parts = GroupChecker(input, engine, options).Run();
+    RelateCauses(result);
+  } else if (ops::IsPlainProduct(input)) {
+    result.parts = {{"gemm", VerifyGroup(input, {}, {}, engine, options)}};
+  } else {
+    result.parts = layers::CheckLayer(input, engine, options);
   }
-  RelateCauses(result);
   return result;
 }
 

@@ -50,8 +50,8 @@ Report Heading(const Case& input, const Problem& problem, const Engine& engine) 
 // One output of one case, from its hearing to its report.
 class Verifier {
  public:
-  Verifier(const Case& input, const diagnosis::Siblings& siblings, Engine& engine,
-           const VerifyOptions& options)
+  Verifier(const Case& input, const diagnosis::Siblings& siblings,
+           const judge::SearchOptions& search, Engine& engine, const VerifyOptions& options)
       : input_(input),
         siblings_(siblings),
         engine_(engine),
@@ -59,7 +59,7 @@ class Verifier {
         problem_(Resolve(input)),
         sources_(input, problem_),
         report_(Heading(input, problem_, engine)),
-        hearing_(judge::Hearing::Of(input, engine, options.progress)) {}
+        hearing_(judge::Hearing::Of(input, engine, options.progress, search)) {}
 
   Report Run() {
     std::optional<judge::FoundLoss> loss = judge::FindLoss(*hearing_, engine_, options_.progress);
@@ -181,17 +181,18 @@ class Verifier {
 }  // namespace
 
 Report Verify(const Case& input, Engine& engine, const VerifyOptions& options) {
-  return VerifyGroup(input.settings.Has(key::kLike) ? ApplyLike(input) : input, {}, engine,
+  return VerifyGroup(input.settings.Has(key::kLike) ? ApplyLike(input) : input, {}, {}, engine,
                      options);
 }
 
-Report VerifyGroup(const Case& input, const diagnosis::Siblings& siblings, Engine& engine,
+Report VerifyGroup(const Case& input, const diagnosis::Siblings& siblings,
+                   const judge::SearchOptions& search, Engine& engine,
                    const VerifyOptions& options) {
   const FloatEnvironment environment;
   return judge::JudgeRuns(input, [&](const Case& run, bool diagnose) {
     VerifyOptions own = options;
     own.diagnose &= diagnose;
-    return Verifier(run, siblings, engine, own).Run();
+    return Verifier(run, siblings, search, engine, own).Run();
   });
 }
 

@@ -64,9 +64,10 @@ Faults WeightFaults(const Scene& scene) {
 
 class Detective {
  public:
-  Detective(Inquiry& inquiry, bool thorough)
+  Detective(Inquiry& inquiry, const Siblings& siblings)
       : inquiry_(inquiry),
-        thorough_(thorough),
+        thorough_(siblings.thorough),
+        earlier_(siblings.cause),
         scene_(inquiry.scene()),
         anchors_(scene_.comparison.Pick(judge::kOutOfBound, kAnchors)),
         bench_(inquiry.NewBench(anchors_, {}, scene_.comparison.marks(), kCells)),
@@ -87,6 +88,8 @@ class Detective {
     const int64_t work_on_slips = (inquiry_.base().depth > kLongK ? 120 : 240) * kMillisecond;
     constexpr int64_t kWorkOnConfining = 30 * kMillisecond;
     inquiry_.Announce("trying known faults");
+    if (earlier_) TryEarlierCause(*earlier_, work_on_slips / 4);
+    if (found_) return Conclude();
     const std::vector<FaultRef> slips =
         Share(SiftSlips(witnesses_, AlongK::kAll, thorough_ ? work_on_slips : work_on_slips / 4));
     Try([&](const Bench& bench) {
@@ -153,6 +156,17 @@ class Detective {
     }
   }
 
+  // The groups of a kernel share its fault, as a rule.
+  void TryEarlierCause(const Cause& earlier, int64_t work) {
+    const bool is_slip = earlier.id == "scale-layout" || earlier.id == "data-layout";
+    std::vector<FaultRef> faults;
+    if (is_slip) faults = Share(SiftSlips(witnesses_, AlongK::kAll, work, earlier.operand));
+    Append(faults, inquiry_.SimpleFaults(bench_));
+    std::erase_if(faults, [&](const FaultRef& fault) { return fault->causes[0].id != earlier.id; });
+    found_ = inquiry_.Settle(bench_, bench_.Try(faults, false));
+    if (found_ && found_->region) found_.reset();
+  }
+
   void TryThese(const Faults& faults) {
     Try([shared = Share(faults)](const Bench&) { return shared; });
   }
@@ -188,6 +202,7 @@ class Detective {
 
   Inquiry& inquiry_;
   bool thorough_;
+  const std::optional<Cause>& earlier_;
   const Scene& scene_;
   std::vector<Position> anchors_;
   const Bench bench_;
@@ -203,7 +218,7 @@ Diagnosis Diagnose(const Case& input, const Siblings& siblings, judge::Compariso
   // No output is bad if an input file changed between two passes, which the caller then reports.
   if (comparison.Pick(judge::kOutOfBound, 1).empty()) return {};
   Inquiry inquiry(input, siblings, comparison, widest_rate, engine, progress);
-  return Detective(inquiry, siblings.thorough).Run();
+  return Detective(inquiry, siblings).Run();
 }
 
 }  // namespace fpemu::diagnosis

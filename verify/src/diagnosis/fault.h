@@ -53,7 +53,7 @@ struct Fault {
   bool symmetric = false;  // the inverse order in the other operand would give the same products
   std::optional<Finding> map;  // a sample of the items that a rule moves
 
-  // For a fault that is a rule: gives a copy of it its map, or its doubt (recovery/lookup.h).
+  // For a fault that is a rule: gives a copy of it its map, or its doubt (recovery/moves.h).
   std::function<void(const Model&, std::span<const Position> bad, Fault&)> add_map;
 
   bool is_rule() const { return static_cast<bool>(add_map); }

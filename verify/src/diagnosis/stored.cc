@@ -182,10 +182,9 @@ RowSource Stored::ReadRightly() const {
 
 Finding Stored::MapOfRow(int64_t batch, int64_t row, int64_t first,
                          const std::function<int64_t(int64_t column)>& source) const {
-  constexpr size_t kMostMoves = 48;
   std::vector<rules::Move> moves;
   rules::Index item = StartOf(batch, row);
-  for (int64_t column = first; column < columns() && moves.size() < kMostMoves; ++column) {
+  for (int64_t column = first; column < columns() && moves.size() < rules::kMostMapped; ++column) {
     rules::Index other = item;
     item[rules::kColumn] = column;
     other[rules::kColumn] = source(column);

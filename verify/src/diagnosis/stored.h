@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,7 +24,8 @@ struct Siblings {
   const Case* whole = nullptr;
   std::span<const Case> groups;
   size_t own = 0;
-  bool thorough = true;  // if not, this group gets only the quick searches
+  bool thorough = true;        // if not, this group gets only the quick searches
+  std::optional<Cause> cause;  // what was confirmed in the last bad group
 };
 
 class Stored {

@@ -10,6 +10,21 @@ Match MatchOf(Arithmetic arithmetic, const Plan& plan) {
   return {arithmetic, plan.evidence};
 }
 
+// Units that compute alike share one candidate.
+void AddMatch(const Match& match, const Plan& plan, std::vector<Candidate>& candidates) {
+  const auto twin = std::ranges::find_if(candidates, [&](const Candidate& other) {
+    return other.plan.datapath == plan.datapath && other.plan.promotion == plan.promotion &&
+           other.plan.epilogue.scale_order == plan.epilogue.scale_order &&
+           other.plan.epilogue.fused == plan.epilogue.fused;
+  });
+  std::vector<Match>& matches =
+      twin == candidates.end() ? candidates.emplace_back(Candidate{plan}).matches : twin->matches;
+  const auto same_unit = [&](const Match& own) {
+    return own.arithmetic.unit == match.arithmetic.unit;
+  };
+  if (std::ranges::none_of(matches, same_unit)) matches.push_back(match);
+}
+
 std::vector<const Unit*> UnitsByLikelihood(const Problem& problem, const Arithmetic& declared,
                                            const Unit* card) {
   std::vector<std::pair<int, const Unit*>> ranked;
@@ -127,22 +142,22 @@ std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& se
   std::vector<Candidate> candidates;
   for (const Arithmetic& arithmetic : arithmetics) {
     const std::optional<Plan> plan = TryPlan(problem, arithmetic);
-    if (!plan) continue;
-    const auto twin = std::ranges::find_if(candidates, [&](const Candidate& other) {
-      return other.plan.datapath == plan->datapath && other.plan.promotion == plan->promotion &&
-             other.plan.epilogue.scale_order == plan->epilogue.scale_order &&
-             other.plan.epilogue.fused == plan->epilogue.fused;
-    });
-    std::vector<Match>& matches = twin == candidates.end()
-                                      ? candidates.emplace_back(Candidate{*plan}).matches
-                                      : twin->matches;
-    if (matches.empty() || std::ranges::none_of(matches, [&](const Match& m) {
-          return m.arithmetic.unit == arithmetic.unit;
-        })) {
-      matches.push_back(MatchOf(arithmetic, *plan));
-    }
+    if (plan) AddMatch(MatchOf(arithmetic, *plan), *plan, candidates);
   }
   if (candidates.empty()) MakePlan(problem, declared);  // says why
+  return candidates;
+}
+
+std::vector<Candidate> CandidatesOf(const Problem& problem, const Report& report) {
+  std::vector<Match> matches = {report.arithmetic};
+  std::ranges::copy(report.also_match, std::back_inserter(matches));
+  std::vector<Candidate> candidates;
+  for (Match& match : matches) {
+    match.arithmetic.preparation = {};
+    const std::optional<Plan> plan = TryPlan(problem, match.arithmetic);
+    if (!plan && candidates.empty()) break;
+    if (plan) AddMatch(MatchOf(match.arithmetic, *plan), *plan, candidates);
+  }
   return candidates;
 }
 

@@ -21,7 +21,11 @@ struct Candidate {
 std::vector<Candidate> UnitCandidates(const Problem& problem, const Settings& settings,
                                       const Arithmetic& declared, const Unit* card = nullptr);
 
-// Those again with every other form of the activation, if there is one and `settings` leave it
+// The arithmetic of a report on another output, and then those that matched beside it. None if
+// this problem cannot have that arithmetic.
+std::vector<Candidate> CandidatesOf(const Problem& problem, const Report& report);
+
+// The units again with every other form of the activation, if there is one and `settings` leave it
 // open.
 std::vector<Candidate> FormCandidates(const Problem& problem, const Settings& settings,
                                       const std::vector<Candidate>& units);

@@ -17,23 +17,6 @@ constexpr int64_t Rank(const FloatFormat& format, uint32_t code) {
   return (code & SignBit(format)) != 0 ? -magnitude : magnitude;
 }
 
-// The codes that the kernel wrote along one line of a window.
-class OutputLine {
- public:
-  OutputLine(const Matrix& out, const Position& start)
-      : bytes_(out.tensor.item_bytes()),
-        step_(out.placement.column.modes[0].stride * bytes_),
-        first_(out.tensor.data +
-               out.placement.Offset(start.batch, start.row, start.column) * bytes_) {}
-
-  uint32_t operator[](int64_t i) const { return LoadItem(first_ + i * step_, bytes_); }
-
- private:
-  int bytes_;
-  int64_t step_;
-  const uint8_t* first_;
-};
-
 // Lines go to the threads in groups that do not depend on their number, so neither do the sums.
 int64_t LinesInGroup(const Window& window) {
   return std::max<int64_t>(1, (1 << 15) / window.columns.count);
@@ -52,7 +35,7 @@ template <const FloatFormat& Format>
   double threshold = -1;
   for (int64_t line = lines.first; line < lines.end(); ++line) {
     Position at = window.LineStart(line);
-    const OutputLine out(problem.out.value(), at);
+    const OutputLine out(problem, at);
     const float* bare_sums = sums.front().data() + line * window.columns.count;
     uint8_t* marks = &comparison.MarksAt(at);
     for (int64_t i = 0, count = window.columns.count; i < count; ++i, ++at.column) {
@@ -99,6 +82,13 @@ template <const FloatFormat& Format>
 
 uint32_t OutputAt(const Problem& problem, const Position& at) {
   return problem.out.value().At(at.batch, at.row, at.column);
+}
+
+OutputLine::OutputLine(const Problem& problem, const Position& start) {
+  const Matrix& out = problem.out.value();
+  bytes_ = out.tensor.item_bytes();
+  step_ = out.placement.column.modes[0].stride * bytes_;
+  first_ = out.tensor.data + out.placement.Offset(start.batch, start.row, start.column) * bytes_;
 }
 
 Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engine& engine,
@@ -234,23 +224,28 @@ Comparison::Misses Comparison::Emulate(const Arithmetic& arithmetic, int64_t eno
   constexpr size_t kMostListed = 4;
   std::vector<Window> windows = windows_;
   // Most wrong guesses already fail in a corner.
-  const Window corner = {
-      {0, 1}, {0, std::min<int64_t>(problem_.m, 64)}, {0, std::min<int64_t>(problem_.n, 128)}};
-  const bool peek = enough < problem_.outputs() && corner.size() * 32 <= problem_.outputs();
-  if (peek) windows.insert(windows.begin(), corner);
+  size_t corners = 0;
+  for (const int64_t rows : {64, 8}) {
+    const Window corner = {{0, 1},
+                           {0, std::min(problem_.m, rows)},
+                           {0, std::min(problem_.n, std::max<int64_t>(2 * rows, 32))}};
+    if (enough >= problem_.outputs() || corner.size() * 32 > problem_.outputs()) continue;
+    windows.insert(windows.begin(), corner);
+    ++corners;
+  }
   const std::string stage = "trying " + fpemu::Describe(arithmetic);
   const FloatFormat format = problem_.out_format;
   Misses misses;
   std::vector<uint32_t> codes;
   for (size_t w = 0; w < windows.size() && misses.count < enough; ++w) {
     const Window& window = windows[w];
-    if (peek && w == 1) misses = {};
+    if (w <= corners) misses = {};  // each window so far lies in this one
     if (progress_) progress_(stage, static_cast<double>(w) / std::ssize(windows));
     codes.resize(window.size());
     engine_.Run(problem_, arithmetic, window, codes);
     for (int64_t line = 0, count = window.columns.count; line < window.lines(); ++line) {
       const Position start = window.LineStart(line);
-      const OutputLine out(problem_.out.value(), start);
+      const OutputLine out(problem_, start);
       uint8_t* marks = &MarksAt(start);
       const uint32_t* expected = &codes[line * count];
       for (int64_t i = 0; i < count; ++i) {

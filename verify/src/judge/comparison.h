@@ -21,6 +21,19 @@ constexpr bool SameOutput(const FloatFormat& format, uint32_t x, uint32_t y) {
 // The output that the kernel wrote.
 uint32_t OutputAt(const Problem& problem, const Position& at);
 
+// The codes that the kernel wrote along a row, from `start` on.
+class OutputLine {
+ public:
+  OutputLine(const Problem& problem, const Position& start);
+
+  uint32_t operator[](int64_t i) const { return LoadItem(first_ + i * step_, bytes_); }
+
+ private:
+  int bytes_;
+  int64_t step_;
+  const uint8_t* first_;
+};
+
 // What is known of one output.
 enum Mark : uint8_t {
   kInexact = 1,     // it lacks the exact result's bits

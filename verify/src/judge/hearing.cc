@@ -75,14 +75,16 @@ bool LeavesShareOpen(const Preparation& preparation) {
   return preparation.folds_alpha && !preparation.a_multiplier;
 }
 
-std::unique_ptr<Hearing> Hearing::Of(const Case& input, Engine& engine, const Progress& progress) {
+std::unique_ptr<Hearing> Hearing::Of(const Case& input, Engine& engine, const Progress& progress,
+                                     const SearchOptions& search) {
   const Problem problem = Resolve(input);
   if (!problem.out) FailMissingTensor(input, "out");
-  std::unique_ptr<Hearing> best(new Hearing(input, problem, false, engine, progress));
+  std::unique_ptr<Hearing> best(new Hearing(input, problem, false, engine, progress, search));
   const auto consider = [&](const Settings& more, bool any_share) {
     if (best->outcome_ == Outcome::kBitExact) return;
     const Case other = {input.tensors, Settings(input.settings).Update(more)};
-    std::unique_ptr<Hearing> hearing(new Hearing(other, problem, any_share, engine, progress));
+    std::unique_ptr<Hearing> hearing(
+        new Hearing(other, problem, any_share, engine, progress, search));
     // A failure is shown against the wider of the two, so that its marks are the fault's alone.
     if (hearing->outcome_ < best->outcome_ || (any_share && hearing->outcome_ == best->outcome_))
       best = std::move(hearing);
@@ -94,21 +96,21 @@ std::unique_ptr<Hearing> Hearing::Of(const Case& input, Engine& engine, const Pr
 }
 
 Hearing::Hearing(const Case& input, const Problem& problem, bool any_share, Engine& engine,
-                 const Progress& progress)
+                 const Progress& progress, const SearchOptions& search)
     : input_(input),
       preparation_(ArithmeticOf(input).preparation),
       comparison_(any_share ? problem : Prepared(problem, preparation_), ArithmeticOf(input),
                   engine, progress) {
-  Decide(ArithmeticOf(input), any_share);
+  Decide(ArithmeticOf(input), any_share, search);
   if (passes()) RequireProof();
 }
 
-void Hearing::Decide(Arithmetic declared, bool any_share) {
+void Hearing::Decide(Arithmetic declared, bool any_share, const SearchOptions& search) {
   if (any_share) {
     found_ = {{comparison_.exact()}, comparison_.inexact()};
   } else {
     declared.preparation = {};
-    found_ = Search(comparison_, input_.settings, declared);
+    found_ = Search(comparison_, input_.settings, declared, search);
   }
   if (comparison_.telling() == 0 && comparison_.inexact() == 0) {
     const std::optional<Cause> bad = FindBadInput(problem());

@@ -15,7 +15,8 @@ class Hearing {
   enum class Outcome : uint8_t { kBitExact, kRounding, kUndecided, kFailed };  // best first
 
   // Also tries what the case leaves open of the steps before the matrix unit, and keeps the best.
-  static std::unique_ptr<Hearing> Of(const Case& input, Engine& engine, const Progress& progress);
+  static std::unique_ptr<Hearing> Of(const Case& input, Engine& engine, const Progress& progress,
+                                     const SearchOptions& search = {});
 
   const Case& input() const { return input_; }
   // As the matrix unit sees it: see Prepared.
@@ -37,9 +38,9 @@ class Hearing {
  private:
   // With `any_share`, an alpha in the operands may be shared out between them in any way.
   Hearing(const Case& input, const Problem& problem, bool any_share, Engine& engine,
-          const Progress& progress);
+          const Progress& progress, const SearchOptions& search);
 
-  void Decide(Arithmetic declared, bool any_share);
+  void Decide(Arithmetic declared, bool any_share, const SearchOptions& search);
   void RequireProof();
 
   Case input_;

@@ -10,7 +10,7 @@
 namespace fpemu::judge {
 
 int64_t Sample::Affordable(const Problem& problem, int64_t most) {
-  return std::clamp<int64_t>((int64_t{1} << 17) / problem.k, 4, most);
+  return std::min(most, std::max<int64_t>((int64_t{1} << 17) / problem.k, 4));
 }
 
 void Sample::Add(const Position& at) {

@@ -1,13 +1,13 @@
 #include "judge/search.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
+#include <optional>
+#include <utility>
 
-#include "fpemu/emu/reference.h"
 #include "fpemu/formats/parallel.h"
 #include "judge/candidates.h"
-#include "judge/rounding/bound.h"
+#include "judge/reach.h"
 #include "judge/sample.h"
 
 namespace fpemu::judge {
@@ -32,26 +32,33 @@ std::vector<Trial> TrialsOf(const std::vector<Candidate>& candidates) {
 
 class Searcher {
  public:
-  Searcher(Comparison& comparison, const Settings& settings, const Arithmetic& declared)
+  Searcher(Comparison& comparison, const Settings& settings, std::vector<Candidate> candidates,
+           int64_t most_sampled)
       : comparison_(comparison),
         settings_(settings),
-        candidates_(UnitCandidates(comparison.problem(), settings, declared, comparison.card())),
+        candidates_(std::move(candidates)),
         units_(TrialsOf(candidates_)),
         sample_(comparison.problem()) {
     // Outputs that the exact sum misses tell most, so they come first.
-    const int64_t size = Sample::Affordable(comparison.problem(), 64);
+    const int64_t size = Sample::Affordable(comparison.problem(), most_sampled);
     Add(comparison.Pick(kInexact, size * 3 / 4));
     Add(comparison.Pick(kInexact, size - std::ssize(sample_.positions()), false));
   }
 
-  SearchResult Run() {
+  // Whether the first candidate reproduces the output, with no search beyond it.
+  std::optional<SearchResult> TryFirst() {
+    if (!ReproducesAll(units_[0])) return std::nullopt;
+    return Found(units_[0], units_, true);
+  }
+
+  SearchResult Run(bool brief) {
     Sift(units_, 1);
     for (size_t i = 0; i < units_.size(); ++i) {
       if (!ReproducesAll(units_[i])) continue;
       // The first is what the case itself says. Each doubling of the guesses needs one more output.
       return Found(units_[i], units_, i == 0 || HasMisses(units_[0], std::max(2, BitWidth(i))));
     }
-    const std::vector<Candidate> near = WithinReach();
+    const std::vector<Candidate> near = WithinReach(comparison_, candidates_);
     std::vector<Trial> forms = TrialsOf(FormCandidates(comparison_.problem(), settings_, near));
     Sift(forms, 1);
     for (size_t i = 0; i < forms.size() && emulations_ < kMostEmulations; ++i) {
@@ -62,6 +69,8 @@ class Searcher {
     }
 
     std::vector<Trial> paths = TrialsOf(PathCandidates(comparison_.problem(), settings_, near));
+    constexpr int64_t kBriefProducts = int64_t{1} << 26;  // about 40 ms
+    while (brief && std::ssize(paths) * comparison_.problem().k > kBriefProducts) paths.pop_back();
     const size_t batch = 32 * ThreadCount();
     for (size_t i = 0; i < paths.size() && emulations_ < kMostEmulations; ++i) {
       if (i % batch == 0) Sift(std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1);
@@ -98,42 +107,6 @@ class Searcher {
         trial.misses += sample_.Reproduces(trial.candidate.plan, trial.tried++) ? 0 : 1;
       }
     });
-  }
-
-  // Splitting K moves a sum by little. So a unit is worth its hundreds of splits only if the
-  // outputs of the sample lie that near to what it gives with none.
-  std::vector<Candidate> WithinReach() const {
-    constexpr size_t kLookedAt = 16;
-    const Problem& problem = comparison_.problem();
-    const size_t count = std::min(kLookedAt, sample_.positions().size());
-    std::vector<PerBranch> totals(count);
-    for (size_t branch = 0; branch < problem.branches.size(); ++branch) {
-      const RowReader a(problem.a, {problem.a.format}, problem.k);
-      const Operand& operand = problem.branches[branch].b;
-      const RowReader b(operand, {operand.format}, problem.k);
-      for (size_t i = 0; i < count; ++i) {
-        const Position& at = sample_.positions()[i];
-        const PartialSums partials =
-            MeasurePartialSums({a, at.batch, at.row}, {b, at.batch, at.column});
-        totals[i][branch] = TypicalTotal(partials.sum, 0, partials) + std::abs(AccAt(problem, at));
-      }
-    }
-    std::vector<Candidate> near = candidates_;
-    std::erase_if(near, [&](const Candidate& unit) {
-      const Plan& plan = unit.plan;
-      if (plan.path.partial != kF32 || plan.path.total != kF32 || plan.scales_slices) return false;
-      const int dropped_bits = std::max(0, kF32.mantissa_bits - plan.datapath.result_bits);
-      const Bound bound = Bound(plan.epilogue, problem.k)
-                              .WithRate(std::ldexp(WorstF32Rate(problem.k), dropped_bits - 1));
-      for (size_t i = 0; i < count; ++i) {
-        const Interval reach = bound.Outputs(
-            sample_.Inputs(plan, i), {bound.SumError(totals[i][0]), bound.SumError(totals[i][1])});
-        const double got = Decode(problem.out_format, OutputAt(problem, sample_.positions()[i]));
-        if (got < reach.low || got > reach.high) return true;
-      }
-      return false;
-    });
-    return near;
   }
 
   bool IsExact(const Trial& trial) const { return trial.arithmetic() == comparison_.exact(); }
@@ -207,8 +180,24 @@ class Searcher {
 
 }  // namespace
 
-SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared) {
-  return Searcher(comparison, settings, declared).Run();
+SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared,
+                    const SearchOptions& options) {
+  // The outputs on which candidates are sifted. A precedent has been sifted before.
+  constexpr int64_t kSampled = 64;
+  constexpr int64_t kSampledBriefly = 8;
+  constexpr int64_t kSampledAgain = 2;
+  const Problem& problem = comparison.problem();
+  for (const Report& precedent : options.precedents) {
+    std::vector<Candidate> candidates = CandidatesOf(problem, precedent);
+    if (candidates.empty()) continue;
+    if (auto found =
+            Searcher(comparison, settings, std::move(candidates), kSampledAgain).TryFirst())
+      return *found;
+  }
+  return Searcher(comparison, settings,
+                  UnitCandidates(problem, settings, declared, comparison.card()),
+                  options.brief ? kSampledBriefly : kSampled)
+      .Run(options.brief);
 }
 
 }  // namespace fpemu::judge

@@ -1,6 +1,7 @@
 // Finding the arithmetic behind an output.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "judge/comparison.h"
@@ -15,7 +16,16 @@ struct SearchResult {
   std::vector<Match> also_match;
 };
 
+struct SearchOptions {
+  // The reports on other outputs of the same kernel that are bit-exact. Their arithmetics are tried
+  // first, and need no further evidence.
+  std::span<const Report> precedents;
+  // The kernel has failed already, so a long K is not worth its rare splits.
+  bool brief = false;
+};
+
 // Tries what `settings` leave open of the arithmetic `declared`.
-SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared);
+SearchResult Search(Comparison& comparison, const Settings& settings, const Arithmetic& declared,
+                    const SearchOptions& options);
 
 }  // namespace fpemu::judge

@@ -60,6 +60,9 @@ std::optional<Trace> FindReads(const Site& site, const Match& match);
 std::optional<Trace> FindWrites(const Site& site, const Match& match,
                                 const std::function<uint64_t(int64_t address)>& bits_at);
 
+// The most moves that are sampled for a map.
+inline constexpr size_t kMostMapped = 48;
+
 // The finding `map`. Its data lists each move's batch, row and column, and under the tensor's name
 // the address that the kernel used.
 Finding MapFinding(const std::string& tensor, const Site& site, Direction direction,

@@ -26,28 +26,33 @@ std::map<uint32_t, std::vector<Stretch>> RunsByCode(const judge::Comparison& com
   const Problem& problem = comparison.problem();
   const std::span<const uint8_t> marks = comparison.marks();
   std::map<uint32_t, std::vector<Stretch>> runs;
-  for (const bool down : {false, true}) {
-    const int64_t step = down ? problem.n : 1;
-    const int64_t size = down ? problem.m : problem.n;
-    std::vector<bool> seen(marks.size());
-    for (int64_t i = 0; i < std::ssize(marks) && size > 1; ++i) {
-      if ((marks[i] & judge::kOutOfBound) == 0 || seen[i]) continue;
-      Position at = comparison.PositionOf(i);
-      int64_t& index = down ? at.row : at.column;
-      const int64_t start = index;
-      const uint32_t code = judge::OutputAt(problem, at);
-      const auto holds = [&](int64_t j) {
-        index = j;
-        return j >= 0 && j < size && judge::OutputAt(problem, at) == code;
-      };
-      int64_t first = start;
-      int64_t end = start + 1;
-      while (holds(end)) seen[i + (end++ - start) * step] = true;
-      while (end > start + 1 && holds(first - 1)) --first;
-
-      if (end - first >= std::min(kShortest, size))
-        runs[code].push_back({i + (first - start) * step, end - first, step});
+  // The run that reaches the present output along its row, and down each column.
+  struct Open {
+    uint32_t code = 0;
+    int64_t count = 0;
+    bool bad = false;
+  };
+  const auto close = [&](Open& run, int64_t next, int64_t step, int64_t size) {
+    if (run.bad && size > 1 && run.count >= std::min(kShortest, size))
+      runs[run.code].push_back({next - run.count * step, run.count, step});
+    run = {};
+  };
+  const auto extend = [&](Open& run, uint32_t code, int64_t i, int64_t step, int64_t size) {
+    if (code != run.code) close(run, i, step, size);
+    run = {code, run.count + 1, run.bad || (marks[i] & judge::kOutOfBound) != 0};
+  };
+  std::vector<Open> down(problem.n);
+  for (int64_t line = 0; line < problem.batch * problem.m; ++line) {
+    const judge::OutputLine out(problem, {line / problem.m, line % problem.m, 0});
+    const int64_t end = (line + 1) * problem.n;
+    Open across;
+    for (int64_t c = 0, i = line * problem.n; c < problem.n; ++c, ++i) {
+      extend(across, out[c], i, 1, problem.n);
+      extend(down[c], out[c], i, problem.n, problem.m);
     }
+    close(across, end, 1, problem.n);
+    for (int64_t c = 0; (line + 1) % problem.m == 0 && c < problem.n; ++c)
+      close(down[c], end + c, problem.n, problem.m);
   }
   return runs;
 }

@@ -3,11 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
-#include "diagnosis/grid.h"
-#include "rules/trace.h"
+#include "diagnosis/recovery/moves.h"
 
 namespace fpemu::diagnosis {
 namespace {
@@ -147,82 +145,16 @@ Cause CauseOf(const Model& model, const Lookup& lookup, const rules::Rule& rule,
   return cause;
 }
 
-// How much it tells that the kernel used just the items to which the moves lead.
-double Surprise(const Stored& stored, const std::set<rules::Move>& moves) {
-  constexpr int64_t kDraws = 512;  // which also caps an item's bits, as outputs resolve about 9
-  const rules::Site& site = *stored.site();
-  const auto item_at = [&](int64_t address) {
-    uint32_t item = 0;
-    stored.Load(address, item);
-    return item;
-  };
-  std::map<uint32_t, double> counts;
-  for (uint64_t draw = 0; draw < kDraws; ++draw)
-    ++counts[item_at(site.Address(
-        site.Item(static_cast<int64_t>((draw * 0x9E3779B97F4A7C15 >> 16) % site.items()))))];
-  double bits = 0;
-  for (const rules::Move& move : moves) {
-    // Padding is all alike, and many rules lead into it.
-    const int64_t size = site.size()[kBatch] * site.placement().batch_stride;
-    const rules::Index source = site.ItemAt((move.address % size + size) % size);
-    if (source[kRow] >= site.size()[kRow] || source[kColumn] >= site.size()[kColumn]) continue;
-    bits += std::log2((kDraws + 1) / (counts[item_at(move.address)] + 1));
-  }
-  return bits;
-}
-
-// Whether the rule puts the values of every row in the same other order, each under its own scale.
-bool IsOneOrder(const Model& model, const Lookup& lookup, const rules::Rule& rule,
-                const rules::Stretch& along_k, std::span<const rules::Move> moves) {
-  if (lookup.part != Part::kData && lookup.part != Part::kBlocks) return false;
-  const rules::Site& site = *lookup.site;
-  const int64_t block =
-      lookup.moves_both() ? 0 : model.operands[lookup.target.operands[0]]->scale_block();
-  std::vector<int64_t> sources = Indices(site.size()[kColumn]);
-  for (int64_t& source : sources) {
-    const int64_t own = source;
-    const int64_t address = rule.Address({0, 0, own});
-    if (along_k.Has(own * lookup.span))
-      source = site.Holds(address) ? site.ItemAt(address)[kColumn] : -1;
-    if (source < 0 || (block != 0 && own * lookup.span / block != source * lookup.span / block))
-      return false;
-  }
-  return std::ranges::all_of(moves,
-                             [&](const rules::Move& move) {
-                               return move.address ==
-                                      site.Address({move.item[kBatch], move.item[kRow],
-                                                    sources[move.item[kColumn]]});
-                             }) &&
-         std::set(sources.begin(), sources.end()).size() == sources.size();
-}
-
-// Scales that lag or lead by a block or two from some k on are what a shard's boundary causes.
-bool IsShiftedTail(const Lookup& lookup, const rules::Stretch& along_k,
-                   std::span<const rules::Move> moves, int64_t k) {
-  constexpr int64_t kFarthest = 2;
-  if (lookup.part != Part::kScales || along_k.period != 0 || along_k.first == 0 || along_k.end < k)
-    return false;
-  const rules::Site& site = *lookup.site;
-  // A row's last blocks may run on, wrap around or stay, so they have no say.
-  const rules::Index first = moves.front().item;
-  for (int64_t shift = -kFarthest; shift <= kFarthest; ++shift) {
-    const auto follows = [&](const rules::Move& move) {
-      const int64_t source = move.item[kColumn] + shift;
-      return (source >= site.size()[kColumn] && move.item != first) ||
-             move.address == site.Address({move.item[kBatch], move.item[kRow], source});
-    };
-    // A lag from the second tile on is that of a pipeline.
-    if (std::ranges::all_of(moves, follows)) return along_k.first != -shift * lookup.span;
-  }
-  return false;
-}
-
 }  // namespace
 
 const Stored& Lookup::StoredIn(const Model& model, size_t operand) const {
   if (part == Part::kFactor) return model.factors[factor].stored;
   const OperandModel& own = *model.operands[operand];
   return part == Part::kScales || part == Part::kStaleScales ? own.stored_scales : own.stored_codes;
+}
+
+const rules::Site& Lookup::SiteIn(const Model& model, size_t operand) const {
+  return moves_both() ? *site : *StoredIn(model, operand).site();
 }
 
 void Lookup::Locate(const Model& model, size_t operand, const rules::Rule& rule, int64_t batch,
@@ -321,104 +253,6 @@ Fault RuleFault(const Model& model, const Lookup& lookup, const rules::Rule& rul
       fault.redescription[std::string(LayoutKey(name).name)] = rule.layout->name;
   }
   return fault;
-}
-
-namespace {
-
-constexpr size_t kMostMoves = 48;
-
-// A sample of the items of one operand that a rule moves, in the rows behind the bad outputs.
-struct Moved {
-  std::set<rules::Move> moves;
-  std::set<rules::Move> seen;  // of the rows that stay within the tensor
-  double evidence = 0;         // in bits
-};
-
-Moved MovedIn(const Model& model, const Lookup& lookup, size_t operand, const rules::Rule& rule,
-              const rules::Stretch& along_k, std::span<const Position> bad) {
-  constexpr double kBitsPerBlock = 32;  // data and scales together are never alike by chance
-  const Stored& stored = lookup.StoredIn(model, operand);
-  const std::shared_ptr<const rules::Site>& site =
-      lookup.moves_both() ? lookup.site : stored.site();
-  std::set<rules::Index> rows;
-  for (const Position& at : bad) rows.insert({at.batch, operand == 0 ? at.row : at.column, 0});
-  Moved found;
-  std::vector<int64_t> addresses(site->size()[kColumn]);
-  for (const auto& [batch, row, unused] : rows) {
-    lookup.Locate(model, operand, rule, batch, row, 0, addresses);
-    rules::Index item = stored.StartOf(batch, row);
-    std::vector<int64_t> moved;
-    bool inside = true;
-    for (; item[kColumn] < std::ssize(addresses); ++item[kColumn]) {
-      const int64_t address = addresses[item[kColumn]];
-      inside &= site->Holds(address) || !along_k.Has(item[kColumn] * lookup.span);
-      if (along_k.Has(item[kColumn] * lookup.span) && site->Holds(address) &&
-          (address != site->Address(item) || lookup.part == Part::kStaleScales)) {
-        moved.push_back(item[kColumn]);
-      }
-    }
-    for (const int64_t column : Spread(moved, kMostMoves)) {
-      const rules::Move move = {{item[kBatch], item[kRow], column}, addresses[column]};
-      found.moves.insert(move);
-      if (inside) found.seen.insert(move);
-    }
-  }
-  found.evidence = lookup.moves_both() ? kBitsPerBlock * static_cast<double>(found.moves.size())
-                                       : Surprise(stored, found.moves);
-  return found;
-}
-
-}  // namespace
-
-bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
-            const rules::Stretch& along_k, std::span<const Position> bad, Fault& fault) {
-  const size_t operand = lookup.target.operands.back();
-  const Stored& stored = lookup.StoredIn(model, operand);
-  const std::shared_ptr<const rules::Site>& site =
-      lookup.moves_both() ? lookup.site : stored.site();
-  auto [moves, seen_moves, evidence] = MovedIn(model, lookup, operand, rule, along_k, bad);
-  // A rule for both A and B must show in A too. Where A finds only the zeros of its padding, the
-  // outputs say nothing of what B found.
-  if (operand != 0 && lookup.target.operands[0] == 0) {
-    if (lookup.part == Part::kData && !along_k.whole())
-      fault.doubt = " But data that moves alike in A and B may only lose or repeat products.";
-    const Moved in_a = MovedIn(model, lookup, 0, rule, along_k, bad);
-    if (!in_a.moves.empty() && in_a.evidence < rules::kSpareBits)
-      evidence = std::min(evidence, in_a.evidence);
-  }
-  if (evidence < fault.bits + rules::kSpareBits / 2)
-    fault.doubt =
-        " But so few items move that the rule may fit by chance. Use more rows, or scales that "
-        "vary more.";
-  if (moves.empty() || evidence < fault.bits - lookup.bits) return false;
-  // A rule that moves nothing in most of its stretch has borrowed a cheap one, such as "the tail".
-  constexpr double kBorrowedBits = 8;
-  const auto [low, high] =
-      std::ranges::minmax(moves, {}, [](const rules::Move& move) { return move.item[kColumn]; });
-  if (!along_k.whole() && along_k.period == 0 &&
-      2 * (high.item[kColumn] - low.item[kColumn] + 1) * lookup.span <
-          std::min(along_k.end, model.problem.k) - along_k.first)
-    fault.bits += kBorrowedBits;
-  if (!seen_moves.empty()) moves = std::move(seen_moves);
-  const std::vector<rules::Move> all(moves.begin(), moves.end());
-  std::vector<rules::Move> sample;
-  for (const int64_t i : Spread(Indices(std::ssize(all)), kMostMoves)) sample.push_back(all[i]);
-  const std::string prefix = lookup.part == Part::kRows     ? "rows of "
-                             : lookup.part == Part::kBlocks ? "blocks of "
-                                                            : "";
-  fault.map = rules::MapFinding(prefix + stored.name(), *site, rules::Direction::kReads, sample);
-  if (lookup.part == Part::kRows) fault.map->id = "misplaced";
-  fault.symmetric =
-      lookup.target.title.size() == 1 && IsOneOrder(model, lookup, rule, along_k, all);
-  if (IsShiftedTail(lookup, along_k, sample, model.problem.k)) {
-    for (Cause& cause : fault.causes) {
-      cause.alternatives = {std::exchange(cause.id, "shard-boundary")};
-      cause.fix =
-          "Cut K at multiples of the block size, and offset the scales by the same number of "
-          "blocks.";
-    }
-  }
-  return true;
 }
 
 }  // namespace fpemu::diagnosis

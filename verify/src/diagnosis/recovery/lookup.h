@@ -28,6 +28,8 @@ struct Lookup {
   bool moves_both() const { return part == Part::kRows || part == Part::kBlocks; }
   // What it reads for one of the target's operands. For kRows and kBlocks, that is the data.
   const Stored& StoredIn(const Model& model, size_t operand) const;
+  // What the addresses of a rule mean for that operand.
+  const rules::Site& SiteIn(const Model& model, size_t operand) const;
   // Where a rule has the kernel find the items of one row of that operand.
   void Locate(const Model& model, size_t operand, const rules::Rule& rule, int64_t batch,
               int64_t row, int64_t first_column, std::span<int64_t> addresses) const;
@@ -40,10 +42,5 @@ std::optional<Lookup> LookupOf(const Model& model, Lookup::Part part, const Targ
 // The kernel follows the rule for the positions `along_k`.
 Fault RuleFault(const Model& model, const Lookup& lookup, const rules::Rule& rule,
                 const rules::Stretch& along_k = {});
-
-// Gives such a fault its map, on the rows of some bad outputs. Returns false if the items that the
-// rule changes there are so few that chance would supply a rule for them.
-bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
-            const rules::Stretch& along_k, std::span<const Position> bad, Fault& fault);
 
 }  // namespace fpemu::diagnosis

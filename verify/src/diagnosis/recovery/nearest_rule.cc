@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "diagnosis/recovery/moves.h"
 #include "diagnosis/recovery/recovery.h"
 #include "fpemu/formats/parallel.h"
 #include "text.h"

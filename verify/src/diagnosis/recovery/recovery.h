@@ -14,8 +14,9 @@ inline constexpr int64_t kMillisecond = 1'000'000;
 enum class AlongK : uint8_t { kAll, kSomePart };
 
 // The slips (rules/rule.h), in any lookup, that reproduce the witnesses. Where `work` does not
-// reach for all of them, the likeliest are tried.
-Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work);
+// reach for all of them, the likeliest are tried. `tensor` leaves out the lookups of others.
+Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work,
+                 const std::optional<std::string>& tensor = std::nullopt);
 // The same for given rules of one lookup.
 Faults SiftRules(const Witnesses& witnesses, const Lookup& lookup, const rules::Rules& rules,
                  AlongK along_k, int64_t work);

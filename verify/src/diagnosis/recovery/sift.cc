@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "diagnosis/recovery/moves.h"
 #include "diagnosis/recovery/recovery.h"
 #include "fpemu/formats/parallel.h"
 
@@ -69,7 +70,8 @@ Faults SiftRules(const Witnesses& witnesses, const Lookup& lookup, const rules::
   return faults;
 }
 
-Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work) {
+Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work,
+                 const std::optional<std::string>& tensor) {
   if (witnesses.all().empty()) return {};
   std::vector<Lookup> lookups = Lookups(witnesses.model());
   std::erase_if(lookups, [&](const Lookup& lookup) {
@@ -83,6 +85,10 @@ Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work) {
   std::vector<Faults> found(lookups.size());
   ParallelFor(std::ssize(lookups), [&](int64_t i, int /*thread*/) {
     constexpr double kLeastShare = 0.01;
+    const auto reads = [&](size_t operand) {
+      return lookups[i].StoredIn(witnesses.model(), operand).name() == tensor;
+    };
+    if (tensor && std::ranges::none_of(lookups[i].target.operands, reads)) return;
     const double own = std::max(kLeastShare, share(lookups[i]) / shares);
     found[i] = SiftRules(witnesses, lookups[i], rules::Slips(*lookups[i].site), along_k,
                          static_cast<int64_t>(own * static_cast<double>(work)));

@@ -261,8 +261,7 @@ const Eigen::ArrayXd* Misreader::Find(const rules::Rule& rule, size_t operand, i
   constexpr int64_t kWorkPerCall = 150;
   constexpr int64_t kWorkPerAddress = 2;
   work_ += kWorkPerCall;
-  const rules::Site& site =
-      lookup_.moves_both() ? *lookup_.site : *lookup_.StoredIn(model_, operand).site();
+  const rules::Site& site = lookup_.SiteIn(model_, operand);
   // Two addresses show whether most of the row is outside the dump.
   const auto is_outside = [&](int64_t column) {
     int64_t address = 0;

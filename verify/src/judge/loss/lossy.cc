@@ -171,11 +171,12 @@ std::optional<FoundLoss> TryLoss(Hearing& plain, const Loss& loss, Engine& engin
   if (plain.passes() && !plain.passes_in_f32() && !loss.beats_a_factor) return std::nullopt;
   const Case declared = With(plain.input(), loss.steps);
   if (!TryPlan(Resolve(declared), ArithmeticOf(declared))) return std::nullopt;
-  FoundLoss found = {loss, Hearing::Of(declared, engine, progress)};
+  const bool by_size = loss.proof == Loss::Proof::kPlausible || loss.proof == Loss::Proof::kPattern;
+  // A loss is judged by its size only after every split of K has failed to reproduce the output.
+  FoundLoss found = {loss, Hearing::Of(declared, engine, progress, {.brief = by_size})};
   const Hearing& hearing = *found.hearing;
   // An output that is off by the whole proven gain stays wrong, whatever step could hide that much.
   const Drift& drift = plain.comparison().drift();
-  const bool by_size = loss.proof == Loss::Proof::kPlausible || loss.proof == Loss::Proof::kPattern;
   const bool left_open = by_size && hearing.outcome() == Hearing::Outcome::kUndecided &&
                          drift.rms_error < 0.75 * kProvenGain * drift.rms_exact;
   if (!hearing.passes() && !left_open) return std::nullopt;

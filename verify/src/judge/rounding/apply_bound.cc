@@ -33,8 +33,7 @@ class Rows {
   std::vector<RowReader> readers_;
 };
 
-using Measure = PartialSums (*)(const ScaledRow&, const ScaledRow&);
-
+template <typename Measure>
 PerBranch TypicalTotals(const EpilogueInputs& inputs, float acc, const RowSet& a, const RowSet& b,
                         Measure measure) {
   PerBranch totals = {};
@@ -55,13 +54,14 @@ bool Allows(const Bound& bound, const EpilogueInputs& inputs, const PerBranch& t
 class WindowCheck {
  public:
   WindowCheck(Comparison& comparison, const Bound& bound, const Rows& rows, const Window& window,
-              const WindowSums& sums)
+              const WindowSums& sums, std::optional<double> total_per_root)
       : comparison_(comparison),
         problem_(comparison.problem()),
         bound_(bound),
         rows_(rows),
         window_(window),
         sums_(sums),
+        total_per_root_(total_per_root),
         a_is_held_(window.rows.count <= window.columns.count) {}
 
   // Marks the outputs that the size of the exact sum alone does not account for.
@@ -126,7 +126,7 @@ class WindowCheck {
     const EpilogueInputs inputs = comparison_.InputsAt(window_, sums_, at);
     const float acc = AccAt(problem_, at);
     const double got = Got(at);
-    const auto passes = [&](Measure measure) {
+    const auto passes = [&](const auto& measure) {
       const PerBranch totals = TypicalTotals(inputs, acc, a, b, measure);
       // A sum beyond the range of f32 tells nothing, and one near it may overflow on the way.
       const double largest = std::max(totals[0], totals[1]);
@@ -137,7 +137,11 @@ class WindowCheck {
     // A NaN or an infinity among the inputs leaves no room: the output had to be the exact one.
     const bool finite =
         a.front().finite && b.front().finite && b.back().finite && std::isfinite(acc);
-    if (finite && passes(LargestPartialSums) && passes(MeasurePartialSums)) {
+    const auto estimate = [&](const ScaledRow& x, const ScaledRow& y) {
+      return PartialSums{.walk = total_per_root_.value_or(0) * SpreadRoots(x, y)};
+    };
+    if (finite && (total_per_root_ ? passes(estimate)
+                                   : passes(LargestPartialSums) && passes(MeasurePartialSums))) {
       comparison_.MarksAt(at) &= ~kOutOfBound;
       return;
     }
@@ -154,17 +158,19 @@ class WindowCheck {
   const Rows& rows_;
   const Window& window_;
   const WindowSums& sums_;
+  std::optional<double> total_per_root_;
   bool a_is_held_;
 };
 
 }  // namespace
 
-BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused) {
+BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused,
+                       std::optional<double> total_per_root) {
   const Rows rows(comparison.problem());
   std::vector<BoundResult> results(ThreadCount());
   comparison.ForEachWindow(
       "applying the error bound", [&](const Window& window, const WindowSums& sums) {
-        WindowCheck check(comparison, bound, rows, window, sums);
+        WindowCheck check(comparison, bound, rows, window, sums, total_per_root);
         check.MarkSuspects(excused);
         for (int64_t batch = window.batches.first; batch < window.batches.end(); ++batch)
           check.ClearSuspects(batch, results);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "judge/comparison.h"
 #include "judge/rounding/partial_sums.h"
@@ -90,8 +91,10 @@ struct BoundResult {
 };
 
 // Marks the outputs that break the bound, and counts those of them that are not marked kIgnored.
-// A finite output with any of the marks `excused` passes.
-BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused);
+// A finite output with any of the marks `excused` passes. With `total_per_root`, no running
+// total is measured: each is taken to be that multiple of its rows' SpreadRoots.
+BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused,
+                       std::optional<double> total_per_root);
 
 // The largest change to one output that would pass, over a sample.
 double HiddenFault(const Comparison& comparison, const Bound& bound);

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 
 #ifndef FPEMU_LANE_TOTALS
 #define FPEMU_LANE_TOTALS
@@ -33,6 +34,39 @@ namespace fpemu::judge::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
+
+// Writes the factors over 2^top, where `top` is their largest exponent, and returns `top`. Raising
+// what is far smaller than the rest can only make a bound a little wider. `count` is padded.
+int ScaleFactors(const Unpacked* factors, int64_t count, int fraction_bits, float* scaled,
+                 bool& finite) {
+  constexpr int kRange = 30;
+  const hn::CappedTag<int32_t, kWalkLanes> d;
+  const hn::RebindToFloat<decltype(d)> floats;
+  auto significands = Zero(d);
+  auto rest = Zero(d);  // from the lowest bits up: the exponent, the kind and the sign
+  static_assert(sizeof(Unpacked) == 8 && offsetof(Unpacked, exponent) == 4 &&
+                offsetof(Unpacked, kind) == 6);
+  const auto load_exponents = [&](int64_t i) HWY_ATTR {
+    LoadInterleaved2(d, reinterpret_cast<const int32_t*>(factors + i), significands, rest);
+    return hn::ShiftRight<16>(hn::ShiftLeft<16>(rest));
+  };
+  auto tops = Set(d, kNoExponent);
+  auto kinds = Zero(d);
+  for (int64_t i = 0; i < count; i += Lanes(d)) {
+    const auto exponents = load_exponents(i);
+    tops = IfThenElse(significands == Zero(d), tops, Max(tops, exponents));
+    kinds = Or(kinds, And(rest, Set(d, 0xFF0000)));
+  }
+  static_assert(static_cast<int>(Kind::kFinite) == 0);
+  finite = AllTrue(d, kinds == Zero(d));
+  tops = MaxOfLanes(d, tops);
+  for (int64_t i = 0; i < count; i += Lanes(d)) {
+    const auto exponents = Min(Max(load_exponents(i) - tops, Set(d, -kRange)), Zero(d));
+    const auto powers = hn::ShiftLeft<23>(exponents + Set(d, 127 - fraction_bits));
+    Store(ConvertTo(floats, significands) * BitCast(floats, powers), floats, scaled + i);
+  }
+  return GetLane(tops);
+}
 
 void WalkLanes(const float* a, const float* b, int64_t count, LaneTotals& totals) {
   const hn::CappedTag<float, kWalkLanes> d;
@@ -68,27 +102,20 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace fpemu::judge {
 
+HWY_EXPORT(ScaleFactors);
 HWY_EXPORT(WalkLanes);
 
 ScaledRow::ScaledRow(const RowReader& reader, int64_t batch, int64_t row) {
-  constexpr int kRange = 30;
-  const std::vector<Unpacked> factors = reader.Read(batch, row);
-  int top = kNoExponent;
-  for (const Unpacked& x : factors) {
-    top = std::max<int>(top, x.significand != 0 ? x.exponent : kNoExponent);
-    finite &= x.kind == Kind::kFinite;
-  }
-  lines.resize((factors.size() + kWalkStride - 1) / kWalkStride * (kWalkStride / kWalkLanes));
+  lines.resize(CeilDiv(reader.k(), kWalkStride) * (kWalkStride / kWalkLanes));
+  thread_local std::vector<Unpacked> factors;
+  factors.resize(size());
+  std::fill(factors.begin() + reader.k(), factors.end(), Unpacked{});
+  reader.Read(batch, row, {0, reader.k()}, factors.data());
+  auto* scaled = reinterpret_cast<float*>(lines.data());
+  const int top = HWY_DYNAMIC_DISPATCH(ScaleFactors)(
+      factors.data(), size(), reader.reading().fraction_bits(), scaled, finite);
   if (top == kNoExponent) return;
   unit = PowerOfTwo(top);
-  // Raising what is far smaller than the rest can only make a bound a little wider.
-  auto* scaled = reinterpret_cast<float*>(lines.data());
-  const int fraction_bits = reader.reading().fraction_bits();
-  for (size_t i = 0; i < factors.size(); ++i) {
-    const int exponent = std::clamp(factors[i].exponent - top, -kRange, 0) - fraction_bits;
-    scaled[i] =
-        static_cast<float>(factors[i].significand) * std::bit_cast<float>((exponent + 127) << 23);
-  }
   const std::vector<float> scales = reader.FloatScalesOf(batch, row);
   if (const float largest = scales.empty() ? 1 : LargestMagnitude(scales); !scales.empty()) {
     finite &= std::isfinite(largest);
@@ -124,7 +151,7 @@ PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b) {
 // it is used three times: on each running total, on their mean square, and across the lanes.
 PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b) {
   constexpr double kRoom = 1.01;
-  return {kRoom * a.roots.sum * b.roots.sum, kRoom * a.roots.spread * b.roots.spread,
+  return {kRoom * a.roots.sum * b.roots.sum, kRoom * SpreadRoots(a, b),
           kRoom * a.roots.walk * b.roots.walk};
 }
 

@@ -39,5 +39,10 @@ struct ScaledRow {
 PartialSums MeasurePartialSums(const ScaledRow& a, const ScaledRow& b);
 // At least as large in each figure, and far cheaper.
 PartialSums LargestPartialSums(const ScaledRow& a, const ScaledRow& b);
+// The largest `spread` that two such rows can have. Within one case, it tells how large a sum's
+// running total gets to within a small factor.
+inline double SpreadRoots(const ScaledRow& a, const ScaledRow& b) {
+  return a.roots.spread * b.roots.spread;
+}
 
 }  // namespace fpemu::judge

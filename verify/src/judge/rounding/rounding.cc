@@ -18,46 +18,72 @@ Bound BaseBound(const Comparison& comparison, const RoundingOptions& options) {
 
 class RoundingJudge {
  public:
-  RoundingJudge(Comparison& comparison, const Settings& settings, const RoundingOptions& options)
+  RoundingJudge(Comparison& comparison, const Settings& settings, const RoundingOptions& options,
+                int64_t specimen_outputs)
       : comparison_(comparison),
         settings_(settings),
         options_(options),
-        specimen_(SpecimenOf(comparison, options, kSpecimenOutputs)),
+        specimen_(SpecimenOf(comparison, options, specimen_outputs)),
         observed_(specimen_),
         floor_(comparison.problem(), settings),
         result_{.bound = specimen_.bound()} {}
 
   Judgement Run(const Arithmetic& declared) {
-    // Among hundreds of paths, one comes near to any output that is too small by a factor. That is
-    // no evidence, unless the outputs vary and have enough bits to show more than the factor.
-    // A factor that is a good part of kProvenGain needs a path that reproduces every output.
-    const bool narrow = declared.path.partial != kF32 || declared.path.total != kF32;
-    const bool telling = !specimen_.has_few_sums() && !FactorExplains(specimen_) &&
-                         std::abs(observed_.BestFactor(PerGain(specimen_))) < kProvenGain / 4;
-    const std::vector<Family> families = HonestFamilies(
-        specimen_, settings_, declared, narrow || telling ? options_.nearest : std::nullopt);
-    const bool beyond_f32 =
-        MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean;
-    for (const Family& family : families) {
-      // Plain truncation is the widest f32 family, and so is enough to mark the bad outputs by.
-      if (beyond_f32 && family.keeps_f32() && family.is_unit && !settings_.Has(key::kUnit))
-        continue;
+    for (const Family& family : Families(declared)) {
       if (Fits(family)) return result_;
     }
     MarkBadOutputs();
     return result_;
   }
 
+  // None unless some outputs are so far beyond every family that no larger specimen could excuse
+  // them.
+  std::optional<Judgement> Condemn(const Arithmetic& declared) {
+    constexpr double kFarBeyond = 4;
+    constexpr int64_t kFewestOutputs = 4;
+    const ByCell excess = observed_.Excess();
+    const auto some_beyond = [&](double rate) {
+      return std::ranges::count_if(excess, [&](double own) {
+               return std::abs(own) > kFarBeyond * rate;
+             }) >= kFewestOutputs;
+    };
+    if (specimen_.has_few_sums() || !some_beyond(floor_.most)) return std::nullopt;
+    for (const Family& family : Families(declared)) {
+      Widen(family, Measured(specimen_, family));
+      if (!some_beyond(result_.widest_rate)) return std::nullopt;
+    }
+    MarkByWidestBound();
+    return result_.broken.out_of_bound > 0 ? std::optional(result_) : std::nullopt;
+  }
+
  private:
-  static constexpr int64_t kSpecimenOutputs = 1024;
+  std::vector<Family> Families(const Arithmetic& declared) const {
+    // Among hundreds of paths, one comes near to any output that is too small by a factor. That is
+    // no evidence, unless the outputs vary and have enough bits to show more than the factor.
+    // A factor that is a good part of kProvenGain needs a path that reproduces every output.
+    const bool narrow = declared.path.partial != kF32 || declared.path.total != kF32;
+    const bool telling = !specimen_.has_few_sums() && !FactorExplains(specimen_) &&
+                         std::abs(observed_.BestFactor(PerGain(specimen_))) < kProvenGain / 4;
+    std::vector<Family> families = HonestFamilies(
+        specimen_, settings_, declared, narrow || telling ? options_.nearest : std::nullopt);
+    // Plain truncation is the widest f32 family, and so is enough to mark the bad outputs by.
+    if (MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean &&
+        !settings_.Has(key::kUnit)) {
+      std::erase_if(families, [](const Family& own) { return own.keeps_f32() && own.is_unit; });
+    }
+    return families;
+  }
+
+  void Widen(const Family& family, const Measured& measured) {
+    const double widest = floor_.most + measured.whole_rate + 2 * family.half_ulp;
+    if (widest < result_.widest_rate) return;
+    result_.widest_rate = widest;
+    widest_name_ = family.name;
+  }
 
   bool Fits(const Family& family) {
     const Measured measured(specimen_, family);
-    const double widest = floor_.most + measured.whole_rate + 2 * family.half_ulp;
-    if (widest >= result_.widest_rate) {
-      result_.widest_rate = widest;
-      widest_name_ = family.name;
-    }
+    Widen(family, measured);
     const Resemblance resemblance = Compare(specimen_, observed_, family, measured, floor_);
     if (resemblance.failed != Resemblance::Test::kPassed) {
       if (!closest_ || resemblance.failed >= closest_->failed) closest_ = resemblance;
@@ -85,10 +111,11 @@ class RoundingJudge {
 
   uint8_t excused() const { return options_.nearest ? kReproduced : 0; }
 
-  void Apply(const Bound& bound, const std::string& name, uint8_t excused) {
+  void Apply(const Bound& bound, const std::string& name, uint8_t excused,
+             std::optional<double> total_per_root = std::nullopt) {
     result_.bound = bound;
     result_.bound_name = "that of " + name;
-    result_.broken = ApplyBound(comparison_, bound, excused);
+    result_.broken = ApplyBound(comparison_, bound, excused, total_per_root);
   }
 
   // The specimen may have missed the outputs whose honest errors are largest. So outputs that break
@@ -161,12 +188,26 @@ class RoundingJudge {
     return needed;
   }
 
+  // Measuring the running totals of every output costs several emulations. Where a good part of a
+  // large output fails even with the largest totals that the specimen suggests, that is enough.
+  void MarkByWidestBound() {
+    constexpr int64_t kManyProducts = int64_t{1} << 31;
+    constexpr int64_t kOutputsPerBad = 16;
+    const Problem& problem = comparison_.problem();
+    const Bound bound = specimen_.bound().WithRate(result_.widest_rate);
+    if (comparison_.inexact() > kManyProducts / problem.k && specimen_.size() > 0) {
+      Apply(bound, widest_name_, excused(), specimen_.LargestTotalPerRoot());
+      if (result_.broken.out_of_bound * kOutputsPerBad >= comparison_.inexact()) return;
+    }
+    Apply(bound, widest_name_, excused());
+  }
+
   // By the first of these that some output breaks: the bound of the family that the specimen fits,
   // the widest of all, and that of f32. In the last case the errors are wrong only as a whole.
   void MarkBadOutputs() {
     if (result_.broken.out_of_bound > 0) return;
     const Bound& base = specimen_.bound();
-    Apply(base.WithRate(result_.widest_rate), widest_name_, excused());
+    MarkByWidestBound();
     if (result_.broken.out_of_bound > 0) return;
     result_.reason = closest_.value().objection;
     if (closest_.value().failed == Resemblance::Test::kTooWide)
@@ -214,7 +255,16 @@ bool FactorExplains(const Specimen& specimen) {
 
 Judgement JudgeRounding(Comparison& comparison, const Settings& settings,
                         const Arithmetic& declared, const RoundingOptions& options) {
-  return RoundingJudge(comparison, settings, options).Run(declared);
+  // A small specimen is enough to show a gross error.
+  constexpr int64_t kOutputsAtAGlance = 100;
+  constexpr int64_t kOutputs = 1024;
+  const Drift& drift = comparison.drift();
+  if (drift.max_error > kProvenGain * drift.rms_exact) {
+    if (auto judgement =
+            RoundingJudge(comparison, settings, options, kOutputsAtAGlance).Condemn(declared))
+      return *judgement;
+  }
+  return RoundingJudge(comparison, settings, options, kOutputs).Run(declared);
 }
 
 }  // namespace fpemu::judge

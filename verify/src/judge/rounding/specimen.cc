@@ -192,6 +192,17 @@ bool Specimen::Measure(Cell& cell) const {
   return true;
 }
 
+double Specimen::LargestTotalPerRoot() const {
+  double largest = 0;
+  for (const Cell& cell : cells_) {
+    for (size_t branch = 0; branch < problem_.branches.size(); ++branch) {
+      const double roots = SpreadRoots(RowOfA(cell), RowOfB(cell, branch));
+      if (roots > 0) largest = std::max(largest, cell.totals[branch] / roots);
+    }
+  }
+  return largest;
+}
+
 Position Specimen::PositionOf(const Cell& cell) const {
   const int64_t line = cell.index / problem_.n;
   return {line / problem_.m, line % problem_.m, cell.index % problem_.n};

@@ -54,6 +54,9 @@ class Specimen {
   // additions. A fault would keep to a row or a column.
   bool equal_sums_scatter() const { return equal_sums_scatter_; }
 
+  // Over the cells, the largest typical total as a multiple of SpreadRoots.
+  double LargestTotalPerRoot() const;
+
   Position PositionOf(const Cell& cell) const;
   // The indices of the cells in each row, or in each column.
   std::vector<std::vector<size_t>> Lines(const int64_t Position::*axis) const;
