@@ -1,6 +1,6 @@
 #include "fpemu/emu/selection.h"
 
-#include <cstring>
+#include <algorithm>
 #include <numeric>
 
 #include "gather.h"
@@ -29,16 +29,22 @@ Matrix CopyRows(const Matrix& matrix, const std::vector<int64_t>& all_batches,
   for (const Range& piece : pieces) columns += CeilDiv(piece.count, per_column);
   const NewTensor copy(matrix.tensor.dtype, {std::ssize(batches), std::ssize(rows), columns});
   const int bytes = matrix.tensor.item_bytes();
-  std::vector<uint8_t> whole_row(length * bytes);
+  // Most pieces are a few bytes long, so a list of bytes is faster than a copy for each.
+  const bool as_stored = pieces.size() == 1 && pieces[0].first == 0;
+  std::vector<int64_t> sources;
+  for (const Range& piece : pieces) {
+    const int64_t first = piece.first / per_column * bytes;
+    for (int64_t i = 0; !as_stored && i < CeilDiv(piece.count, per_column) * bytes; ++i)
+      sources.push_back(first + i);
+  }
+  std::vector<uint8_t> whole_row(as_stored ? 0 : length * bytes);
   uint8_t* to = copy.data;
   for (const int64_t batch : batches) {
     for (const int64_t row : rows) {
-      GatherRow(matrix, batch, row, {0, length}, whole_row.data());
-      for (const Range& piece : pieces) {
-        const int64_t size = CeilDiv(piece.count, per_column) * bytes;
-        std::memcpy(to, &whole_row[piece.first / per_column * bytes], size);
-        to += size;
-      }
+      GatherRow(matrix, batch, row, {0, as_stored ? columns : length},
+                as_stored ? to : whole_row.data());
+      std::ranges::transform(sources, to, [from = whole_row.data()](int64_t i) { return from[i]; });
+      to += columns * bytes;
     }
   }
   Placement placement = RowMajor(std::ssize(rows), columns);

@@ -53,6 +53,7 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, type)
 
 
+@cache  # NumPy takes microseconds to name a dtype, and a grouped GEMM has hundreds of arrays
 def dtype_name(dtype: Any) -> str:
     return (
         str(dtype).removeprefix("torch.")
@@ -106,7 +107,7 @@ def to_tensor(value: Array, what: str, k_axis: int = -1) -> _core.Tensor:
     if hasattr(value, "__cuda_array_interface__") and not _is_jax(value):
         raise Error(f'"{what}" is a {type(value).__module__} array. Give torch.as_tensor() of it.')
     array = np.asarray(value) if is_array(value) else np.asarray(value, np.float32)
-    if array.dtype.name == "float4_e2m1fn":
+    if dtype_name(array.dtype) == "float4_e2m1fn":
         array, dtype = _pack_fp4(array, what, k_axis), "F4"
     else:
         dtype = _our_dtype(array.dtype, what)

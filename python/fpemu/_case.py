@@ -136,7 +136,7 @@ class Case:
         return {name: to_tensor(v, name, self._k_axis(name, v)) for name, v in self.arrays.items()}
 
     def _k_axis(self, name: str, value: Array) -> int:
-        if "float4" not in str(getattr(value, "dtype", "")):
+        if not is_array(value) or "float4" not in dtype_name(value.dtype):
             return -1
         settings = _core.spelled_out(self.settings)
         transposed = settings.get(f"{role_of(name)[0].replace('w', 'b')}_layout") == "transposed"

@@ -30,6 +30,8 @@ class Preset:
     def roles_of(self, names: Sequence[str], /) -> dict[str, str]: ...
 
 class Result:
+    verdict: str
+    warnings: list[str]
     json: str
     text: str
     page: str

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from . import _core
 from ._errors import plain_errors
@@ -54,6 +55,8 @@ def _each(kind: type[_Item], items: list[dict[str, Any]]) -> list[_Item]:
 class _Rendered:
     """A report of the C++ side as plain text, which can be pickled."""
 
+    verdict: str
+    warnings: list[str]
     json: str
     text: str
     page: str
@@ -63,12 +66,22 @@ class _Rendered:
     @staticmethod
     def of(shown: "_core.Result | _Rendered") -> "_Rendered":
         groups = [*map(_Rendered.of, shown.groups)]
-        return _Rendered(shown.json, shown.text, shown.page, shown.fragment, groups)
+        return _Rendered(
+            shown.verdict,
+            shown.warnings,
+            shown.json,
+            shown.text,
+            shown.page,
+            shown.fragment,
+            groups,
+        )
 
 
 class Report:
     """The fields of `fpemu verify --json`. It is true if the kernel passes."""
 
+    op: str
+    device: str
     # Only the report of a GEMM or a layer has these.
     outputs: int
     bit_equal: int
@@ -85,22 +98,40 @@ class Report:
 
     def __init__(self, shown: _core.Result | _Rendered) -> None:
         self._shown = shown
-        data = self.to_dict()
-        vars(self).update({name: data[name] for name in Report.__annotations__ if name in data})
-        self.verdict: Verdict = data["verdict"]
-        self.op: str = data["op"]
-        self.parts: dict[str, Verdict] = {part["name"]: part["verdict"] for part in data["parts"]}
+        self.verdict = cast(Verdict, shown.verdict)
+        self.warnings: list[str] = shown.warnings
+
+    @cached_property
+    def _data(self) -> dict[str, Any]:
+        """A passing check seldom looks further than the verdict, so the rest is read on demand."""
+        return self.to_dict()
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in Report.__annotations__ and name in self._data:
+                return self._data[name]
+            raise AttributeError(f"this report has no attribute {name!r}")
+
+    @cached_property
+    def parts(self) -> dict[str, Verdict]:
         """The verdict of each group or stage, by its name."""
-        self.device: str = data["device"]
-        self.causes: list[Cause] = _each(Cause, data.get("causes", []))
-        self.findings: list[Finding] = _each(Finding, data.get("findings", []))
-        self.warnings: list[str] = data.get("warnings", [])
-        groups: Sequence[_core.Result | _Rendered] = shown.groups
-        self.groups: dict[int, Report] = {
-            own["group"]: Report(group)
-            for own, group in zip(data.get("groups", []), groups, strict=True)
-        }
+        return {part["name"]: part["verdict"] for part in self._data["parts"]}
+
+    @cached_property
+    def causes(self) -> list[Cause]:
+        return _each(Cause, self._data["causes"])
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return _each(Finding, self._data["findings"])
+
+    @cached_property
+    def groups(self) -> dict[int, "Report"]:
         """For a grouped GEMM, the report of each group that has rows."""
+        numbers = [own["group"] for own in self._data.get("groups", [])]
+        groups: Sequence[_core.Result | _Rendered] = self._shown.groups
+        return dict(zip(numbers, map(Report, groups), strict=True))
 
     def passes(self, require: str = "rounding") -> bool:
         """Whether the verdict is `require` or better."""

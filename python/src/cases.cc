@@ -103,6 +103,8 @@ void BindCases(nb::module_& module) {
   module.def("preset_names", [] { return NamesOf(Presets()); });
 
   nb::class_<Result>(module, "Result")
+      .def_prop_ro("verdict", [](const Result& self) { return Name(self.verdict()); })
+      .def_prop_ro("warnings", &Result::warnings)
       .def_prop_ro("json", [](const Result& self) { return ToJson(self); })
       .def_prop_ro("text", [](const Result& self) { return ToText(self); })
       .def_prop_ro("page", [](const Result& self) { return ToHtml(self); })

@@ -89,6 +89,17 @@ class GroupChecker {
 
 const Part& Result::worst() const { return *std::ranges::max_element(parts, {}, &Part::verdict); }
 
+std::vector<std::string> Result::warnings() const {
+  const Report* report = std::get_if<Report>(&worst().report);
+  if (!worst().group) return report != nullptr ? report->warnings : std::vector<std::string>();
+  std::vector<std::string> all;
+  for (const Part& part : parts) {
+    for (const std::string& warning : std::get<Report>(part.report).warnings)
+      all.push_back(fmt::format("{}: {}", part.name, warning));
+  }
+  return all;
+}
+
 Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
   const Case input = ApplyLike(given);
   const Op op = ops::OperationOf(input).op;

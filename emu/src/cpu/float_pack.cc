@@ -61,6 +61,8 @@ void FloatPacker::Select(std::span<const int64_t> elements) {
   const int per_item = format.elements_per_item();
   count_ = std::ssize(elements);
   sources_.clear();
+  if (decoder_.use() != Decoder::Use::kFp32) pieces_.Select(elements);
+  if (!pieces_.code_offsets.empty()) return;
   for (int32_t position = 0; position < count_; ++position) {
     const int64_t k = elements[position];
     if (k < 0) continue;
@@ -100,6 +102,7 @@ void FloatPacker::PackRows(int64_t first_row, int rows, int lanes, float* values
 }
 
 void FloatPacker::Pack(int64_t first_row, int lanes, float* values, int32_t* tags) const {
+  if (!pieces_.code_offsets.empty()) return pieces_.Pack(first_row, values, tags);
   const auto rows = static_cast<int>(std::clamp<int64_t>(side_.rows.count - first_row, 0, lanes));
   if (rows < lanes || std::ssize(sources_) < count_) {
     std::fill_n(values, count_ * lanes, decoder_.zero().value);

@@ -29,9 +29,12 @@ inline constexpr int kNanTag = 12000;
 // What the codes of one operand stand for.
 class Decoder {
  public:
+  enum class Use : uint8_t { kAligning, kExact, kFp32 };
+
   Decoder(const Reading& reading, Algorithm algorithm);
 
   const Reading& reading() const { return reading_; }
+  Use use() const { return use_; }
   TaggedFloat zero() const { return zero_; }
   // Every factor, at index (scale << code bits) + code. Built on first use, and empty for formats
   // of 32 bits.
@@ -39,8 +42,6 @@ class Decoder {
   TaggedFloat Decode(uint32_t code, uint32_t scale) const;
 
  private:
-  enum class Use : uint8_t { kAligning, kExact, kFp32 };
-
   struct Table {
     Reading reading;
     Use use;
@@ -71,14 +72,30 @@ class Decoders {
   Decoder b_;
 };
 
+// Elements of at most 8 bits that lie in pieces of 16 adjacent bytes, and so decode in vectors.
+struct BytePieces {
+  const Side& side;
+  const Reading& reading;
+  bool exact;                          // the tags are those of the exact sum
+  std::vector<int64_t> code_offsets;   // of each piece; none if the elements do not lie so
+  std::vector<int64_t> scale_offsets;  // of each 16 elements
+
+  // As FloatPacker's, for a whole panel. Rows past the operand's last repeat that one.
+  void Select(std::span<const int64_t> elements);
+  void Pack(int64_t first_row, float* values, int32_t* tags) const;
+};
+
 class FloatPacker {
  public:
-  FloatPacker(const Side& side, const Decoder& decoder) : side_(side), decoder_(decoder) {}
+  FloatPacker(const Side& side, const Decoder& decoder)
+      : side_(side),
+        decoder_(decoder),
+        pieces_{side, decoder.reading(), decoder.use() == Decoder::Use::kExact} {}
 
   // Sets the indices along K that Pack will read, in order. A negative index stands for a zero.
   void Select(std::span<const int64_t> elements);
-  // Decodes `lanes` rows. Selected element i of row first_row + r goes to [i * lanes + r]. Rows
-  // past the operand's last become zeros.
+  // Decodes a panel of `lanes` rows. Selected element i of row first_row + r goes to [i * lanes +
+  // r]. Rows past the operand's last become zeros, or repeat that one.
   void Pack(int64_t first_row, int lanes, float* values, int32_t* tags) const;
 
  private:
@@ -94,6 +111,7 @@ class FloatPacker {
 
   const Side& side_;
   const Decoder& decoder_;
+  BytePieces pieces_;
   std::vector<Source> sources_;
   int64_t count_ = 0;
 };

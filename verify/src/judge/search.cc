@@ -41,7 +41,7 @@ class Searcher {
         sample_(comparison.problem()) {
     // Outputs that the exact sum misses tell most, so they come first.
     const int64_t size = Sample::Affordable(comparison.problem(), most_sampled);
-    Add(comparison.Pick(kInexact, size * 3 / 4));
+    Add(comparison.Pick(kInexact, size - size / 4));
     Add(comparison.Pick(kInexact, size - std::ssize(sample_.positions()), false));
   }
 
@@ -69,7 +69,7 @@ class Searcher {
     }
 
     std::vector<Trial> paths = TrialsOf(PathCandidates(comparison_.problem(), settings_, near));
-    constexpr int64_t kBriefProducts = int64_t{1} << 26;  // about 40 ms
+    constexpr int64_t kBriefProducts = int64_t{1} << 24;  // about 20 ms
     while (brief && std::ssize(paths) * comparison_.problem().k > kBriefProducts) paths.pop_back();
     const size_t batch = 32 * ThreadCount();
     for (size_t i = 0; i < paths.size() && emulations_ < kMostEmulations; ++i) {
@@ -185,7 +185,7 @@ SearchResult Search(Comparison& comparison, const Settings& settings, const Arit
   // The outputs on which candidates are sifted. A precedent has been sifted before.
   constexpr int64_t kSampled = 64;
   constexpr int64_t kSampledBriefly = 8;
-  constexpr int64_t kSampledAgain = 2;
+  constexpr int64_t kSampledAgain = 1;
   const Problem& problem = comparison.problem();
   for (const Report& precedent : options.precedents) {
     std::vector<Candidate> candidates = CandidatesOf(problem, precedent);

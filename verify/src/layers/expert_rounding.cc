@@ -284,7 +284,7 @@ class ExpertJudge {
     const double lean = 1.5 * (3 * tier.lean + last.lean) + last.rate * (index == 0 ? 1 : 0);
     const Ranges sums = ExpertRanges(context, layer.experts.value().second, trace.end()[-3], last);
     const ops::Coded gained = WithProvenGain(some);
-    Flips flips(some, tier);
+    Flips flips(some, tier, columns_);
 
     std::vector<int64_t> left;
     for (size_t i = 0; i < rows.size(); ++i) {
@@ -313,6 +313,7 @@ class ExpertJudge {
   ops::Coded gained_;
   std::vector<Tier> tiers_;       // of the first GEMM
   std::vector<Tier> last_tiers_;  // of the second
+  Flips::Columns columns_;
   std::unordered_set<std::string_view> accepted_;
   GainFit gain_;
   GainFit offset_;

@@ -83,8 +83,8 @@ Ranges ChangesOf(const Evidence& evidence, const Tier& tier) {
 
 }  // namespace
 
-Flips::Flips(const Evidence& evidence, const Tier& tier)
-    : context_(evidence.context), changes_(ChangesOf(evidence, tier)) {}
+Flips::Flips(const Evidence& evidence, const Tier& tier, Columns& columns)
+    : context_(evidence.context), changes_(ChangesOf(evidence, tier)), columns_(columns) {}
 
 const ops::Lines& Flips::ColumnsOf(int64_t expert) {
   if (columns_.contains(expert)) return columns_.at(expert);
@@ -96,11 +96,20 @@ const ops::Lines& Flips::ColumnsOf(int64_t expert) {
   const Operand& b = problem.branches.front().b;
   const RowReader reader(b, {b.format}, plain.k);
   ops::Lines& columns = columns_[expert] = ops::Lines(plain.k, plain.n);
-  ParallelRuns(plain.n, 16, [&](int64_t first, int64_t end, int /*thread*/) {
-    for (int64_t n = first; n < end; ++n) {
-      const judge::ScaledRow row(reader, 0, n);
-      const auto factor = static_cast<float>(row.unit * EpilogueInputsAt(problem, 0, 0, n).alpha);
-      for (int64_t j = 0; j < plain.k; ++j) columns[j][n] = factor * row.values()[j];
+  constexpr int64_t kRowsAtOnce = 16;
+  ParallelRuns(plain.n, kRowsAtOnce, [&](int64_t first, int64_t end, int /*thread*/) {
+    // A cache line of each column is written at once.
+    for (; first < end; first += kRowsAtOnce) {
+      std::vector<std::pair<float, judge::ScaledRow>> rows;
+      for (int64_t n = first; n < std::min(end, first + kRowsAtOnce); ++n) {
+        judge::ScaledRow row(reader, 0, n);
+        const auto factor = static_cast<float>(row.unit * EpilogueInputsAt(problem, 0, 0, n).alpha);
+        rows.emplace_back(factor, std::move(row));
+      }
+      for (int64_t j = 0; j < plain.k; ++j) {
+        float* to = &columns[j][first];
+        for (const auto& [factor, row] : rows) *to++ = factor * row.values()[j];
+      }
     }
   });
   return columns;

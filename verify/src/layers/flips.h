@@ -13,7 +13,10 @@ namespace fpemu::layers {
 
 class Flips {
  public:
-  Flips(const Evidence& evidence, const Tier& tier);
+  // By expert, the weights of the second GEMM as Explain needs them. They serve every tier.
+  using Columns = std::map<int64_t, ops::Lines>;
+
+  Flips(const Evidence& evidence, const Tier& tier, Columns& columns);
 
   // The change to a token's outputs that those flips can make and that comes nearest to `errors`.
   // `weights` are the inverse variances of the errors. It stops once `suffices` accepts a change.
@@ -27,7 +30,7 @@ class Flips {
 
   const ops::Context& context_;
   Ranges changes_;  // of each element, as the second GEMM reads it
-  std::map<int64_t, ops::Lines> columns_;
+  Columns& columns_;
 };
 
 }  // namespace fpemu::layers

@@ -176,7 +176,7 @@ Json PartJson(const Part& part) {
 // Replaces the counts and lists of `whole` with those of all the groups together.
 void AddGroups(const Result& result, Json& whole) {
   constexpr const char* kCounts[] = {"outputs", "telling", "bit_equal", "out_of_bound"};
-  constexpr const char* kLists[] = {"causes", "findings", "warnings"};
+  constexpr const char* kLists[] = {"causes", "findings"};
   for (const char* key : kCounts) whole[key] = 0;
   for (const char* key : kLists) whole[key] = Json::array();
   for (const Part& part : result.parts) {
@@ -186,16 +186,13 @@ void AddGroups(const Result& result, Json& whole) {
       whole[key] = whole[key].get<int64_t>() + own[key].get<int64_t>();
     for (const char* key : kLists) {
       for (Json item : own[key]) {
-        if (item.is_string()) {
-          item = fmt::format("{}: {}", part.name, item.get<std::string>());
-        } else {
-          item["group"] = own["group"];
-        }
+        item["group"] = own["group"];
         whole[key].push_back(item);
       }
     }
-    whole["groups"].push_back(own);
+    whole["groups"].push_back(std::move(own));
   }
+  whole["warnings"] = result.warnings();
 }
 
 std::string Dumped(const Json& json) {

@@ -28,6 +28,8 @@ struct Result {
 
   // The first of the parts with the worst verdict.
   const Part& worst() const;
+  // Those of the worst part, or of every group under the group's name.
+  std::vector<std::string> warnings() const;
   Verdict verdict() const { return worst().verdict(); }
   bool Passes(Verdict required = Verdict::kRounding) const { return verdict() <= required; }
 };

@@ -160,15 +160,6 @@ bool FillsItsStretch(const Lookup& lookup, const rules::Stretch& along_k, const 
              std::min(along_k.end, k) - along_k.first;
 }
 
-// Zeros may come from anywhere, outside the tensor too. So the part of a rule that leads into
-// padding is a guess, unless the rule is a known layout.
-bool IsMuchAGuess(const Lookup& lookup, const rules::Rule& rule, const rules::Site& site,
-                  const Moves& moves) {
-  const auto blind = std::ranges::count_if(
-      moves, [&](const rules::Move& move) { return IsPadding(site, move.address); });
-  return rule.layout == nullptr && !lookup.moves_both() && 2 * blind >= std::ssize(moves);
-}
-
 void AddSample(const Model& model, const Lookup& lookup, const rules::Rule& rule,
                const rules::Stretch& along_k, const Moves& moves, Fault& fault) {
   const size_t operand = lookup.target.operands.back();
@@ -194,6 +185,14 @@ void AddSample(const Model& model, const Lookup& lookup, const rules::Rule& rule
 
 }  // namespace
 
+double GuessedShare(const rules::Rule& rule, const rules::Site& site,
+                    std::span<const rules::Move> moves) {
+  if (rule.layout != nullptr || moves.empty()) return 0;
+  const auto blind = std::ranges::count_if(
+      moves, [&](const rules::Move& move) { return IsPadding(site, move.address); });
+  return static_cast<double>(blind) / static_cast<double>(moves.size());
+}
+
 bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
             const rules::Stretch& along_k, std::span<const Position> bad, Fault& fault) {
   constexpr double kUnlikelyBits = 8;
@@ -208,7 +207,8 @@ bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
     if (!in_a.moves.empty() && in_a.evidence < rules::kSpareBits)
       evidence = std::min(evidence, in_a.evidence);
   }
-  const bool guess = IsMuchAGuess(lookup, rule, lookup.SiteIn(model, operand), moves);
+  const bool guess = GuessedShare(rule, lookup.SiteIn(model, operand),
+                                  std::vector(moves.begin(), moves.end())) >= 0.5;
   if (evidence < (guess ? 2 : 1) * (fault.bits + rules::kSpareBits / 2)) {
     fault.doubt =
         " But so few items move that the rule may fit by chance. Use more rows, or scales that "

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "diagnosis/distance.h"
+#include "diagnosis/recovery/moves.h"
 #include "diagnosis/recovery/recovery.h"
 #include "diagnosis/regression.h"
 #include "fpemu/formats/parallel.h"
@@ -114,13 +115,19 @@ std::optional<ScaleTrace> TraceScales(const Scene& scene, const Lookup& lookup) 
       RuleFault(model, own, trace->rule, trace->zone.along[rules::kColumn].Times(lookup.span))};
   traced.fault.map =
       MapFinding(stored.name(), *lookup.site, rules::Direction::kReads, trace->moves);
+  if (trace->rule.kind == rules::Rule::Kind::kLayout &&
+      GuessedShare(trace->rule, *lookup.site, trace->moves) > 0)
+    traced.fault.doubt =
+        " But some of those addresses are padding, and zeros from anywhere else would look the "
+        "same.";
   Cause cause = traced.fault.causes[0];
-  cause.confirmed = true;
+  cause.confirmed = traced.fault.doubt.empty();
   cause.text =
       fmt::format("The scales that the kernel used for {} are other ones of its scales: {}",
                   lookup.target.title,
                   trace->Words(site->items() < lookup.site->items() ? "scales that were solved for"
-                                                                    : "scales"));
+                                                                    : "scales")) +
+      traced.fault.doubt;
   traced.diagnosis = {{cause}, {*traced.fault.map}};
   return traced;
 }

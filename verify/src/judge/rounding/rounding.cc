@@ -30,7 +30,7 @@ class RoundingJudge {
 
   Judgement Run(const Arithmetic& declared) {
     for (const Family& family : Families(declared)) {
-      if (Fits(family)) return result_;
+      if (!IsHopeless(family) && Fits(family)) return result_;
     }
     MarkBadOutputs();
     return result_;
@@ -49,7 +49,7 @@ class RoundingJudge {
     };
     if (specimen_.has_few_sums() || !some_beyond(floor_.most)) return std::nullopt;
     for (const Family& family : Families(declared)) {
-      Widen(family, Measured(specimen_, family));
+      if (!IsHopeless(family)) Widen(family, Measured(specimen_, family));
       if (!some_beyond(result_.widest_rate)) return std::nullopt;
     }
     MarkByWidestBound();
@@ -64,14 +64,16 @@ class RoundingJudge {
     const bool narrow = declared.path.partial != kF32 || declared.path.total != kF32;
     const bool telling = !specimen_.has_few_sums() && !FactorExplains(specimen_) &&
                          std::abs(observed_.BestFactor(PerGain(specimen_))) < kProvenGain / 4;
-    std::vector<Family> families = HonestFamilies(
-        specimen_, settings_, declared, narrow || telling ? options_.nearest : std::nullopt);
-    // Plain truncation is the widest f32 family, and so is enough to mark the bad outputs by.
-    if (MeanSize(observed_.Excess()) > WorstF32Rate(specimen_.problem().k) + floor_.mean &&
-        !settings_.Has(key::kUnit)) {
-      std::erase_if(families, [](const Family& own) { return own.keeps_f32() && own.is_unit; });
-    }
-    return families;
+    return HonestFamilies(specimen_, settings_, declared,
+                          narrow || telling ? options_.nearest : std::nullopt);
+  }
+
+  // Plain truncation is the widest f32 family, and is measured before the units. Where even the
+  // mean error breaks its bound, it is enough to mark the bad outputs by.
+  bool IsHopeless(const Family& family) const {
+    return family.keeps_f32() && family.is_unit && !settings_.Has(key::kUnit) &&
+           MeanSize(observed_.Excess()) >
+               std::min(WorstF32Rate(specimen_.problem().k) + floor_.mean, result_.widest_rate);
   }
 
   void Widen(const Family& family, const Measured& measured) {
