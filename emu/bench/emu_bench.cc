@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <random>
 #include <thread>
 
 #include "blas.h"
@@ -124,6 +125,34 @@ void Measure(benchmark::State& state, const GenerateOptions& options,
                                                                    : "SGEMM"));
 }
 
+// Inputs that the fastest kernels give up: an infinity in each row of A or, where the operands have
+// scales, e8m0 codes from 0 to 254. The counters are times relative to those on ordinary inputs.
+void MeasureCliff(benchmark::State& state, const GenerateOptions& options,
+                  const std::vector<std::string>& units) {
+  const Case usual = Generate(options);
+  Case hard = usual;
+  std::mt19937 random(1);
+  for (auto& [name, tensor] : hard.tensors) {
+    const NewTensor copy(tensor.dtype, tensor.shape);
+    std::ranges::copy(tensor.bytes(), copy.data);
+    for (int64_t i = 0; name.starts_with("sf") && i < tensor.items(); ++i)
+      copy.data[i] = random() % 255;
+    for (int64_t row = 0; name == "a" && !usual.tensors.contains("sfa") && row < options.m; ++row) {
+      StoreItem(copy.data + (row * options.k + random() % options.k) * tensor.item_bytes(),
+                tensor.item_bytes(), OverflowCode(Info(tensor.dtype).format.value(), false));
+    }
+    tensor = copy.tensor;
+  }
+  for ([[maybe_unused]] auto iteration : state) {
+    for (const std::string& unit : units) {
+      const double seconds = EmulationSeconds(state, usual, unit);
+      state.counters[unit] = EmulationSeconds(state, hard, unit) / seconds;
+      if (unit == units.front()) state.SetIterationTime(seconds);
+    }
+  }
+  state.SetLabel("x the time on ordinary inputs");
+}
+
 void Register(const std::string& work, const std::vector<Shape>& shapes, const Metadata& settings,
               const std::vector<std::string>& profiles, const std::vector<std::string>& units,
               decltype(&MeasureScaling) measure = Measure<EmulationSeconds>) {
@@ -172,6 +201,10 @@ void RegisterAll() {
   Register("f16", {{2048, 3072, 2048}},
            {{"a_format", "f16"}, {"b_layout", "transposed"}, {"out_dtype", "f16"}},
            {"gaussian", "leaderboard"}, {"hopper", "ada"});
+  for (const std::string format : {"mxfp4", "mxfp8_e4m3", "bf16", "e5m2"}) {
+    Register("cliff_" + format, {{512, 1024, 4096}}, {{"a_format", format}}, {"gaussian"},
+             {"blackwell", "exact", "hopper", "rdna4"}, MeasureCliff);
+  }
   Register("other", {{512, 1024, 2048}}, {{"a_format", "bf16"}}, {"gaussian"},
            {"hopper", "exact", "fp32", "cdna3"});
   Register("other_fp8", {{512, 1024, 2048}}, {{"a_format", "e4m3"}}, {"gaussian"},

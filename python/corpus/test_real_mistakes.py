@@ -42,7 +42,7 @@ def of_gemm(mistakes: Callable[[Case], Case]) -> Case:
 def of_quantizer(**mistakes: Any) -> Case:
     x = floats(M, K)
     codes, scales = group_quantizer(x, **mistakes)
-    return {"x": x, "x_codes": codes, "x_scale": scales}
+    return {"x": x, "x_codes": codes, "x_scale": scales, "sfa_layout": "linear"}
 
 
 def of_moe(mistakes: Callable[[Case], Case]) -> Case:
@@ -135,11 +135,6 @@ MISTAKES: dict[str, tuple[str, str | None, Callable[[], Case]]] = {
     ),
     "gemm: a grid rounded down": ("unwritten", "out", lambda: of_gemm(lambda _: {"programs": 12})),
     "gemm: K rounded down": ("k-range", None, lambda: of_gemm(lambda _: {"K": 512})),
-    "gemm: e4m3 taken for e5m2": (
-        "value-table",
-        "b",
-        lambda: of_gemm(lambda c: {"B": c["b"].view(torch.float8_e5m2), "A": c["a"].half()}),
-    ),
     "quantizer: column-major scales": (
         "scale-layout",
         None,

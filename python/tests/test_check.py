@@ -41,6 +41,41 @@ def test_each_group_is_a_part():
     assert "Group 1" in report.to_html()
 
 
+def test_later_groups_are_judged_on_their_own_outputs():
+    groups = [fpemu.generate(9, 48, 1024, seed=i, profile="adversarial") for i in range(5)]
+    case = {name: [group[name] for group in groups] for name in ("a", "b", "sfa", "sfb")}
+    units = ["blackwell", "blackwell", "hopper", "blackwell", "hopper"]
+    out = [fpemu.emulate(**group, unit=unit) for group, unit in zip(groups, units, strict=True)]
+    out[3][4, 7] *= 1.5
+    report = fpemu.verify(out, **case)
+    assert [name for name, verdict in report.parts.items() if verdict != "bit-exact"] == ["group 3"]
+    assert report.groups[3].out_of_bound == 1
+    for i in (0, 1, 2, 4):
+        assert report.groups[i].arithmetic["unit"] == units[i]
+
+
+def test_a_later_group_may_have_another_fault():
+    groups = [fpemu.generate(24, 128, 256, seed=i) for i in range(3)]
+    case = {name: [group[name] for group in groups] for name in ("a", "b", "sfa", "sfb")}
+    out = [2 * fpemu.emulate(**group) for group in groups[:2]]
+    out.append(fpemu.emulate(**groups[2], sfb_layout="blocked_128x4"))
+    causes = [(x.group, x.id, x.confirmed) for x in fpemu.verify(out, **case).causes]
+    assert causes == [
+        (0, "power-of-two", True),
+        (1, "power-of-two", True),
+        (2, "scale-layout", True),
+    ]
+
+
+def test_a_large_output_is_marked_only_where_it_is_wrong():
+    case = fpemu.generate(256, 2048, 8192, profile="outliers")
+    out = fpemu.emulate(**case, unit="blackwell", k_slice=48 * 16, k_ways=3)
+    out[:192] *= 2
+    report = fpemu.verify(out, **case)
+    assert 0.98 * 192 * 2048 < report.out_of_bound <= 192 * 2048
+    assert report.causes[0].id == "power-of-two" and "rows 0-191" in report.causes[0].text
+
+
 @pytest.mark.parametrize("recipe", ["nv_modelopt", "nv_ct", "mx_aiter_even"])
 def test_a_quantized_operand_brings_its_scales_layout_and_share_of_alpha(recipe):
     a, b, up = (fpemu.quantize(x, recipe) for x in (X, W, UP))

@@ -171,6 +171,12 @@ def test_random_index_faults_are_located():
     assert tally.share() >= 0.9
 
 
+# One row of A, where a rule near the planted one reproduces every output.
+@pytest.mark.parametrize("seed", [402987, 403531, 502199, 504570, 506156, 509768, 532690, 545516])
+def test_a_single_row_confirms_no_false_rule(seed):
+    assert run([seed]).counts["all", "false"] == 0
+
+
 @pytest.mark.parametrize("case", cases_of(tuned), ids=lambda case: case.name)
 def test_a_public_report_is_named(case):
     assert fpemu.verify(**case.arguments(faulty=False))

@@ -209,6 +209,11 @@ FAULTS = {
         "padding",
         "are NaN",
     ),
+    "a global scale that drives scales into their floor": (
+        lambda x: nv(x, 1 / 500, 1 / 500, lambda scales: to_e4m3(np.maximum(scales, 2**-6))),
+        "global-scale",
+        "below 0.015625 are raised",
+    ),
     "e5m2 codes": (
         lambda x: changed(
             fp8(x),

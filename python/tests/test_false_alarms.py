@@ -143,3 +143,12 @@ def test_a_native_instruction_leads_among_equal_matches():
     assert report.verdict == "bit-exact"
     assert report.arithmetic["unit"] in ("blackwell", "sm120")
     assert "widen_to" not in report.arithmetic
+
+
+@pytest.mark.parametrize(("k", "seed"), [(16384, 133), (65536, 32)])
+def test_a_13_bit_sum_whose_running_total_strays_far(k, seed):
+    given = fpemu.generate(128, 256, k, a_format="e4m3", out_dtype="bf16")
+    order = np.random.default_rng(seed).permutation(k)
+    shuffled = given | {"a": given["a"][:, order], "b": given["b"][:, order]}
+    out = fpemu.emulate(**shuffled, unit="hopper")
+    assert fpemu.verify(out, **given, unit="hopper", k_slice=k).verdict == "rounding"

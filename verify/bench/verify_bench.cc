@@ -1,10 +1,15 @@
 // What `verify` costs beside one emulation, what a diagnosis costs beside a passing `verify`, and
 // how much memory either takes. Each time is the best of three runs.
 #include <benchmark/benchmark.h>
+#include <fmt/format.h>
 #include <malloc.h>
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <fstream>
+#include <numeric>
+#include <random>
 
 #include "fpemu/emu/generate.h"
 #include "fpemu/ops/emulate.h"
@@ -120,6 +125,92 @@ void Failing(benchmark::State& state, const std::string& id,
   }
 }
 
+// The output with Gaussian noise of `share` times its RMS added, which no search can explain.
+Tensor WithNoise(const Tensor& out, double share) {
+  std::vector<double> values = Values(out);
+  const double rms = std::sqrt(
+      std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / out.items());
+  std::mt19937 random(1);
+  std::normal_distribution<double> noise(0, share * rms);
+  std::vector<uint16_t> codes;
+  codes.reserve(values.size());
+  for (const double value : values) codes.push_back(Encode(kBf16, value + noise(random)));
+  return CopyTensor(DType::kBf16, out.shape, codes);
+}
+
+void Unexplained(benchmark::State& state, const Shape& shape, bool dual, double share) {
+  Case input = Generate(
+      {1, shape[0], shape[1], shape[2], "gaussian", 1, dual, Settings().Set("out_dtype", "bf16")});
+  input.tensors["out"] = Run(input, {});
+  const double passing = BestSeconds([&] { Verify(input, *MakeCpuEngine()); });
+  input.tensors["out"] = WithNoise(input.tensors["out"], share);
+  for ([[maybe_unused]] auto iteration : state) {
+    const double seconds = BestSeconds([&] {
+      const Report report = Verify(input, *MakeCpuEngine());
+      if (report.verdict != Verdict::kWrong ||
+          std::ranges::any_of(report.causes, &Cause::confirmed))
+        state.SkipWithError("noise was passed or explained");
+    });
+    state.SetIterationTime(seconds);
+    state.counters["passing_verifies"] = seconds / passing;
+  }
+}
+
+// The peer is the same matrices as one batch. The kernel's outputs are `gain` times the right ones.
+void Groups(benchmark::State& state, const Shape& shape, float gain) {
+  constexpr int64_t kGroups = 64;
+  Case batch = Generate({kGroups, shape[0], shape[1], shape[2], "gaussian", 1, false,
+                         Settings().Set("out_dtype", "bf16")});
+  Case seen = batch;
+  seen.tensors["alpha"] = CopyTensor(DType::kF32, {1}, std::vector{gain});
+  batch.tensors["out"] = Run(seen, {{"unit", "blackwell"}});
+  Case groups = {{}, batch.settings};
+  for (const auto& [name, tensor] : batch.tensors) {
+    const size_t size = tensor.bytes().size() / kGroups;
+    for (int64_t i = 0; i < kGroups; ++i) {
+      groups.tensors[fmt::format("{}.{}", name, i)] = CopyTensor(
+          tensor.dtype, {tensor.shape[1], tensor.shape[2]}, tensor.bytes().subspan(i * size, size));
+    }
+  }
+  const auto seconds_for = [&](const Case& input) {
+    return BestSeconds([&] {
+      if (Check(input, *MakeCpuEngine()).verdict() !=
+          (gain == 1 ? Verdict::kBitExact : Verdict::kWrong))
+        state.SkipWithError("a false verdict");
+    });
+  };
+  for ([[maybe_unused]] auto iteration : state) {
+    const double seconds = seconds_for(groups);
+    state.SetIterationTime(seconds);
+    state.counters["batches"] = seconds / seconds_for(batch);
+  }
+}
+
+// An FP8 kernel that no arithmetic reproduces, as it takes K backwards. The peer is the check of
+// the same kernel going forwards.
+void Unreproduced(benchmark::State& state, int64_t k, const Metadata& kernel) {
+  Case input = Inputs({512, 512, k}, "gaussian", {{"a_format", "e4m3"}, {"out_dtype", "f32"}});
+  Case backwards = input;
+  for (const char* name : {"a", "b"}) {
+    Tensor& tensor = backwards.tensors.at(name);
+    std::vector<uint8_t> bytes(tensor.bytes().begin(), tensor.bytes().end());
+    for (auto row = bytes.begin(); row != bytes.end(); row += k) std::reverse(row, row + k);
+    tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
+  }
+  const auto seconds_for = [&](const Case& seen, Verdict verdict) {
+    input.tensors["out"] = Run(seen, kernel);
+    return BestSeconds([&] {
+      if (Verify(input, *MakeCpuEngine()).verdict != verdict)
+        state.SkipWithError("a false verdict");
+    });
+  };
+  for ([[maybe_unused]] auto iteration : state) {
+    const double seconds = seconds_for(backwards, Verdict::kRounding);
+    state.SetIterationTime(seconds);
+    state.counters["bit_exact_verifies"] = seconds / seconds_for(input, Verdict::kBitExact);
+  }
+}
+
 void Rewrite(Case& input, const std::string& name,
              const std::function<uint8_t(int64_t column, uint8_t byte)>& change) {
   Tensor& tensor = input.tensors.at(name);
@@ -154,6 +245,22 @@ void RegisterAll() {
       Metadata{{"unit", "hopper"},
                {"scale_order", "a_first"},
                {"round_at", "product,activation,result,weighted"}});
+  for (const int64_t k : {4096, 16384, 65536}) {
+    add(fmt::format("fp8_rounding/whole/{}", k), Unreproduced, k, Metadata{{"unit", "hopper"}});
+    add(fmt::format("fp8_rounding/promoted/{}", k), Unreproduced, k,
+        Metadata{{"unit", "hopper"}, {"k_slice", "128"}});
+  }
+  const auto name_of = [](const Shape& shape) { return fmt::format("{}", fmt::join(shape, "x")); };
+  for (const Shape& shape : {Shape{16, 128, 512}, {32, 256, 1024}, {8, 512, 2048}}) {
+    add("groups/passing/" + name_of(shape), Groups, shape, 1.0F);
+    add("groups/failing/" + name_of(shape), Groups, shape, 2.0F);
+  }
+  for (const auto& [name, share] : {std::pair("noise/", 10.0), {"slight_noise/", 0.05}}) {
+    add(name + std::string("dual_4x64x7168"), Unexplained, Shape{4, 64, 7168}, true, share);
+    for (const Shape& shape :
+         {Shape{1, 4096, 7168}, {128, 4096, 7168}, {1024, 4096, 7168}, {16, 64, 65536}})
+      add(name + name_of(shape), Unexplained, shape, false, share);
+  }
   const auto swap_nibbles = [](Case& c) {
     Rewrite(c, "b", [](int64_t, uint8_t x) -> uint8_t { return x << 4 | x >> 4; });
   };

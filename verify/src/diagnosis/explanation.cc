@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <set>
 
 #include "diagnosis/other_inputs.h"
@@ -65,14 +67,47 @@ std::string Proof(const Explanation& found, int64_t outputs, size_t causes) {
                         Grouped(outputs - unknown), Grouped(outputs)));
 }
 
+// How many bits it takes to write down the e8m0 scales of an operand that has a single row. Such
+// scales often take just two values. Infinite for any other operand.
+double BitsInOneRowOfScales(const OperandModel& operand) {
+  const Stored& scales = operand.stored_scales;
+  if (operand.format.scale != kE8M0 || !scales.site() || scales.rows() > 1) return HUGE_VAL;
+  const rules::Site& site = *scales.site();
+  double bits = 0;
+  for (int64_t batch = 0; batch < scales.batches(); ++batch) {
+    std::map<uint32_t, double> counts;
+    for (int64_t column = 0; column < scales.columns(); ++column) {
+      uint32_t code = 0;
+      scales.Load(site.Address({batch, 0, column}), code);
+      ++counts[code];
+    }
+    for (const auto& [code, count] : counts) bits += count * std::log2(scales.columns() / count);
+  }
+  return bits;
+}
+
+// Whether the cause rests on scales that many other faults would turn into the same values.
+bool RestsOnDullScales(const Model& base, const Cause& cause) {
+  constexpr double kFewestBits = 4 * rules::kSpareBits;
+  const double of_a = BitsInOneRowOfScales(*base.operands[0]);
+  const double of_b = BitsInOneRowOfScales(*base.operands[1]);
+  // Where all the scales are equal, any others in their place are a factor.
+  if (cause.id == "power-of-two" || cause.id == "fused-scale") return std::min(of_a, of_b) == 0;
+  const std::string tensor = cause.operand.value_or("");
+  return tensor.starts_with("sf") && (tensor == "sfa" ? of_a : of_b) < kFewestBits;
+}
+
 // Why reproducing the output does not confirm the hypothesis; empty if it does.
-std::string Doubt(const Explanation& found) {
+std::string Doubt(const Model& base, const Explanation& found) {
   // A rule or a region is one of thousands, so a single output could agree by chance.
   constexpr int64_t kFreshForARule = 4;
   const Confirmation& outcome = found.outcome;
   const Hypothesis& hypothesis = found.hypothesis;
   for (const FaultRef& fault : hypothesis.faults) {
     if (!fault->doubt.empty()) return fault->doubt;
+    if (std::ranges::all_of(fault->causes,
+                            [&](const Cause& cause) { return RestsOnDullScales(base, cause); }))
+      return " But one row of scales that vary so little fits many faults. Use more rows.";
   }
   if (found.doubtful) return " But it fits too loosely to rule out another fault.";
   if (!outcome.informative)
@@ -141,7 +176,7 @@ bool Explanation::IsRivalledBy(const Hypothesis& other) const {
 Diagnosis DiagnosisOf(const Model& base, const judge::Bound& bound, const Explanation& found) {
   const Confirmation& outcome = found.outcome;
   const Hypothesis& hypothesis = found.hypothesis;
-  const std::string doubt = Doubt(found);
+  const std::string doubt = Doubt(base, found);
   Diagnosis diagnosis;
   for (const FaultRef& fault : hypothesis.faults) {
     std::ranges::copy(fault->causes, std::back_inserter(diagnosis.causes));

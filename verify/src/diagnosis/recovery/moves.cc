@@ -208,7 +208,7 @@ bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
       evidence = std::min(evidence, in_a.evidence);
   }
   const bool guess = GuessedShare(rule, lookup.SiteIn(model, operand),
-                                  std::vector(moves.begin(), moves.end())) >= 0.5;
+                                  std::vector(moves.begin(), moves.end())) >= kMostlyGuessed;
   if (evidence < (guess ? 2 : 1) * (fault.bits + rules::kSpareBits / 2)) {
     fault.doubt =
         " But so few items move that the rule may fit by chance. Use more rows, or scales that "

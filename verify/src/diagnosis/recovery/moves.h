@@ -15,5 +15,6 @@ bool AddMap(const Model& model, const Lookup& lookup, const rules::Rule& rule,
 // leads into padding, it is a guess. This is the share of the moves that do.
 double GuessedShare(const rules::Rule& rule, const rules::Site& site,
                     std::span<const rules::Move> moves);
+inline constexpr double kMostlyGuessed = 0.5;
 
 }  // namespace fpemu::diagnosis

@@ -115,8 +115,9 @@ std::optional<ScaleTrace> TraceScales(const Scene& scene, const Lookup& lookup) 
       RuleFault(model, own, trace->rule, trace->zone.along[rules::kColumn].Times(lookup.span))};
   traced.fault.map =
       MapFinding(stored.name(), *lookup.site, rules::Direction::kReads, trace->moves);
-  if (trace->rule.kind == rules::Rule::Kind::kLayout &&
-      GuessedShare(trace->rule, *lookup.site, trace->moves) > 0)
+  // A layout has a stride for each bit of an index, which a single move can decide.
+  const double guessed = GuessedShare(trace->rule, *lookup.site, trace->moves);
+  if (guessed >= kMostlyGuessed || (guessed > 0 && trace->rule.kind == rules::Rule::Kind::kLayout))
     traced.fault.doubt =
         " But some of those addresses are padding, and zeros from anywhere else would look the "
         "same.";

@@ -423,17 +423,26 @@ bool HasOutlier(const Specimen& specimen, const Family& family, const Resemblanc
   // Chance takes one of the outputs this far in fewer than one case of 10^4.
   const double deviations = 1.15 * std::sqrt(2 * std::log(1e4 * static_cast<double>(outputs)));
   const std::vector<SumErrors> orders = FiniteErrors(specimen, family, kOrders);
-  const ByCell excess = Observed(specimen).Excess();
-  for (size_t i = 0; i < excess.size(); ++i) {
+  ByCell largest;
+  ByCell leans;
+  ByCell scatters;  // as values of the output, not in scales
+  for (size_t i = 0; i < specimen.cells().size(); ++i) {
+    const Cell& cell = specimen.cells()[i];
     std::vector<double> errors;
     errors.reserve(orders.size());
-    for (const SumErrors& sums : orders)
-      errors.push_back(specimen.ErrorOf(specimen.cells()[i], sums[i]));
-    const double largest = LargestSize(errors);
-    const double lean = std::reduce(errors.begin(), errors.end()) / kOrders;
-    for (double& error : errors) error -= lean;
-    const double limit =
-        std::max(1.5 * largest, std::abs(lean) + deviations * RootMeanSquare(errors));
+    for (const SumErrors& sums : orders) errors.push_back(specimen.ErrorOf(cell, sums[i]));
+    largest.push_back(LargestSize(errors));
+    leans.push_back(std::reduce(errors.begin(), errors.end()) / kOrders);
+    for (double& error : errors) error -= leans.back();
+    scatters.push_back(RootMeanSquare(errors) * cell.scale);
+  }
+  // In a rare order, the running total of a small sum strays as far as those of the largest sums
+  // do, and then errs as much: over 10 of its own deviations.
+  const double shared = RootMeanSquare(scatters);
+  const ByCell excess = Observed(specimen).Excess();
+  for (size_t i = 0; i < excess.size(); ++i) {
+    const double scatter = std::max(scatters[i], shared) / specimen.cells()[i].scale;
+    const double limit = std::max(1.5 * largest[i], std::abs(leans[i]) + deviations * scatter);
     if (std::abs(excess[i]) > floor.most + resemblance.level * limit) return true;
   }
   return false;

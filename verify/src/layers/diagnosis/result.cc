@@ -86,21 +86,27 @@ Fault OneFactor(const ops::Layer& layer, size_t rows, double gain) {
 std::vector<Fault> OtherRoots(const Inquiry& inquiry, const std::vector<int64_t>& rows,
                               const std::vector<double>& factors) {
   const ops::Layer& layer = inquiry.layer();
-  const auto read = [layer = &layer,
-                     settings = inquiry.ArithmeticFor(layer)](const std::vector<int64_t>& some) {
-    const ops::Piece piece = {some, {0, layer->columns}};
-    return layer->stages.front().run({*layer, settings, piece, *MakeCpuEngine()}, {});
+  const Settings settings = inquiry.ArithmeticFor(layer);
+  const auto read = [&](const std::vector<int64_t>& some) {
+    const ops::Piece piece = {some, {0, layer.columns}};
+    return layer.stages.front().run({layer, settings, piece, inquiry.engine()}, {});
+  };
+  // Element i is the sum of a row's first i squares.
+  const auto running_squares = [](std::span<const float> x) {
+    std::vector<double> totals = {0};
+    for (const double value : x) totals.push_back(totals.back() + value * value);
+    return totals;
   };
   const double eps = layer.norm.value().eps;
-  const auto factor_with = [eps](std::span<const float> x, Range summed, int64_t divisor) {
-    const auto mean = [&](std::span<const float> part, int64_t length) {
-      return std::inner_product(part.begin(), part.end(), part.begin(), 0.0) /
-                 static_cast<double>(length) +
-             eps;
-    };
-    return std::sqrt(mean(x, std::ssize(x)) / mean(x.subspan(summed.first, summed.count), divisor));
+  const auto factor_with = [&](const std::vector<double>& totals, Range summed, int64_t divisor) {
+    return std::sqrt((totals.back() / layer.columns + eps) /
+                     ((totals[summed.end()] - totals[summed.first]) / divisor + eps));
   };
+  constexpr int64_t kFittedRows = 8;
   const ops::Lines x = read(rows);
+  std::vector<std::vector<double>> fitted;
+  for (int64_t line = 0; line < std::min(x.count, kFittedRows); ++line)
+    fitted.push_back(running_squares(x[line]));
   std::tuple<double, int64_t, int64_t, int64_t> best = {HUGE_VAL, 0, 0, 0};
   constexpr int64_t kFineEdge = 64;  // within which of either end the counts go in steps of 8
   for (int64_t count = 8; count < layer.columns; count += 8) {
@@ -108,8 +114,9 @@ std::vector<Fault> OtherRoots(const Inquiry& inquiry, const std::vector<int64_t>
     for (const int64_t first : {int64_t{0}, layer.columns - count}) {
       for (const int64_t divisor : {count, layer.columns}) {
         double misfit = 0;
-        for (int64_t line = 0; line < std::min<int64_t>(x.count, 8); ++line)
-          misfit += std::pow(factor_with(x[line], {first, count}, divisor) / factors[line] - 1, 2);
+        for (size_t line = 0; line < fitted.size(); ++line)
+          misfit +=
+              std::pow(factor_with(fitted[line], {first, count}, divisor) / factors[line] - 1, 2);
         best = std::min(best, {misfit, first, count, divisor});
       }
     }
@@ -119,7 +126,7 @@ std::vector<Fault> OtherRoots(const Inquiry& inquiry, const std::vector<int64_t>
   const ops::Lines all = read(Indices(layer.rows));
   std::vector<double> by_row(layer.rows);
   for (int64_t row = 0; row < layer.rows; ++row)
-    by_row[row] = factor_with(all[row], {first, count}, divisor);
+    by_row[row] = factor_with(running_squares(all[row]), {first, count}, divisor);
   return {Scaling(
       {.id = "k-range",
        .text = fmt::format("The mean square has only the {} {} of each row's {} elements, over {}.",
@@ -169,9 +176,7 @@ bool DiagnoseQuantizedResult(const Inquiry& inquiry, const ops::Context& context
   if (found.both_wrong) found.causes.clear();
   for (Cause& cause : found.causes) {
     cause.stage = "quantize";
-    // A factor on the values before the quantizer would show in the same way.
-    if (cause.id == "recipe" && (cause.text.find("times the scale") != std::string::npos ||
-                                 cause.text.find("divided by") != std::string::npos)) {
+    if (cause.id == "recipe" && found.is_a_gain) {
       cause.alternatives = {"global-scale"};
       if (layer.norm) cause.alternatives.emplace_back("k-range");
       cause.text += " A factor on the values before the quantizer may look the same.";

@@ -111,7 +111,9 @@ std::optional<Verdicts> FitDivisors(const CodeEvidence& evidence, double factor)
             ? "The codes are all but zero or saturated, as under a divisor that is far off."
             : fmt::format("The codes are divided by {:.4g} times the scale that is stored.",
                           *ratio);
-    return found(global(0) != 1 ? "global-scale" : "recipe", text, divide);
+    Verdicts verdicts = found(global(0) != 1 ? "global-scale" : "recipe", text, divide);
+    verdicts.is_a_gain = true;
+    return verdicts;
   }
   if (const auto ratio = ratio_to([&](int64_t block) { return dump.Largest(block); })) {
     return found("recipe",

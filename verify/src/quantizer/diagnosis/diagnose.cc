@@ -52,6 +52,7 @@ Diagnosis Diagnose(const Subject& subject) {
     if (!source) codes.causes[0].text += " So are the scales there.";
     scales = {};
   }
+  diagnosis.is_a_gain = scales.is_a_gain || codes.is_a_gain;
   diagnosis.both_wrong = !scales.right && !codes.right && !has(codes, "unwritten") &&
                          !(has(codes, "data-layout") && scales.causes.empty()) &&
                          !(has(scales, "scale-layout") && has(codes, "data-layout"));

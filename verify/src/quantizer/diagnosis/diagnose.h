@@ -37,6 +37,8 @@ struct Diagnosis {
   const Layout* scale_layout = nullptr;
   // The scales and the codes are wrong each in its own way, as they are for other values than `x`.
   bool both_wrong = false;
+  // A cause is a mere factor, as one on the values before the quantizer would be.
+  bool is_a_gain = false;
   std::vector<Cause> causes;
   std::vector<Finding> findings;
 };

@@ -133,6 +133,7 @@ struct Law {
   Grading grading;
   double factor = 0;  // c, with the global scale taken out
   int64_t misses = 0;
+  double floor = 0;  // smaller scales are raised to this
 };
 
 class LawFinder {
@@ -153,13 +154,11 @@ class LawFinder {
     const Span before = law.grading.Before(scale, room_);
     const double size = law.measure->of(block) / dump_.Global(dump_.RowsOf(block).first);
     if (size == 0) return {0, HUGE_VAL};
-    return {before.low / size, before.high / size};
+    return {scale == law.floor ? 0 : before.low / size, before.high / size};
   }
 
   // `misses` is the share of the sample, in thousandths.
-  Law Fit(const Measure& measure, const Grading& grading,
-          const std::function<double(int64_t)>& scale_of) const {
-    Law law = {&measure, grading};
+  Law Fit(Law law, const std::function<double(int64_t)>& scale_of) const {
     std::vector<Span> spans;
     spans.reserve(sample_.size());
     for (const int64_t block : sample_) spans.push_back(Factors(law, block, scale_of(block)));
@@ -202,6 +201,7 @@ Verdicts Described(const Dump& dump, const Law& law, const Law& right) {
   Cause cause = {
       .id = "recipe",
       .operand = subject.scales_name,
+      .confirmed = true,
       .fix = fmt::format("Follow the rule of {}, or of another recipe in docs/recipes.md.",
                          dump.recipe().name)};
   if (dump.recipe().format == kNvfp4 && law.measure->words.empty() && same_grading &&
@@ -235,7 +235,7 @@ Verdicts Described(const Dump& dump, const Law& law, const Law& right) {
       std::abs(ratio - 1) > kSame)
     cause.text +=
         fmt::format(" So every scale is 2^{} times the right one.", std::round(std::log2(ratio)));
-  return {{cause}, {}, false, 1.0};
+  return {.causes = {cause}, .factor = 1.0, .is_a_gain = law.measure->words.empty()};
 }
 
 }  // namespace
@@ -253,20 +253,30 @@ std::optional<Verdicts> FitScaleLaw(const Dump& dump, const rules::Zone& zone,
   AddSeveralBlocks(dump, measures);
   std::optional<Law> right;
   for (const Grading& grading : gradings) {
-    const Law law = finder.Fit(measures[0], grading,
+    const Law law = finder.Fit({measures.data(), grading},
                                [&](int64_t block) { return dump.right_scales().values[block]; });
     if (!right || law.misses < right->misses) right = law;
   }
   for (const Measure& measure : measures) {
     for (const Grading& grading : gradings) {
-      Law law = finder.Fit(measure, grading, stored);
-      if (law.misses > kMostMisses || !finder.Holds(law, bad)) continue;
-      Verdicts verdicts = Described(dump, law, right.value());
-      verdicts.causes[0].confirmed = true;
-      return verdicts;
+      Law law = finder.Fit({&measure, grading}, stored);
+      if (law.misses <= kMostMisses && finder.Holds(law, bad))
+        return Described(dump, law, right.value());
     }
   }
-  return std::nullopt;
+  // Some recipes have a floor, which a factor that is far too small drives many scales into. The
+  // scales above the floor then show that factor.
+  const double floor = stored(std::ranges::min(finder.blocks(), {}, stored));
+  const auto above = std::ranges::count_if(
+      finder.blocks(), [&](int64_t block) { return stored(block) > floor && bad[block] != 0; });
+  Law law = finder.Fit(
+      {.measure = measures.data(), .grading = right.value().grading, .floor = floor}, stored);
+  if (above < static_cast<int64_t>(kFewestBlocks) || law.misses > kMostMisses ||
+      !finder.Holds(law, bad))
+    return std::nullopt;
+  Verdicts verdicts = Described(dump, law, right.value());
+  verdicts.causes[0].text += fmt::format(" Scales below {:g} are raised to that.", floor);
+  return verdicts;
 }
 
 }  // namespace fpemu::quantizer

@@ -15,6 +15,7 @@ struct Verdicts {
   bool right = false;
   // For the scales: they lie where they belong, and are these times the right ones.
   std::optional<double> factor;
+  bool is_a_gain = false;  // the cause is a mere factor
 };
 
 Verdicts JudgeScales(const Dump& dump);
