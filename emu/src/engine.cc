@@ -1,5 +1,7 @@
 #include "fpemu/emu/engine.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 #include <memory>
@@ -20,6 +22,22 @@ int64_t PieceSize(int64_t size, int64_t most) {
 template <typename T>
 void StoreLine(std::span<const uint32_t> codes, int64_t step, uint8_t* to) {
   for (size_t i = 0; i < codes.size(); ++i) reinterpret_cast<T*>(to)[i * step] = codes[i];
+}
+
+// Ordinary pages take longer to fault in and to free than many threads take to fill them.
+void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{1} << 21;
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+// Whether the window's outputs lie in the result just as an engine writes them.
+bool LiesAsCodes(const Problem& problem, const Window& window) {
+  const Placement& placement = problem.out_placement;
+  return problem.out_format == kF32 && window.batches.count == 1 &&
+         placement.column.modes[0].stride == 1 &&
+         placement.row.modes[0].stride == window.columns.count;
 }
 
 }  // namespace
@@ -64,9 +82,19 @@ Tensor Emulate(const Problem& problem, const Arithmetic& arithmetic, Engine& eng
   const int64_t most = std::ranges::max(windows, {}, &Window::size).size();
   // Left untouched, so that its pages are first met by many threads.
   const auto codes = std::make_unique_for_overwrite<uint32_t[]>(most);
+  PreferHugePages(codes.get(), most * sizeof(uint32_t));
+  PreferHugePages(out.data, out.tensor.byte_count());
   int64_t done = 0;
   for (const Window& window : windows) {
     if (progress) progress("emulating", static_cast<double>(done) / problem.outputs());
+    done += window.size();
+    if (LiesAsCodes(problem, window)) {
+      const Position at = window.LineStart(0);
+      auto* first = reinterpret_cast<uint32_t*>(out.data) +
+                    problem.out_placement.Offset(at.batch, at.row, at.column);
+      engine.Run(problem, arithmetic, window, std::span(first, window.size()));
+      continue;
+    }
     engine.Run(problem, arithmetic, window, std::span(codes.get(), window.size()));
     const int64_t width = window.columns.count;
     const int64_t together = std::max<int64_t>(1, (int64_t{1} << 16) / width);
@@ -78,7 +106,6 @@ Tensor Emulate(const Problem& problem, const Arithmetic& arithmetic, Engine& eng
               out.data + problem.out_placement.Offset(at.batch, at.row, at.column) * bytes);
       }
     });
-    done += window.size();
   }
   return out.tensor;
 }

@@ -8,7 +8,6 @@
 #include <hwy/foreach_target.h>
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 
 #include "cpu/certify.h"
@@ -95,13 +94,10 @@ void PackBytes(const BytePieces& job, int64_t first_row, float* values, int32_t*
   const Ints code_mask = Set(kI32, (1 << CodeBits(format.element)) - 1);
   Numbers scale = {Set(kI32, 1), Zero(kI32)};
   for (size_t piece = 0; piece < job.code_offsets.size(); ++piece) {
-    HWY_ALIGN uint8_t staged[16 * kLanes];
-    for (int r = 0; r < kLanes; ++r) {
-      std::memcpy(staged + PieceSlot(r), codes[r] + job.code_offsets[piece], 16);
-      if (piece % 4 == 0) hwy::Prefetch(codes[kLanes + r] + job.code_offsets[piece]);
-    }
+    for (int r = 0; piece % 4 == 0 && r < kLanes; ++r)
+      hwy::Prefetch(codes[kLanes + r] + job.code_offsets[piece]);
     Ints words[4];
-    LoadWords(staged, words);
+    LoadWords(codes, job.code_offsets[piece], words);
     for (int i = 0; i < 16 * per_byte; ++i, values += kLanes, tags += kLanes) {
       if (format.scaled() && i % 16 == 0) {
         HWY_ALIGN int32_t bytes[kLanes];

@@ -99,23 +99,24 @@ class Fp4Packer {
   enum class Role : uint8_t { kA, kB };
 
   Fp4Packer(const Side& side, Role role)
-      : format_(side.operand->format),
+      : operand_(*side.operand),
+        format_(side.operand->format),
         role_(role),
         stager_(side),
         norm_squared_(RoundUp(side.rows.count, kColumnMultiple)),
         quantum_(norm_squared_.size(), kNoQuantum) {}
 
-  void Select(Range elements) { stager_.Select(elements); }
+  void Select(Range elements) { runs_ = {operand_, elements}; }
 
   void Pack(int64_t first_row, Fp4Panel& panel) {
     StagedChunk chunk;
-    stager_.Stage(first_row, chunk);
+    stager_.Stage(runs_, first_row, chunk);
     if (format_ == kNvfp4) return Convert<true, 16>(chunk, first_row, panel);
     if (format_ == kMxfp4) return Convert<false, 32>(chunk, first_row, panel);
     Convert<false, 16>(chunk, first_row, panel);
   }
 
-  int steps() const { return stager_.steps(); }
+  int steps() const { return runs_.steps; }
   // Each row's norm and quantum over all chunks packed so far. A NaN scale shows only in the norm.
   RowSizes sizes() const { return {norm_squared_.data(), quantum_.data()}; }
 
@@ -180,7 +181,7 @@ class Fp4Packer {
     Doubles norm_squared[2] = {Zero(kDouble), Zero(kDouble)};
     Ints squares[kChunkSteps][kDuos];
     for (int s = 0; s < steps(); ++s) {
-      stager_.Prefetch(first_row + kLanes, s);
+      stager_.Prefetch(runs_, first_row + kLanes, s);
       Fp4Step& step = panel.steps[s];
       Fp4Details& details = panel.details[s];
       Ints words[2 * kGroups];
@@ -299,9 +300,11 @@ class Fp4Packer {
     }
   }
 
+  const Operand& operand_;
   BlockFormat format_;
   Role role_;
   Fp4Stager stager_;
+  ChunkRuns runs_;
   std::vector<double> norm_squared_;
   std::vector<int32_t> quantum_;
 };

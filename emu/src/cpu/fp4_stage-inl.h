@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 #include <vector>
 
 #include "cpu/kernel.h"
@@ -32,91 +33,103 @@ HWY_INLINE Ints DoubledPlus12(Ints codes) {
   return BitCast(kI32, TableLookupBytes(LoadDup128(kU8, kTable), BitCast(kU8, codes)));
 }
 
+// Where some columns of a matrix lie within a row, in runs of adjacent bytes.
+struct Runs {
+  static constexpr int kLine = 64;
+
+  Runs() = default;
+  Runs(const Axis& axis, Range columns) : bytes(static_cast<int>(columns.count)) {
+    constexpr size_t kMostLines = 16;
+    const auto stays_together = [&](int size) {
+      const Mode fastest = axis.modes[0];
+      return fastest.stride == 1 && bytes % size == 0 &&
+             (axis.rank == 1 || (fastest.shape % size == 0 && columns.first % size == 0));
+    };
+    length = stays_together(16) ? 16 : stays_together(4) ? 4 : 1;
+    offsets.reserve(bytes / length);
+    for (int64_t column = columns.first; column < columns.end(); column += length) {
+      const int64_t offset = offsets.emplace_back(axis.Offset(column));
+      if (lines.empty() || (offset >= lines.back() + kLine && lines.size() < kMostLines))
+        lines.push_back(offset);
+    }
+    // Rows seldom start on a cache line, so the last byte may lie in one more line.
+    lines.push_back(offsets.back() + length - 1);
+  }
+
+  int bytes = 0;
+  int length = 1;  // of each run
+  std::vector<int64_t> offsets;
+  std::vector<int64_t> lines;  // one offset in each cache line
+};
+
 // Copies bytes of a matrix so that each row ends up in one lane.
 class Stager {
  public:
-  Stager(const Matrix& matrix, const Side& side) : axis_(matrix.placement.column) {
+  Stager(const Matrix& matrix, const Side& side) {
     rows_.reserve(side.rows.count);
     for (int64_t r = side.rows.first; r < side.rows.end(); ++r) {
       rows_.push_back(matrix.tensor.data + matrix.placement.Offset(side.batch, r, 0));
     }
   }
 
-  void Select(Range columns) {
-    count_ = static_cast<int>(columns.count);
-    const auto stays_together = [&](int bytes) {
-      const Mode fastest = axis_.modes[0];
-      return fastest.stride == 1 && count_ % bytes == 0 &&
-             (axis_.rank == 1 || (fastest.shape % bytes == 0 && columns.first % bytes == 0));
-    };
-    run_ = stays_together(16) ? 16 : stays_together(4) ? 4 : 1;
-    line_count_ = 0;
-    for (int i = 0; i * run_ < count_; ++i) {
-      offsets_[i] = axis_.Offset(columns.first + i * run_);
-      if (i == 0 || (offsets_[i] >= lines_[line_count_ - 1] + kLine && line_count_ < kMostLines)) {
-        lines_[line_count_++] = offsets_[i];
-      }
-    }
-    // Rows seldom start on a cache line, so the last byte may lie in one more line.
-    lines_[line_count_++] = offsets_[count_ / run_ - 1] + run_ - 1;
-  }
+  std::span<const uint8_t* const> rows() const { return rows_; }
 
-  // Copies the selected bytes of kLanes rows in the order that LoadWords reads: bytes 0-15 of every
-  // row (the first piece), then bytes 16-31 of every row, and so on. Missing rows and columns in
-  // the first `pieces` pieces become zeros.
-  void Stage(int64_t first_row, int pieces, uint8_t* to) const {
+  // Copies the runs of kLanes rows in the order that LoadWords reads: bytes 0-15 of every row (the
+  // first piece), then bytes 16-31 of every row, and so on. Missing rows and columns in the first
+  // `pieces` pieces become zeros.
+  void Stage(const Runs& runs, int64_t first_row, int pieces, uint8_t* to) const {
     const auto rows =
         static_cast<int>(std::clamp<int64_t>(std::ssize(rows_) - first_row, 0, kLanes));
-    if (rows < kLanes || count_ < pieces * 16) std::memset(to, 0, pieces * 16 * kLanes);
-    if (run_ == 16) return Copy<16>(first_row, rows, to);
-    if (run_ == 4) return Copy<4>(first_row, rows, to);
-    Copy<1>(first_row, rows, to);
+    if (rows < kLanes || runs.bytes < pieces * 16) std::memset(to, 0, pieces * 16 * kLanes);
+    if (runs.length == 16) return Copy<16>(runs.offsets, first_row, rows, to);
+    if (runs.length == 4) return Copy<4>(runs.offsets, first_row, rows, to);
+    Copy<1>(runs.offsets, first_row, rows, to);
   }
 
   // The hardware prefetcher cannot foresee the jumps from row to row.
-  HWY_INLINE void Prefetch(Range rows) const {
+  HWY_INLINE void Prefetch(const Runs& runs, Range rows) const {
     for (int64_t r = rows.first; r < std::min(rows.end(), std::ssize(rows_)); ++r) {
-      if (r > rows.first && rows_[r] - rows_[r - 1] < kLine / 2) continue;
-      for (int i = 0; i < line_count_; ++i) hwy::Prefetch(rows_[r] + lines_[i]);
+      if (r > rows.first && rows_[r] - rows_[r - 1] < Runs::kLine / 2) continue;
+      for (const int64_t line : runs.lines) hwy::Prefetch(rows_[r] + line);
     }
   }
 
  private:
-  static constexpr int kLine = 64;
-  static constexpr int kMostLines = 16;
-
   template <int Run>
-  HWY_NOINLINE void Copy(int64_t first_row, int rows, uint8_t* HWY_RESTRICT to) const {
-    const int runs = count_ / Run;
+  HWY_NOINLINE void Copy(std::span<const int64_t> offsets, int64_t first_row, int rows,
+                         uint8_t* HWY_RESTRICT to) const {
     for (int r = 0; r < rows; ++r) {
       const uint8_t* from = rows_[first_row + r];
       uint8_t* slot = to + PieceSlot(r);
-      int i = 0;
-      for (; i + 16 / Run <= runs; i += 16 / Run, slot += 16 * kLanes) {
-        for (int j = 0; j < 16 / Run; ++j) std::memcpy(slot + j * Run, from + offsets_[i + j], Run);
+      size_t i = 0;
+      for (; i + 16 / Run <= offsets.size(); i += 16 / Run, slot += 16 * kLanes) {
+        for (int j = 0; j < 16 / Run; ++j) std::memcpy(slot + j * Run, from + offsets[i + j], Run);
       }
-      for (; i < runs; ++i, slot += Run) std::memcpy(slot, from + offsets_[i], Run);
+      for (; i < offsets.size(); ++i, slot += Run) std::memcpy(slot, from + offsets[i], Run);
     }
   }
 
-  const Axis& axis_;
   std::vector<const uint8_t*> rows_;
-  int count_ = 0;
-  int run_ = 1;
-  int64_t offsets_[kChunk / 2] = {};
-  int line_count_ = 0;
-  int64_t lines_[kMostLines + 1] = {};  // one offset in each cache line
 };
 
 // One chunk of one panel.
 struct StagedChunk {
+  // The codes are read where they lie if they come in whole pieces, and are else copied here.
+  const uint8_t* const* rows;
+  const int64_t* offsets;
   HWY_ALIGN uint8_t codes[kChunk / 2 * kLanes];
   HWY_ALIGN int32_t scale_words[kChunkSteps][kLanes];
 
   // Two words of eight elements for each group.
   HWY_INLINE void LoadCodes(int step, Ints* words) const {
-    LoadWords(codes + 2 * step * 16 * kLanes, words);
-    LoadWords(codes + (2 * step + 1) * 16 * kLanes, words + 4);
+#pragma GCC unroll 2
+    for (int i = 0; i < 2; ++i) {
+      if (rows != nullptr) {
+        LoadWords(rows, offsets[2 * step + i], words + 4 * i);
+      } else {
+        LoadWords(codes + (2 * step + i) * 16 * kLanes, words + 4 * i);
+      }
+    }
   }
 
   // The step's scale bytes, from the lowest byte of each lane up.
@@ -128,6 +141,21 @@ struct StagedChunk {
   }
 };
 
+// Where a chunk lies within the rows of an operand.
+struct ChunkRuns {
+  ChunkRuns() = default;
+  // `elements` is at most a chunk, and whole blocks.
+  ChunkRuns(const Operand& operand, Range elements)
+      : codes(operand.codes.placement.column, {elements.first / 2, elements.count / 2}),
+        scales(operand.scales.placement.column,
+               {elements.first / operand.format.block, elements.count / operand.format.block}),
+        steps(static_cast<int>(CeilDiv(elements.count, kUsualStep))) {}
+
+  Runs codes;
+  Runs scales;
+  int steps = 0;
+};
+
 class Fp4Stager {
  public:
   explicit Fp4Stager(const Side& side)
@@ -135,41 +163,36 @@ class Fp4Stager {
         codes_(side.operand->codes, side),
         scales_(side.operand->scales, side) {}
 
-  // `elements` is at most a chunk, and whole blocks.
-  void Select(Range elements) {
-    steps_ = static_cast<int>((elements.count + kUsualStep - 1) / kUsualStep);
-    codes_.Select({elements.first / 2, elements.count / 2});
-    scales_.Select({elements.first / block_, elements.count / block_});
-  }
-
   // Prefetching a whole panel at once would stall the processor, so each step prefetches a few of
   // the panel's rows.
-  HWY_INLINE void Prefetch(int64_t first_row, int step) const {
+  HWY_INLINE void Prefetch(const ChunkRuns& runs, int64_t first_row, int step) const {
     constexpr int kRows = std::max(kLanes / kChunkSteps, 1);
     if (step * kRows >= kLanes) return;
-    codes_.Prefetch({first_row + step * kRows, kRows});
-    scales_.Prefetch({first_row + step * kRows, kRows});
+    codes_.Prefetch(runs.codes, {first_row + step * kRows, kRows});
+    scales_.Prefetch(runs.scales, {first_row + step * kRows, kRows});
   }
 
-  void Stage(int64_t first_row, StagedChunk& chunk) const {
+  // `chunk` may refer to `runs`.
+  void Stage(const ChunkRuns& runs, int64_t first_row, StagedChunk& chunk) const {
     HWY_ALIGN uint8_t scales[kChunk / kGroupSize * kLanes];
     const int pieces = kChunk / block_ / 16;
-    scales_.Stage(first_row, pieces, scales);
-    codes_.Stage(first_row, 2 * steps_, chunk.codes);
+    scales_.Stage(runs.scales, first_row, pieces, scales);
     for (int i = 0; i < pieces; ++i) {
       Ints words[4];
       LoadWords(scales + i * 16 * kLanes, words);
       for (int j = 0; j < 4; ++j) Store(words[j], kI32, chunk.scale_words[4 * i + j]);
     }
+    const bool whole = runs.codes.length == 16 && runs.codes.bytes == runs.steps * kUsualStep / 2 &&
+                       first_row + kLanes <= std::ssize(codes_.rows());
+    chunk.rows = whole ? &codes_.rows()[first_row] : nullptr;
+    chunk.offsets = runs.codes.offsets.data();
+    if (!whole) codes_.Stage(runs.codes, first_row, 2 * runs.steps, chunk.codes);
   }
-
-  int steps() const { return steps_; }
 
  private:
   int block_;
   Stager codes_;
   Stager scales_;
-  int steps_ = 0;
 };
 
 }  // namespace fpemu::cpu::HWY_NAMESPACE

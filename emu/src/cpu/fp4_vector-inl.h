@@ -35,12 +35,8 @@ struct ScaleRange {
 class Fp4Vector {
  public:
   Fp4Vector(const Block& block, const Datapath& datapath)
-      : block_(block),
-        datapath_(datapath),
-        format_(block.b.operand->format),
-        chunks_(Chunks(block, kChunk)),
-        stager_(block.b) {
-    stager_.Select(chunks_.front());
+      : block_(block), datapath_(datapath), format_(block.b.operand->format), stager_(block.b) {
+    for (const Range& chunk : Chunks(block, kChunk)) chunks_.emplace_back(*block.b.operand, chunk);
     const Operand& operand = *block.a.operand;
     for (const Range& slice : block.slices) {
       std::vector<uint8_t> codes(RoundUp(slice.count, kUsualStep) / 2);
@@ -106,13 +102,14 @@ class Fp4Vector {
     Ints misread = Zero(kI32);         // set where e8m0's 2^-127 was wrongly read as 0
     const Group* group = groups_.data();
     StagedChunk chunk;
-    for (size_t next = 1; next <= chunks_.size(); ++next) {
-      stager_.Stage(first_row, chunk);
-      const int steps = stager_.steps();
-      stager_.Select(chunks_[next % chunks_.size()]);
-      const int64_t next_row = next < chunks_.size() ? first_row : first_row + kLanes;
-      for (int s = 0; s < steps; ++s) {
-        stager_.Prefetch(next_row, s);
+    for (size_t index = 0; index < chunks_.size(); ++index) {
+      stager_.Stage(chunks_[index], first_row, chunk);
+      // Memory takes longer to answer than 32 rows take for a chunk.
+      const size_t ahead = index + 32 / kLanes;
+      const ChunkRuns& coming = chunks_[ahead % chunks_.size()];
+      const auto coming_row = static_cast<int64_t>(first_row + ahead / chunks_.size() * kLanes);
+      for (int s = 0; s < chunks_[index].steps; ++s) {
+        stager_.Prefetch(coming, coming_row, s);
         Ints words[2 * kGroups];
         chunk.LoadCodes(s, words);
         const Ints bytes = And(chunk.Scales<BlockSize>(s), Set(kI32, E4m3 ? 0x7F7F7F7F : -1));
@@ -122,13 +119,19 @@ class Fp4Vector {
 #pragma GCC unroll 4
         for (int g = 0; g < kGroups; ++g, ++group) {
           Ints sum = Set(kI32, group->offset);
+          Shorts halves = Zero(kI16);  // without VNNI, a group's sum is kept in 16 bits
 #pragma GCC unroll 4
           for (int i = 0; i < 4; ++i) {
             int32_t four = 0;
             std::memcpy(&four, group->doubled[i], 4);
             const Ints codes = And(ShiftRightSame(words[2 * g + i / 2], i % 2 * 4), nibbles);
-            sum = DotQuads(sum, DoubledPlus12(codes), Set(kI32, four));
+            if (FPEMU_VNNI) {
+              sum = DotQuads(sum, DoubledPlus12(codes), Set(kI32, four));
+            } else {
+              halves = halves + DotBytePairs(DoubledPlus12(codes), Set(kI32, four));
+            }
           }
+          if (!FPEMU_VNNI) sum = sum + DotPairs(BitCast(kI32, halves), Set(kI32, 0x00010001));
           const Ints code =
               And(ShiftRightSame(bytes, g * kGroupSize / BlockSize * 8), Set(kI32, 0xFF));
           if (!E4m3) misread = Or(misread, IfThenElseZero(code == Zero(kI32), sum));
@@ -168,7 +171,7 @@ class Fp4Vector {
   const Block& block_;
   const Datapath& datapath_;
   BlockFormat format_;
-  std::vector<Range> chunks_;
+  std::vector<ChunkRuns> chunks_;
   Fp4Stager stager_;
   std::vector<Group> groups_;
   ScaleRange range_;

@@ -77,10 +77,10 @@ HWY_INLINE Ints LowWords(Doubles lower, Doubles upper) {
 // 0 4 1 5 2 6 3 7.
 constexpr int PieceSlot(int r) { return (r % 4 * kLanes / 4 + r / 4) * 16; }
 
-// Transposes a piece: lane r of words[i] becomes bytes 4i to 4i + 3 of row r, for i from 0 to 3.
-HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
-  const auto load = [&](int i)
-                        HWY_ATTR { return BitCast(kI32, Load(kU8, piece + i * 4 * kLanes)); };
+// Transposes a piece, whose vector i is load(i): lane r of words[i] becomes bytes 4i to 4i + 3 of
+// row r, for i from 0 to 3.
+template <typename LoadVector>
+HWY_INLINE void TransposePiece(const LoadVector& load, Ints* words) {
   const auto low01 = BitCast(kI64, InterleaveLower(kI32, load(0), load(1)));
   const auto high01 = BitCast(kI64, InterleaveUpper(kI32, load(0), load(1)));
   const auto low23 = BitCast(kI64, InterleaveLower(kI32, load(2), load(3)));
@@ -89,6 +89,29 @@ HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
   words[1] = BitCast(kI32, InterleaveUpper(kI64, low01, low23));
   words[2] = BitCast(kI32, InterleaveLower(kI64, high01, high23));
   words[3] = BitCast(kI32, InterleaveUpper(kI64, high01, high23));
+}
+
+HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
+  TransposePiece([&](int i) HWY_ATTR { return BitCast(kI32, Load(kU8, piece + i * 4 * kLanes)); },
+                 words);
+}
+
+// 16 bytes at `offset` from each of the rows 0, 4, 8 and so on, as many as `d` holds.
+template <typename D>
+HWY_INLINE hn::Vec<D> LoadEveryFourth(D d, const uint8_t* const* rows, int64_t offset) {
+  if constexpr (hn::MaxLanes(D()) == 16) {
+    return LoadU(d, rows[0] + offset);
+  } else {
+    const hn::Half<D> half;
+    return Combine(d, LoadEveryFourth(half, rows + hn::MaxLanes(D()) / 8, offset),
+                   LoadEveryFourth(half, rows, offset));
+  }
+}
+
+// LoadWords for a piece that still lies in its rows.
+HWY_INLINE void LoadWords(const uint8_t* const* rows, int64_t offset, Ints* words) {
+  TransposePiece(
+      [&](int i) HWY_ATTR { return BitCast(kI32, LoadEveryFourth(kU8, rows + i, offset)); }, words);
 }
 
 // a.low * b.low + a.high * b.high, for the two 16-bit halves of each lane.
