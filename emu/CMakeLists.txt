@@ -2,6 +2,7 @@ fpemu_library(emu)
 target_link_libraries(fpemu_emu PUBLIC fpemu::formats PRIVATE OpenMP::OpenMP_CXX)
 fpemu_use_highway(fpemu_emu)
 add_subdirectory(ops)
+add_subdirectory(sim)
 
 if(FPEMU_TESTS)
   add_library(fpemu_test_cases STATIC tests/support/cases.cc)

@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_core PRIVATE fpemu::gpu fpemu::verify)
+target_link_libraries(_core PRIVATE fpemu::gpu fpemu::sim fpemu::verify)
 target_compile_definitions(_core PRIVATE FPEMU_VERSION="${PROJECT_VERSION}")
 # The static libraries, CUDA's runtime among them, must not meet their like in another module.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

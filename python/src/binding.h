@@ -26,5 +26,6 @@ void BindTensors(nb::module_& module);
 void BindCases(nb::module_& module);
 void BindCuda(nb::module_& module);
 void BindCallables(nb::module_& module);
+void BindSimulator(nb::module_& module);
 
 }  // namespace fpemu::python

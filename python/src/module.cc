@@ -25,4 +25,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindCases(module);
   BindCuda(module);
   BindCallables(module);
+  BindSimulator(module);
 }

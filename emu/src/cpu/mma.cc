@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include "cpu/kernel.h"
 #include "fpemu/emu/dot.h"
@@ -158,18 +159,26 @@ void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace
   const int64_t size = cpu::RoundUp(m, cpu::kRowMultiple) * block.stride;
   block.sums = own.sums.Get<float>(0, size);
   std::fill_n(block.sums, size, 0.0F);
+  const bool in_f32 = form_.accumulator == kF32;
   for (int row = 0; row < m; ++row) {
-    for (int column = 0; column < n; ++column) {
-      block.sums[row * block.stride + column] =
-          static_cast<float>(Decode(form_.accumulator, accumulator[row * n + column]));
-    }
+    float* sums = block.sums + row * block.stride;
+    if (in_f32) std::memcpy(sums, &accumulator[row * n], n * sizeof(float));
+    for (int column = 0; !in_f32 && column < n; ++column)
+      sums[column] = static_cast<float>(Decode(form_.accumulator, accumulator[row * n + column]));
   }
   if (fast_->kernel) fast_->kernel->Accumulate(block, own.for_kernel);
 
   for (int row = 0; row < m; ++row) {
+    const float* sums = block.sums + row * block.stride;
+    int nans = 0;
+    for (int column = 0; column < n; ++column) nans += std::isnan(sums[column]) ? 1 : 0;
+    if (fast_->kernel && in_f32 && nans == 0) {
+      std::memcpy(&accumulator[row * n], sums, n * sizeof(float));
+      continue;
+    }
     for (int column = 0; column < n; ++column) {
       uint32_t& code = accumulator[row * n + column];
-      const float sum = block.sums[row * block.stride + column];
+      const float sum = sums[column];
       code = fast_->kernel && !std::isnan(sum)
                  ? Cast(form_.accumulator, sum)
                  : RunSteps(datapath(), FactorsOf(own.a, datapath().a, row, k),

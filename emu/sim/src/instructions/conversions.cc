@@ -1,0 +1,80 @@
+// The instruction cvt.
+#include <algorithm>
+#include <cmath>
+
+#include "instructions/lanewise.h"
+#include "instructions/rounding.h"
+
+namespace fpemu::sim {
+namespace {
+
+using Word = uint64_t;
+using Convert = std::function<Word(Word)>;
+
+Word Saturated(const Type& to, __int128_t value) {
+  const __int128_t end = __int128_t{1} << (to.bits - (to.is_signed() ? 1 : 0));
+  return static_cast<Word>(std::clamp<__int128_t>(value, to.is_signed() ? -end : 0, end - 1));
+}
+
+__int128_t WholeValue(const Type& type, Word word) {
+  return type.is_signed() ? __int128_t{Signed(word, type.bits)} : __int128_t{Low(word, type.bits)};
+}
+
+Convert FromInteger(const Type& from, const Rounder& round) {
+  return [=, &from](Word word) -> Word {
+    const __int128_t value = WholeValue(from, word);
+    auto size = static_cast<Word>(value < 0 ? -value : value);
+    const int dropped = std::max(BitWidth(size) - 53, 0);
+    if (dropped > 0 && round.type->format == nullptr) {
+      const Word halved = size >> 1 | (size & 1);  // ShiftRounded takes 63 bits
+      size = dropped > 2 ? ShiftRounded(halved, dropped - 1, round.OnMagnitude(value < 0))
+                         : ShiftRounded(size, dropped, round.OnMagnitude(value < 0));
+    } else if (dropped > 0) {
+      size = size >> dropped | (Low(size, dropped) != 0 ? 1 : 0);  // to odd
+    }
+    return round(std::ldexp(static_cast<double>(size), dropped) * (value < 0 ? -1 : 1));
+  };
+}
+
+Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
+  const Type& to = *round.type;
+  const int whole = d.TakeOneOf({"rni", "rzi", "rmi", "rpi"});
+  // .ftz acts only on the side that is f32.
+  const bool flushes = round.flushes && from.format == &kF32;
+  round.flushes &= to.format == &kF32;
+  return [=, &from, &to](Word word) -> Word {
+    double x = FlushedValue(from, word, flushes);
+    if (whole >= 0)
+      x = whole == 0   ? std::nearbyint(x)
+          : whole == 1 ? std::trunc(x)
+          : whole == 2 ? std::floor(x)
+                       : std::ceil(x);
+    if (to.is_float()) return round(x);
+    if (std::isnan(x))
+      return to.bits == 64 || from.format == nullptr ? Word{1} << (to.bits - 1) : 0;
+    return Saturated(to, static_cast<__int128_t>(std::clamp(x, -0x1p65, 0x1p65)));
+  };
+}
+
+}  // namespace
+
+Operation DecodeConversion(Decoder& d) {
+  const Type& to = d.TakeType();
+  const Type& from = d.TakeType();
+  const Rounder round = Rounder::Take(d, to);
+  if (!to.is_float() && !from.is_float()) {
+    if (round.saturates)
+      return Elementwise(
+          d, from, [&](Word x, Word, Word) { return Saturated(to, WholeValue(from, x)); }, 1);
+    return Lanewise<1>(d, &from, [to, from](Word x) { return to.Extended(from.Extended(x)); });
+  }
+  const Convert convert = from.is_float() ? FromFloat(d, from, round) : FromInteger(from, round);
+  const auto pair = [=, bits = to.bits](Word high, Word low) {
+    return convert(high) << bits | convert(low);
+  };
+  if (to.count == 1) return Lanewise<1>(d, &from, convert);
+  if (from.count == 1) return Lanewise<2>(d, &from, pair, Spreads::kFromAll);
+  return Lanewise<1>(d, &from, [=, bits = from.bits](Word x) { return pair(x >> bits, x); });
+}
+
+}  // namespace fpemu::sim

@@ -1,0 +1,263 @@
+// Float arithmetic, in every type and rounding, and the approximate instructions.
+#include <cmath>
+#include <limits>
+
+#include "fpemu/formats/approximate.h"
+#include "fpemu/formats/float_environment.h"
+#include "instructions/lanewise.h"
+#include "instructions/rounding.h"
+
+namespace fpemu::sim {
+namespace {
+
+using Word = uint64_t;
+
+float AsFloat(Word word) { return std::bit_cast<float>(static_cast<uint32_t>(word)); }
+// A card has one NaN.
+Word BitsOf(float value) {
+  return std::isnan(value) ? NanCode(kF32) : std::bit_cast<uint32_t>(value);
+}
+
+using Exact = std::function<double(double, double, double)>;
+
+// `narrow` gives what Rounder asks for. `wide` is the host's own operation, for f64.
+Operation Rounded(const Decoder& d, const Rounder& round, size_t operands, const Exact& narrow,
+                  const Exact& wide) {
+  const Type& type = *round.type;
+  const Operation operation = Elementwise(
+      d, type,
+      [=, &type, exact = type.format != nullptr ? narrow : wide](Word x, Word y, Word z) {
+        const auto value = [&](Word word) { return FlushedValue(type, word, round.flushes); };
+        return round(exact(value(x), value(y), value(z)));
+      },
+      operands);
+  if (type.format != nullptr || round.direction == Direction::kNearest) return operation;
+  return [operation, mode = round.HostMode()](Warp& warp, Lanes lanes) {
+    const FloatEnvironment environment(mode);
+    operation(warp, lanes);
+  };
+}
+
+bool IsPlainF32(const Rounder& round) {
+  return round.type->format == &kF32 && round.direction == Direction::kNearest && !round.flushes &&
+         !round.saturates && !round.relu;
+}
+
+template <size_t N, typename Compute>
+Operation OnHostFloats(const Decoder& d, const Type& type, Compute compute) {
+  const auto one = [compute](auto... words) { return BitsOf(compute(AsFloat(words)...)); };
+  return type.count == 1 ? Lanewise<N>(d, &type, one)
+                         : Lanewise<N>(d, &type, OnBothHalves(32, one));
+}
+
+Operation FloatSum(Decoder& d) {
+  const Rounder round = Rounder::Take(d, d.TakeType());
+  const float sign = d.opcode() == "add" ? 1 : -1;
+  if (IsPlainF32(round))
+    return OnHostFloats<2>(d, *round.type, [sign](float x, float y) { return x + sign * y; });
+  return Rounded(
+      d, round, 2,
+      [=](double x, double y, double) { return SumToOdd(x, sign * y, round.direction); },
+      [=](double x, double y, double) { return x + sign * y; });
+}
+
+Operation FloatProduct(Decoder& d) {
+  const Rounder round = Rounder::Take(d, d.TakeType());
+  if (IsPlainF32(round))
+    return OnHostFloats<2>(d, *round.type, [](float x, float y) { return x * y; });
+  const Exact product = [](double x, double y, double) { return x * y; };
+  return Rounded(d, round, 2, product, product);
+}
+
+// The two negations come only from fusing (ptx/lower.cc).
+Operation MultiplyAdd(Decoder& d) {
+  const Rounder round = Rounder::Take(d, d.TakeType());
+  const float of_product = d.Take("negated product") ? -1 : 1;
+  const float of_addend = d.Take("negated addend") ? -1 : 1;
+  if (IsPlainF32(round))
+    return OnHostFloats<3>(d, *round.type, [=](float x, float y, float z) {
+      return std::fma(of_product * x, y, of_addend * z);
+    });
+  return Rounded(
+      d, round, 3,
+      [=](double x, double y, double z) {
+        return SumToOdd(of_product * x * y, of_addend * z, round.direction);
+      },
+      [=](double x, double y, double z) { return std::fma(of_product * x, y, of_addend * z); });
+}
+
+// An inexact quotient or root of f32 numbers lies too far from any f32 for a double's rounding to
+// matter.
+Operation FloatQuotient(Decoder& d) {
+  const Exact quotient = [](double x, double y, double) { return x / y; };
+  return Rounded(d, Rounder::Take(d, d.TakeType()), 2, quotient, quotient);
+}
+
+constexpr float kSmallestNormal = std::numeric_limits<float>::min();
+
+// What takes a divisor into the range of the approximate reciprocal.
+float ScaleOfDivisor(float divisor, bool full, bool flushes) {
+  if (full && std::abs(divisor) > 0x1p126F) return 0.25F;
+  return !flushes && std::abs(divisor) < kSmallestNormal ? 0x1p24F : 1;
+}
+
+// The two factors of div.full and div.approx (ptx/lower.cc).
+Operation FactorOfQuotient(Decoder& d) {
+  const bool full = d.RequireOneOf({"full", "approx"}) == 0;
+  const bool flushes = d.Take("ftz");
+  const Type& type = d.TakeType();
+  const auto scaled = [=](Word x, Word divisor) {
+    return AsFloat(x) * ScaleOfDivisor(AsFloat(divisor), full, flushes);
+  };
+  if (d.opcode() == "div dividend")
+    return Elementwise(
+        d, type, [=](Word x, Word y, Word) { return BitsOf(scaled(x, y)); }, 2);
+  return Elementwise(
+      d, type, [=](Word y, Word, Word) { return BitsOf(approximate::Rcp(scaled(y, y))); }, 1);
+}
+
+// The table unit flushes subnormals. Without .ftz, ptxas scales such arguments and results.
+struct Approximation {
+  std::string_view opcode;
+  float (*flushing)(float);
+  float (*keeping)(float);
+};
+
+constexpr Approximation kApproximations[] = {
+    {"rcp", approximate::Rcp,
+     [](float x) {
+       const float scale = ScaleOfDivisor(x, true, false);
+       return scale * approximate::Rcp(x * scale);
+     }},
+    {"sqrt", approximate::Sqrt,
+     [](float x) {
+       return std::abs(x) < kSmallestNormal ? approximate::Sqrt(x * 0x1p24F) * 0x1p-12F
+                                            : approximate::Sqrt(x);
+     }},
+    {"rsqrt", approximate::Rsqrt,
+     [](float x) {
+       return std::abs(x) < kSmallestNormal ? approximate::Rsqrt(x * 0x1p24F) * 0x1p12F
+                                            : approximate::Rsqrt(x);
+     }},
+    {"lg2", approximate::Lg2,
+     [](float x) {
+       return std::abs(x) < kSmallestNormal ? approximate::Lg2(x * 0x1p24F) - 24
+                                            : approximate::Lg2(x);
+     }},
+    {"ex2", approximate::Ex2,
+     [](float x) {
+       return x < -126 ? approximate::Ex2(x / 2) * approximate::Ex2(x / 2) : approximate::Ex2(x);
+     }},
+    {"tanh", approximate::Tanh, approximate::Tanh},
+    {"sin", approximate::Sin, approximate::Sin},
+    {"cos", approximate::Cos, approximate::Cos}};
+
+Operation Elementary(Decoder& d) {
+  const Rounder round = Rounder::Take(d, d.TakeType());
+  const bool is_root = d.opcode() == "sqrt";
+  if (!d.Has("approx") && (is_root || d.opcode() == "rcp")) {
+    const Exact exact = [is_root](double x, double, double) {
+      return is_root ? std::sqrt(x) : 1 / x;
+    };
+    return Rounded(d, round, 1, exact, exact);
+  }
+  d.RequireOneOf({"approx"});
+  if (round.type->name != "f32") d.Refuse("fpemu has the approximate instructions only for f32");
+  const Approximation& own =
+      *std::ranges::find(kApproximations, d.opcode(), &Approximation::opcode);
+  return Elementwise(
+      d, *round.type,
+      [function = round.flushes ? own.flushing : own.keeping](Word x, Word, Word) {
+        return BitsOf(function(AsFloat(x)));
+      },
+      1);
+}
+
+Operation ChangeSign(Decoder& d) {
+  const bool flushes = d.Take("ftz");
+  const Type& type = d.TakeType();
+  const Word sign = Word{1} << (type.bits - 1);
+  if (d.opcode() == "copysign")
+    return Elementwise(
+        d, type, [=](Word x, Word y, Word) { return (x & sign) | (y & ~sign); }, 2);
+  return Elementwise(
+      d, type,
+      [=, &type, negates = d.opcode() == "neg"](Word x, Word, Word) {
+        if (flushes && FlushedValue(type, x, true) == 0) x &= sign;
+        return negates ? x ^ sign : x & ~sign;
+      },
+      1);
+}
+
+Operation FloatExtreme(Decoder& d) {
+  const Rounder round = Rounder::Take(d, d.TakeType());
+  const bool keeps_nan = d.Take("NaN");
+  const bool joins_signs = d.Take("xorsign");
+  const bool of_sizes = d.Take("abs");
+  const auto of_two = [=, least = d.opcode() == "min"](double x, double y) {
+    if (std::isnan(x) || std::isnan(y)) return keeps_nan ? x + y : std::isnan(x) ? y : x;
+    const double sign = std::signbit(x) != std::signbit(y) ? -1 : 1;
+    if (of_sizes) x = std::abs(x);
+    if (of_sizes) y = std::abs(y);
+    const bool less = x < y || (x == y && std::signbit(x));
+    return (less == least ? x : y) * (joins_signs ? sign : 1);
+  };
+  const size_t operands = d.operands() == 4 ? 3 : 2;
+  const Exact extreme = [=](double x, double y, double z) {
+    return operands == 3 ? of_two(of_two(x, y), z) : of_two(x, y);
+  };
+  if (IsPlainF32(round) && operands == 2)
+    return OnHostFloats<2>(d, *round.type,
+                           [=](float x, float y) { return static_cast<float>(of_two(x, y)); });
+  return Rounded(d, round, operands, extreme, extreme);
+}
+
+Operation TestClass(Decoder& d) {
+  const int wanted =
+      d.RequireOneOf({"finite", "infinite", "number", "notanumber", "normal", "subnormal"});
+  const Type& type = d.TakeType();
+  return Elementwise(
+      d, type,
+      [=, &type](Word word, Word, Word) {
+        const double x = type.Value(word);
+        const bool subnormal =
+            x != 0 && std::abs(x) < (type.format != nullptr ? kSmallestNormal
+                                                            : std::numeric_limits<double>::min());
+        return std::array{std::isfinite(x),
+                          std::isinf(x),
+                          !std::isnan(x),
+                          std::isnan(x),
+                          std::isfinite(x) && !subnormal,
+                          subnormal}[wanted];
+      },
+      1);
+}
+
+constexpr Row kFloatRows[] = {{"add", FloatSum},
+                              {"sub", FloatSum},
+                              {"mul", FloatProduct},
+                              {"fma", MultiplyAdd},
+                              {"mad", MultiplyAdd},
+                              {"div", FloatQuotient},
+                              {"div dividend", FactorOfQuotient},
+                              {"div reciprocal", FactorOfQuotient},
+                              {"rcp", Elementary},
+                              {"sqrt", Elementary},
+                              {"rsqrt", Elementary},
+                              {"lg2", Elementary},
+                              {"ex2", Elementary},
+                              {"tanh", Elementary},
+                              {"sin", Elementary},
+                              {"cos", Elementary},
+                              {"neg", ChangeSign},
+                              {"abs", ChangeSign},
+                              {"copysign", ChangeSign},
+                              {"min", FloatExtreme},
+                              {"max", FloatExtreme},
+                              {"testp", TestClass}};
+
+}  // namespace
+
+std::span<const Row> FloatRows() { return kFloatRows; }
+
+}  // namespace fpemu::sim

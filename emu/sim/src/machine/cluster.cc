@@ -1,0 +1,144 @@
+#include "machine/cluster.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace fpemu::sim {
+
+void Mbarrier::Update(int64_t arrivals, int64_t bytes) {
+  pending_bytes += bytes;
+  pending -= arrivals;
+  if (pending != 0 || pending_bytes != 0) return;
+  ++phase;
+  pending = expected;
+  completed = arriving;
+  if (copies.tick != 0) ++copies.tick;
+}
+
+void Block::ReleaseIfComplete(NamedBarrier& barrier) const {
+  if (barrier.arrived == 0 ||
+      barrier.arrived < (barrier.expected != 0 ? barrier.expected : warps_alive))
+    return;
+  for (Warp* warp : barrier.waiting) {
+    warp->past().Learn(barrier.clock);
+    warp->at_barrier = Warp::AtBarrier::kReleased;
+  }
+  barrier = {};
+}
+
+Cluster::Cluster(const Program& program, const Launch& launch, std::span<const uint8_t> constants,
+                 int64_t size)
+    : program_(program), launch_(launch), constants_(constants) {
+  for (int64_t rank = 0; rank < size; ++rank) {
+    Block& block = blocks_.emplace_back();
+    block.rank = rank;
+    for (int64_t i = 0; i < CeilDiv(Volume(launch.block), kWarpSize); ++i)
+      warps_.emplace_back(*this, block, i);
+  }
+}
+
+void Cluster::Start(int64_t number) {
+  for (Block& block : blocks_) {
+    block.index = Unflatten(number * size() + block.rank, launch_.grid);
+    block.warps_alive = std::ssize(warps_) / size();
+    block.shared.Reset(program_.static_shared_end + launch_.shared_bytes);
+    block.tensor.Reset(program_.uses_tensor_memory ? 4 * kTensorLanes * kTensorColumns : 0);
+    block.mbarriers.clear();
+    block.barriers = {};
+    block.allocated = {};
+    block.accumulation = {};
+  }
+  barrier_ = {};
+  agents_.clear();
+  for (Warp& warp : warps_) warp.Start();
+}
+
+int64_t Cluster::Run(int64_t number, const std::function<void()>& poll) {
+  constexpr int64_t kTurn = 2048;
+  // A warp may poll a barrier a few times and then give up, which is no deadlock.
+  constexpr int kMostIdleRounds = 1000;
+  Start(number);
+  int64_t count = 0;
+  for (int idle = 0; !std::ranges::all_of(warps_, &Warp::finished);) {
+    poll();
+    progressed_ = false;
+    for (Warp& warp : warps_) {
+      const int64_t own = warp.Run(kTurn);
+      count += own;
+      progressed_ |= own >= kTurn;
+    }
+    idle = progressed_ ? 0 : idle + 1;
+    if (idle > kMostIdleRounds) FailDeadlocked("no warp can go on");
+    if (count > launch_.most_instructions)
+      FailDeadlocked(
+          fmt::format("the block has run {} warp instructions, which is the limit, and may be in "
+                      "an endless loop",
+                      launch_.most_instructions));
+  }
+  return count;
+}
+
+void Cluster::FailDeadlocked(const std::string& reason) const {
+  std::map<uint32_t, std::vector<int64_t>> by_instruction;
+  // A warp at a named barrier only waits for the others, so one of those leads the report.
+  const Warp* lead = nullptr;
+  for (const Warp& warp : warps_) {
+    if (warp.finished()) continue;
+    by_instruction[warp.instruction()].push_back(warp.block().rank * std::ssize(warps_) / size() +
+                                                 warp.index());
+    if (lead == nullptr ||
+        (lead->at_barrier != Warp::AtBarrier::kNo && warp.at_barrier == Warp::AtBarrier::kNo))
+      lead = &warp;
+  }
+  if (lead == nullptr) Fail("{}", reason);
+  std::string text = reason;
+  for (const auto& [instruction, warps] : by_instruction) {
+    text +=
+        fmt::format(". {} {} {} at {}", warps.size() > 1 ? "Warps" : "Warp", fmt::join(warps, ", "),
+                    warps.size() > 1 ? "are" : "is", program_.Describe(instruction));
+  }
+  lead->Fail("deadlock", text, 0);
+}
+
+Agent Cluster::NewAgent(const Warp& warp, const char* kind) {
+  if (agents_.size() == kMostAgents)
+    Fail("the simulator follows at most {} warps, queues and mbarriers", kMostAgents);
+  agents_.emplace_back(&warp, kind);
+  return agents_.size() - 1;
+}
+
+std::string Cluster::NameOf(Agent agent) const {
+  const auto& [warp, kind] = agents_[agent];
+  return fmt::format(
+      "{} {}{}", kind, warp->index(),
+      size() > 1 ? fmt::format(" in block {} of the cluster", warp->block().rank) : "");
+}
+
+void Cluster::NoteExit(Warp& warp) {
+  Block& block = warp.block();
+  --block.warps_alive;
+  // A warp that has exited counts as arrived wherever all warps are awaited.
+  for (NamedBarrier& barrier : block.barriers) block.ReleaseIfComplete(barrier);
+  if (warp.cluster_arrivals > barrier_.phase) --barrier_.arrived;
+  EndClusterPhaseIfComplete();
+}
+
+void Cluster::EndClusterPhaseIfComplete() {
+  int64_t alive = 0;
+  for (const Block& block : blocks_) alive += block.warps_alive;
+  if (barrier_.arrived == 0 || barrier_.arrived < alive) return;
+  barrier_ = {0, barrier_.phase + 1, barrier_.arriving, barrier_.arriving};
+}
+
+const Mma& Cluster::MmaOf(const MmaForm& form) {
+  const auto key = [](const MmaForm& x) {
+    return std::tie(x.opcode, x.m, x.n, x.k, x.a, x.b, x.accumulator);
+  };
+  for (const Mma& mma : instructions_) {
+    if (key(mma.form()) == key(form)) return mma;
+  }
+  return instructions_.emplace_back(form);
+}
+
+}  // namespace fpemu::sim

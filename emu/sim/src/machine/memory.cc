@@ -1,0 +1,185 @@
+#include "machine/memory.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace fpemu::sim {
+namespace {
+
+bool IsIn(uint64_t address, uint64_t window) {
+  return address >> kWindowBits == window >> kWindowBits;
+}
+
+bool Fits(int64_t offset, int64_t size, int64_t all) { return offset >= 0 && size <= all - offset; }
+
+}  // namespace
+
+// In the middle of its window, so that an underrun stays there too, and aligned as its data is.
+uint64_t AddressOfBuffer(size_t index, const uint8_t* data) {
+  constexpr int kAlignedBits = 10;
+  return kFirstBufferWindow + (index << kWindowBits) + (uint64_t{1} << (kWindowBits - 1)) +
+         Low(reinterpret_cast<uintptr_t>(data), kAlignedBits);
+}
+
+const Buffer* Memory::BufferOf(uint64_t address, int64_t& offset) const {
+  const std::vector<Buffer>& buffers = warp_.cluster().launch().buffers;
+  if (const uint64_t index = (address - kFirstBufferWindow) >> kWindowBits;
+      index < buffers.size()) {
+    offset = static_cast<int64_t>(address - AddressOfBuffer(index, buffers[index].bytes.data()));
+    return &buffers[index];
+  }
+  for (const Buffer& buffer : buffers) {
+    offset = static_cast<int64_t>(address - reinterpret_cast<uintptr_t>(buffer.bytes.data()));
+    if (Fits(offset, 1, std::ssize(buffer.bytes))) return &buffer;
+  }
+  return nullptr;
+}
+
+uint8_t* Memory::InBuffer(uint64_t address, int64_t size, std::string_view verb) const {
+  if (IsIn(address, kLocalWindow)) {
+    const int64_t each = warp_.cluster().program().local_bytes;
+    const auto offset = static_cast<int64_t>(address - kLocalWindow);
+    if (Fits(offset, size, each)) return &warp_.local_memory[lane_ * each + offset];
+  }
+  int64_t offset = 0;
+  const Buffer* buffer = BufferOf(address, offset);
+  if (buffer != nullptr && Fits(offset, size, std::ssize(buffer->bytes)))
+    return &buffer->bytes[offset];
+  warp_.Fail(
+      "out-of-bounds",
+      buffer == nullptr
+          ? fmt::format("{} {} bytes at 0x{:X}, which lies in no tensor that the kernel may use so",
+                        verb, size, address)
+          : fmt::format("{} {} bytes at byte {} of \"{}\", which has {}", verb, size, offset,
+                        buffer->name, buffer->bytes.size()),
+      lane_);
+}
+
+std::pair<Block*, int64_t> Memory::InShared(uint64_t address, int64_t size) const {
+  Cluster& cluster = warp_.cluster();
+  const auto rank = static_cast<int64_t>((address - kSharedWindow) >> kRankShift);
+  const auto offset = static_cast<int64_t>(Low(address, kRankShift));
+  const int64_t all = cluster.block(0).shared.size() - kSharedStart;
+  if (IsShared(address) && rank < cluster.size() && Fits(offset - kSharedStart, size, all))
+    return {&cluster.block(rank), offset};
+  warp_.Fail(
+      "out-of-bounds",
+      fmt::format("touches {} bytes at byte {} of shared memory, which has {}", size,
+                  Signed(address, 32) - kSharedStart - (warp_.block().rank << kRankShift), all),
+      lane_);
+}
+
+void Memory::RequireAligned(uint64_t address, int64_t alignment) const {
+  if ((address & (alignment - 1)) == 0) return;
+  int64_t offset = static_cast<int64_t>(Low(address, kRankShift)) - kSharedStart;
+  const Buffer* buffer = IsShared(address) ? nullptr : BufferOf(address, offset);
+  warp_.Fail("misaligned",
+             fmt::format("the address of byte {} of {} is no multiple of {}", offset,
+                         buffer != nullptr   ? '"' + buffer->name + '"'
+                         : IsShared(address) ? "shared memory"
+                                             : "memory",
+                         alignment),
+             lane_);
+}
+
+void Memory::FailRacing(const Conflict& conflict, std::string_view verb, bool in_tensor) const {
+  const Cluster& cluster = warp_.cluster();
+  const int64_t word = conflict.offset / 4;
+  const std::string place =
+      in_tensor ? fmt::format("lane {}, column {} of tensor memory", word / kTensorColumns,
+                              word % kTensorColumns)
+                : fmt::format("byte {} of shared memory", conflict.offset - kSharedStart);
+  warp_.Fail(
+      "race",
+      fmt::format("{} {}, which is {} by {} ({}), and no barrier or wait orders the two", verb,
+                  place, conflict.wrote ? "written" : "read", cluster.NameOf(conflict.stamp.agent),
+                  cluster.program().Describe(conflict.stamp.instruction)),
+      lane_);
+}
+
+Definedness Memory::Read(uint64_t address, int64_t size, void* to) const {
+  if (IsShared(address)) {
+    const auto [block, offset] = InShared(address, size);
+    try {
+      return block->shared.Read(access_, offset, size, to);
+    } catch (const Conflict& conflict) {
+      FailRacing(conflict, "reads", false);
+    }
+  }
+  const std::span<const uint8_t> constants = warp_.cluster().constants();
+  const auto offset = static_cast<int64_t>(address - kConstantWindow);
+  const bool constant = IsIn(address, kConstantWindow) && Fits(offset, size, std::ssize(constants));
+  std::memcpy(to, constant ? &constants[offset] : InBuffer(address, size, "reads"), size);
+  return {false, true};
+}
+
+void Memory::Write(uint64_t address, int64_t size, const void* from, Taint taint) const {
+  const bool defined = (taint.lanes >> lane_ & 1) == 0;
+  warp_.cluster().NoteProgress();
+  if (IsShared(address)) {
+    const auto [block, offset] = InShared(address, size);
+    try {
+      return block->shared.Write(access_, offset, size, from, defined);
+    } catch (const Conflict& conflict) {
+      FailRacing(conflict, "writes", false);
+    }
+  }
+  uint8_t* to = InBuffer(address, size, "writes");
+  int64_t offset = 0;
+  if (const Buffer* buffer = defined ? nullptr : BufferOf(address, offset))
+    warp_.RequireDefined(taint, 1U << lane_,
+                         fmt::format("the value for byte {} of \"{}\"", offset, buffer->name));
+  std::memcpy(to, from, size);
+}
+
+uint8_t* Memory::Unwatched(uint64_t address, int64_t size) const {
+  if (!IsShared(address)) return InBuffer(address, size, "updates");
+  const auto [block, offset] = InShared(address, size);
+  return block->shared.data() + offset;
+}
+
+Mbarrier& Memory::MbarrierAt(uint64_t address, bool initializes) const {
+  RequireAligned(address, 8);
+  const auto [block, offset] = InShared(address, 8);
+  if (!initializes && !block->mbarriers.contains(offset))
+    warp_.Fail("uninitialized",
+               fmt::format("the mbarrier at byte {} of shared memory has had no mbarrier.init",
+                           offset - kSharedStart),
+               lane_);
+  return block->mbarriers[offset];
+}
+
+uint8_t* Memory::UnwatchedTensor(Block& block, int64_t lane, int64_t column, int64_t count) const {
+  if (lane >= kTensorLanes || !Fits(column, count, kTensorColumns) ||
+      std::memchr(&block.allocated[column], 0, count) != nullptr) {
+    warp_.Fail(
+        "out-of-bounds",
+        fmt::format(
+            "touches lane {}, columns {} to {} of tensor memory, which are not all allocated", lane,
+            column, column + count - 1),
+        lane_);
+  }
+  return block.tensor.data() + 4 * (lane * kTensorColumns + column);
+}
+
+Definedness Memory::ReadTensor(Block& block, int64_t lane, int64_t column, int64_t count,
+                               void* to) const {
+  try {
+    return block.tensor.Read(
+        access_, UnwatchedTensor(block, lane, column, count) - block.tensor.data(), 4 * count, to);
+  } catch (const Conflict& conflict) {
+    FailRacing(conflict, "reads", true);
+  }
+}
+
+void Memory::WriteTensor(Block& block, int64_t lane, int64_t column, int64_t count,
+                         const void* from, bool defined) const {
+  try {
+    block.tensor.Write(access_, UnwatchedTensor(block, lane, column, count) - block.tensor.data(),
+                       4 * count, from, defined);
+  } catch (const Conflict& conflict) {
+    FailRacing(conflict, "writes", true);
+  }
+}
+
+}  // namespace fpemu::sim

@@ -1,0 +1,53 @@
+// One thread's accesses to memory, at generic addresses, with every check. No other code touches
+// the memory of a launch.
+#pragma once
+
+#include "machine/cluster.h"
+
+namespace fpemu::sim {
+
+constexpr bool IsShared(uint64_t address) {
+  return address >> kWindowBits == kSharedWindow >> kWindowBits;
+}
+// The same place in the shared memory of another block of the cluster.
+constexpr uint64_t InBlock(uint64_t address, uint64_t rank) {
+  return kSharedWindow + (rank << kRankShift) + Low(address, kRankShift);
+}
+
+class Memory {
+ public:
+  // For the warp's own accesses, or for its asynchronous work under another agent.
+  Memory(Warp& warp, int lane) : Memory(warp, lane, warp.Own().moment) {}
+  Memory(Warp& warp, int lane, Moment moment)
+      : warp_(warp), lane_(lane), access_(warp.As(moment)) {}
+
+  void RequireAligned(uint64_t address, int64_t alignment) const;
+  Definedness Read(uint64_t address, int64_t size, void* to) const;
+  // `taint` is that of the value, if its lanes have this thread's.
+  void Write(uint64_t address, int64_t size, const void* from, Taint taint = {}) const;
+  // For an atomic operation, which races with no other.
+  uint8_t* Unwatched(uint64_t address, int64_t size) const;
+  Mbarrier& MbarrierAt(uint64_t address, bool initializes = false) const;
+
+  // `count` columns of one lane of a block's tensor memory.
+  Definedness ReadTensor(Block& block, int64_t lane, int64_t column, int64_t count, void* to) const;
+  void WriteTensor(Block& block, int64_t lane, int64_t column, int64_t count, const void* from,
+                   bool defined) const;
+  uint8_t* UnwatchedTensor(Block& block, int64_t lane, int64_t column, int64_t count) const;
+
+ private:
+  std::pair<Block*, int64_t> InShared(uint64_t address, int64_t size) const;
+  uint8_t* InBuffer(uint64_t address, int64_t size, std::string_view verb) const;
+  const Buffer* BufferOf(uint64_t address, int64_t& offset) const;
+  [[noreturn]] void FailRacing(const Conflict& conflict, std::string_view verb,
+                               bool in_tensor) const;
+
+  Warp& warp_;
+  int lane_;
+  Access access_;
+};
+
+// Where a launch's buffer of that number starts.
+uint64_t AddressOfBuffer(size_t index, const uint8_t* data);
+
+}  // namespace fpemu::sim

@@ -1,0 +1,176 @@
+// What ptxas changes in a kernel's arithmetic. The rules come from small cases under ptxas 13.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <utility>
+
+#include "ptx/syntax.h"
+#include "ptx/types.h"
+
+namespace fpemu::sim {
+namespace {
+
+bool Has(const Statement& statement, std::string_view modifier) {
+  return std::ranges::count(statement.modifiers, modifier) > 0;
+}
+
+// No name in PTX has a space.
+Term Temporary(std::string_view purpose, size_t statement) {
+  return {Term::Kind::kRegister, fmt::format("{} {}", purpose, statement)};
+}
+
+// Another instruction in the same place, under the same guard.
+Statement Beside(const Statement& own, const std::string& opcode,
+                 std::vector<std::string> modifiers, std::vector<Term> operands) {
+  return {opcode,  std::move(modifiers), std::move(operands), own.guard, {}, own.ptx_line, own.file,
+          own.line};
+}
+
+// Replaces each statement with those that `expand` gives, if it gives any.
+void Rewrite(std::vector<Statement>& statements,
+             const std::function<std::vector<Statement>(const Statement&, size_t)>& expand) {
+  std::vector<Statement> all;
+  for (size_t i = 0; i < statements.size(); ++i) {
+    std::vector<Statement> own = expand(statements[i], i);
+    if (own.empty()) own = {statements[i]};
+    own.front().labels = statements[i].labels;
+    std::ranges::move(own, std::back_inserter(all));
+  }
+  statements = std::move(all);
+}
+
+// An approximate division is a multiply by a reciprocal, and that multiply can fuse.
+std::vector<Statement> AsMultiply(const Statement& own, size_t index) {
+  if (own.opcode != "div" || !(Has(own, "full") || Has(own, "approx")) || !Has(own, "f32") ||
+      own.operands.size() != 3)
+    return {};
+  std::vector<std::string> plain = {"f32"};
+  if (Has(own, "ftz")) plain.insert(plain.begin(), "ftz");
+  const Term& divisor = own.operands[2];
+  if (divisor.kind == Term::Kind::kInteger && Has(own, "full")) {
+    const float reciprocal = 1 / std::bit_cast<float>(static_cast<uint32_t>(divisor.number));
+    return {Beside(
+        own, "mul", plain,
+        {own.operands[0], own.operands[1], {.number = std::bit_cast<uint32_t>(reciprocal)}})};
+  }
+  const Term scaled = Temporary("dividend", index);
+  const Term reciprocal = Temporary("reciprocal", index);
+  return {Beside(own, "div dividend", own.modifiers, {scaled, own.operands[1], divisor}),
+          Beside(own, "div reciprocal", own.modifiers, {reciprocal, divisor}),
+          Beside(own, "mul", plain, {own.operands[0], scaled, reciprocal})};
+}
+
+// A `mul` and an `add` or `sub` that both name no rounding become one `fma`, if every use of the
+// product is such an add.
+class Fuser {
+ public:
+  explicit Fuser(const std::vector<Statement>& statements) : statements_(statements) {
+    for (size_t i = 0; i < statements.size(); ++i) {
+      for (const Term& operand : statements[i].operands) NoteMentions(operand, i);
+      stretches_.push_back((i == 0 ? 0 : stretches_.back()) +
+                           (std::ranges::any_of(statements[i].labels, IsBranchTarget) ? 1 : 0));
+    }
+    for (size_t i = 0; i < statements.size(); ++i) {
+      if (!MayFuse(statements[i], "mul")) continue;
+      std::vector<std::pair<size_t, Use>> uses;
+      if (!FeedsOnlyAdds({i}, i, uses) || uses.empty()) continue;
+      for (const auto& [add, use] : uses) {
+        // Of two products in one add, the first operand's fuses.
+        const auto [own, is_new] = by_add_.try_emplace(add, use);
+        if (!is_new && use.operand < own->second.operand) own->second = use;
+      }
+      saves_factors_.resize(statements.size());
+      saves_factors_[i] = true;
+    }
+  }
+
+  // The factors are copied, since their registers may change before the add.
+  std::vector<Statement> Expand(const Statement& own, size_t index) const {
+    if (index < saves_factors_.size() && saves_factors_[index]) {
+      const std::string& type = own.modifiers.back();
+      return {Beside(own, "mov", {type}, {Temporary("left", index), own.operands[1]}),
+              Beside(own, "mov", {type}, {Temporary("right", index), own.operands[2]}), own};
+    }
+    if (!by_add_.contains(index)) return {};
+    const Use& use = by_add_.at(index);
+    Statement fused = Beside(own, "fma", own.modifiers,
+                             {own.operands[0], Temporary("left", use.mul),
+                              Temporary("right", use.mul), own.operands[3 - use.operand]});
+    fused.modifiers.emplace_back("rn");
+    const bool subtracts = own.opcode == "sub";
+    if (use.negated != (subtracts && use.operand == 2))
+      fused.modifiers.emplace_back("negated product");
+    if (subtracts && use.operand == 1) fused.modifiers.emplace_back("negated addend");
+    return {fused};
+  }
+
+ private:
+  struct Use {
+    size_t mul = 0;
+    bool negated = false;
+    size_t operand = 0;  // of the add
+  };
+
+  // The others mark places for a debugger.
+  static bool IsBranchTarget(const std::string& label) { return !label.starts_with("$L__tmp"); }
+
+  static bool MayFuse(const Statement& own, std::string_view opcode) {
+    if (own.opcode != opcode || own.operands.size() != 3 || own.modifiers.empty()) return false;
+    const Type* type = FindType(own.modifiers.back());
+    return type != nullptr && type->is_float() && own.modifiers.size() == (Has(own, "ftz") ? 2 : 1);
+  }
+
+  void NoteMentions(const Term& term, size_t statement) {
+    if (term.kind == Term::Kind::kRegister) mentions_[term.name].push_back(statement);
+    for (const Term& part : term.parts) NoteMentions(part, statement);
+  }
+
+  // Follows the result of the statement `source` through moves and negations.
+  bool FeedsOnlyAdds(Use use, size_t source, std::vector<std::pair<size_t, Use>>& uses,
+                     int depth = 0) const {
+    constexpr int kMostMoves = 8;
+    const Term& result = statements_[source].operands[0];
+    if (result.kind != Term::Kind::kRegister || statements_[source].guard || depth > kMostMoves)
+      return false;
+    const std::vector<size_t>& mentions = mentions_.at(result.name);
+    for (size_t i = 1; i < mentions.size(); ++i) {
+      const size_t user = mentions[i];
+      const Statement& own = statements_[user];
+      if (mentions[0] != source || user == mentions[i - 1] ||
+          stretches_[user] != stretches_[source] || own.operands[0].name == result.name)
+        return false;
+      if ((MayFuse(own, "add") || MayFuse(own, "sub")) &&
+          own.modifiers == statements_[use.mul].modifiers) {
+        uses.emplace_back(user,
+                          Use{use.mul, use.negated, own.operands[1].name == result.name ? 1U : 2U});
+      } else if ((own.opcode != "mov" && own.opcode != "neg") || own.operands.size() != 2 ||
+                 own.operands[1].name != result.name ||
+                 (own.opcode == "neg" && own.modifiers != statements_[use.mul].modifiers) ||
+                 !FeedsOnlyAdds({use.mul, use.negated != (own.opcode == "neg")}, user, uses,
+                                depth + 1)) {
+        return false;
+      }
+    }
+    return mentions[0] == source;
+  }
+
+  const std::vector<Statement>& statements_;
+  std::map<std::string, std::vector<size_t>> mentions_;  // by register, the statements that name it
+  std::vector<int> stretches_;  // by statement; no branch leads into a stretch
+  std::map<size_t, Use> by_add_;
+  std::vector<bool> saves_factors_;
+};
+
+}  // namespace
+
+void Lower(Function& function, bool fuses) {
+  Rewrite(function.statements, AsMultiply);
+  if (!fuses) return;
+  const Fuser fuser(function.statements);
+  Rewrite(function.statements,
+          [&](const Statement& own, size_t i) { return fuser.Expand(own, i); });
+}
+
+}  // namespace fpemu::sim
