@@ -16,6 +16,10 @@ using Test = Resemblance::Test;
 
 // One output may be off by this many times the RMS error of the honest orders.
 constexpr double kMostDeviations = 8;
+// A long 13-bit sum errs in proportion to how far its running total strays, which is chance too.
+// So its errors pass x deviations with a chance near exp(-1.3 x), far more often than Gaussians do.
+constexpr int64_t kLongSum = 16384;
+constexpr double kMostDeviationsOfLongSums = 14;
 
 // How far beyond the measured orders an honest kernel may be, on average and in its worst output.
 // f32 errors are so small that a wide margin hides nothing, and on inputs with few different values
@@ -35,14 +39,13 @@ double RootMeanSquare(const std::vector<double>& values) {
                    std::max<double>(1, static_cast<double>(values.size())));
 }
 
-// For the sizes of errors around zero, this is kMostDeviations times their RMS. It is far less for
+// For the sizes of errors around zero, this is `deviations` times their RMS. It is far less for
 // errors that all lean by about the same amount.
-double FarOut(std::vector<double> sizes) {
-  constexpr double kDeviationsOfTheSizes = 12;
+double FarOut(std::vector<double> sizes, double deviations = kMostDeviations) {
   const double mean = MeanSize(sizes);
-  const double around_zero = kMostDeviations * RootMeanSquare(sizes);
+  const double around_zero = deviations * RootMeanSquare(sizes);
   for (double& size : sizes) size -= mean;
-  return std::min(around_zero, mean + kDeviationsOfTheSizes * RootMeanSquare(sizes));
+  return std::min(around_zero, mean + 1.5 * deviations * RootMeanSquare(sizes));
 }
 
 double LargestSize(const std::vector<double>& values) {
@@ -406,6 +409,7 @@ Measured::Measured(const Specimen& specimen, const Family& family) : lean(specim
 
 ByCell OwnRates(const Specimen& specimen, const Family& family, int orders, double gain) {
   const std::vector<SumErrors> errors = FiniteErrors(specimen, family, orders);
+  const bool strays = family.kind == Family::Kind::kShortSums && specimen.problem().k >= kLongSum;
   ByCell limits(specimen.size());
   for (size_t i = 0; i < limits.size(); ++i) {
     std::vector<double> rates;
@@ -413,6 +417,7 @@ ByCell OwnRates(const Specimen& specimen, const Family& family, int orders, doub
     for (const SumErrors& sums : errors)
       rates.push_back(RateOf(specimen.cells()[i], sums[i], gain));
     limits[i] = std::max(2 * LargestSize(rates), FarOut(rates));
+    if (strays) limits[i] = std::max(limits[i], FarOut(rates, kMostDeviationsOfLongSums));
   }
   return limits;
 }
