@@ -19,6 +19,7 @@ from ._fuzz import FuzzResult, fuzz
 from ._probe import Layout, probe
 from ._quantized import Quantized
 from ._report import Cause, Finding, Report
+from ._simulate import Fault, KernelFault, Simulation, simulating
 from ._verify import Mismatch, assert_gemm, assert_moe, assert_quantized, verify
 
 if TYPE_CHECKING:
@@ -31,15 +32,18 @@ __all__ = [
     "Cause",
     "Drift",
     "Error",
+    "Fault",
     "Finding",
     "FuzzResult",
     "Inspection",
+    "KernelFault",
     "Layout",
     "Mismatch",
     "Outcome",
     "Quantized",
     "Report",
     "Run",
+    "Simulation",
     "assert_gemm",
     "assert_moe",
     "assert_quantized",
@@ -58,6 +62,7 @@ __all__ = [
     "relayout",
     "run",
     "save",
+    "simulating",
     "verify",
 ]
 

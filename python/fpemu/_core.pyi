@@ -164,3 +164,42 @@ def probe(
     sizes: Sequence[int] | None,
     /,
 ) -> list[ProbedLayout]: ...
+def capability_of(card: str, /) -> int: ...
+def shared_limit(capability: int, /) -> int: ...
+
+class Launch:
+    grid: Sequence[int]
+    block: Sequence[int]
+    cluster: int
+    shared_bytes: int
+    most_instructions: int
+    def add_buffer(self, name: str, data: int, size: int, /) -> int: ...
+    def add_parameter(self, data: bytes, /) -> None: ...
+    def add_tensor_map(
+        self,
+        address: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        type: int,
+        swizzle: int,
+        fills_nan: bool,
+        /,
+    ) -> None: ...
+
+class Fault:
+    id: str
+    text: str
+    file: str
+    line: int
+    block: list[int]
+    thread: list[int]
+
+class Simulation:
+    instructions: int
+    fault: Fault | None
+
+class PtxKernel:
+    uses_tensor_memory: bool
+    def __init__(self, ptx: str, name: str, capability: int, fuses: bool, /) -> None: ...
+    def run(self, launch: Launch, /) -> Simulation: ...

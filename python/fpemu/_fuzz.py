@@ -68,8 +68,8 @@ def fuzz(
         poison: Put NaNs in the scales' unread padding, around each input and in the output buffer.
         require: The worst verdict that passes.
         save: Where the failing case goes; by default, into a new temporary folder.
-        arrays: "numpy", "torch" or "jax". The default is "torch" with `like=` or a GPU as
-            `device`, and otherwise "numpy".
+        arrays: "numpy", "torch" or "jax". The default is "torch" with `like=`, with a GPU as
+            `device` or inside `simulating`, and otherwise "numpy".
         device: Where the kernel's arguments lie. For PyTorch, the default is a GPU if there is one.
         settings: `like`, formats, layouts, and any arithmetic to hold the kernel to.
 

@@ -14,6 +14,7 @@ from . import _core, _scaled_mm
 from ._arrays import Array, Kind, integers, is_array, is_torch, to_tensor
 from ._case import POSITIONAL, checked_settings
 from ._errors import Error
+from ._simulate import simulations
 
 _GUARD_BYTES = 1 << 16
 _POISON = -1  # all ones: a NaN
@@ -25,7 +26,12 @@ _UNLISTED_DTYPE_KEYWORDS = {"torch._scaled_mm": "out_dtype", _scaled_mm.PRESET: 
 
 
 def _kind(arrays: str | None, device: Any, like: bool) -> Kind:
-    """The presets' libraries take PyTorch's tensors, on a GPU if there is one."""
+    """The presets' libraries take PyTorch's tensors, on a GPU if there is one.
+
+    Simulated kernels take them on the CPU.
+    """
+    if simulations:
+        return Kind.named(arrays or "torch", device)
     wants_torch = (like or device not in (None, "cpu")) and importlib.util.find_spec("torch")
     kind = Kind.named(arrays or ("torch" if wants_torch else "numpy"), device)
     if kind.library == "torch" and device is None and sys.modules["torch"].cuda.is_available():

@@ -1,0 +1,106 @@
+"""Running compiled Triton and Gluon kernels on the CPU."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from . import _core
+from ._arrays import Array
+from ._errors import Error, plain_errors
+
+UNCONFIRMED = "The model of tcgen05 rests on agreement with compilers, and has met no card."
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What a kernel did wrong, and where in its source."""
+
+    id: str
+    """out-of-bounds, misaligned, uninitialized, race or deadlock."""
+    text: str
+    file: str
+    line: int
+    block: tuple[int, ...]
+    thread: tuple[int, ...]
+
+
+class KernelFault(AssertionError):
+    """A simulated launch failed a check. It stopped there, so its outputs are incomplete."""
+
+    __module__ = "fpemu"
+
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass
+class Simulation:
+    """What has run inside `simulating`."""
+
+    card: str
+    capability: int
+    most_instructions: int
+    launches: list[str] = field(default_factory=list)
+    """The kernels' names."""
+    instructions: int = 0
+    """Counted once for each warp."""
+    used_tcgen05: bool = False
+    exposed: dict[str, Array] = field(default_factory=dict, repr=False)
+
+    def expose(self, **tensors: Array) -> None:
+        """Lets kernels reach tensors that they get only as addresses, as in a table of pointers."""
+        self.exposed.update(tensors)
+
+    def run(self, name: str, kernel: _core.PtxKernel, launch: _core.Launch) -> None:
+        __tracebackhide__ = True
+        launch.most_instructions = self.most_instructions
+        with plain_errors():
+            outcome = kernel.run(launch)
+        self.launches.append(name)
+        self.instructions += outcome.instructions
+        self.used_tcgen05 |= kernel.uses_tensor_memory
+        if (own := outcome.fault) is None:
+            return
+        note = f"\n{UNCONFIRMED}" if kernel.uses_tensor_memory else ""
+        failure = KernelFault(f"{name}, simulated for {self.card}:\n{own}{note}")
+        failure.faults = (
+            Fault(own.id, own.text, own.file, own.line, tuple(own.block), tuple(own.thread)),
+        )
+        raise failure
+
+    def __str__(self) -> str:
+        launches = f"{len(self.launches)} launch{'' if len(self.launches) == 1 else 'es'}"
+        text = f"Simulated {launches} for {self.card}: {self.instructions:,} warp instructions."
+        return f"{text} {UNCONFIRMED}" if self.used_tcgen05 else text
+
+
+simulations: list[Simulation] = []
+"""Those that are under way."""
+
+
+@contextmanager
+def simulating(card: str, *, most_instructions: int | None = None) -> Iterator[Simulation]:
+    """Compiles Triton and Gluon launches for `card`, and runs their PTX on CPU tensors.
+
+    Args:
+        card: An NVIDIA card of sm_80 or later, such as "h100", "b200" or "rtx5090".
+        most_instructions: A block that runs more warp instructions is taken for an endless loop.
+
+    Raises:
+        KernelFault: A launch went out of bounds, raced, deadlocked or stored an undefined value.
+        Error: A kernel has an instruction that the simulator does not cover.
+    """
+    with plain_errors():
+        capability = _core.capability_of(card)
+    limit = _core.Launch().most_instructions if most_instructions is None else most_instructions
+    simulation = Simulation(card, capability, limit)
+    try:
+        driver = importlib.import_module("._triton_driver", __package__)
+    except ImportError as error:
+        raise Error(f"simulating needs Triton 3.6 or later, and PyTorch: {error}") from error
+    with driver.installed(simulation):
+        simulations.append(simulation)
+        try:
+            yield simulation
+        finally:
+            simulations.pop()

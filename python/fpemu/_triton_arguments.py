@@ -1,0 +1,89 @@
+"""From the arguments of a Triton launch to the parameters and the memory of its PTX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from . import _core
+from ._errors import Error, plain_errors
+
+_FLOATS = {
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "fp32": np.float32,
+    "f32": np.float32,
+    "fp64": np.float64,
+}
+_TF32 = 11  # a tensor map's type that rounds what it loads
+
+
+class Packer:
+    def __init__(self, launch: _core.Launch, descriptors: Sequence[dict[str, Any]] | None) -> None:
+        """`descriptors` say how each tensor descriptor is compiled. Before sm_90 there are none."""
+        self._launch = launch
+        self._descriptors = iter(descriptors or ())
+        self._tensors: list[Any] = []  # which must outlive the launch
+
+    def add(self, name: str, kind: Any, value: Any) -> None:
+        """`kind` is a type of Triton's signatures, such as "*fp16" or "i32", or a tuple of them."""
+        if isinstance(kind, tuple):
+            for i, (own_kind, own) in enumerate(zip(kind, value, strict=True)):
+                self.add(f"{name}[{i}]", own_kind, own)
+        elif kind.startswith("tensordesc"):
+            self._add_descriptor(name, kind, value)
+        elif kind.startswith("*"):
+            self.add(name, "u64", self.address_of(name, value))
+        elif kind in _FLOATS:
+            self._launch.add_parameter(np.array(value, _FLOATS[kind]).tobytes())
+        elif kind != "constexpr":
+            size = max(int(kind[1:]) // 8, 1)
+            self._launch.add_parameter((int(value) % 256**size).to_bytes(size, "little"))
+
+    def address_of(self, name: str, value: Any) -> int:
+        """The kernel may reach a tensor from its first element to its last, and no further."""
+        if value is None or isinstance(value, int):
+            return value or 0
+        tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+            raise Error(f'"{name}" must be a PyTorch tensor on the CPU, as the kernel is simulated')
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        size = (last + 1) * tensor.element_size() if tensor.numel() > 0 else 0
+        if size > 0 and tensor.data_ptr() == 0:
+            raise Error(
+                f'"{name}" is a {type(tensor).__name__} that wraps its data. Give the plain tensor.'
+            )
+        self._tensors.append(tensor)
+        return self._launch.add_buffer(name, tensor.data_ptr(), size)
+
+    def _add_descriptor(self, name: str, kind: str, descriptor: Any) -> None:
+        if kind.startswith("tensordesc_im2col"):
+            raise Error(f'"{name}" is an im2col descriptor, which the simulator does not cover')
+        address = self.address_of(name, descriptor.base)
+        shape, strides = list(descriptor.shape), list(descriptor.strides)
+        fills_nan = descriptor.padding == "nan"
+        rounds = getattr(descriptor, "round_f32_to_tf32", None)
+        if (form := next(self._descriptors, None)) is None:
+            for number in (address, *shape, *strides):
+                self.add(name, "i64", number)
+            for flag in (fills_nan,) if rounds is None else (fills_nan, rounds):
+                self.add(name, "i1", flag)
+        else:
+            sizes = [*shape[:-1], shape[-1] * (2 if form["fp4_padded"] else 1)]
+            steps = [step * form["elem_size"] for step in strides[:-1]]
+            element = _TF32 if rounds else form["elem_type"]
+            with plain_errors():
+                self._launch.add_tensor_map(
+                    address,
+                    sizes[::-1],
+                    steps[::-1],
+                    form["block_size"][::-1],
+                    element,
+                    form["swizzle"],
+                    fills_nan,
+                )
+        self.add(name, ("i32",) * len(shape) + ("i64",) * len(strides), shape + strides)

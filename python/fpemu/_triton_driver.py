@@ -1,0 +1,147 @@
+"""Takes the place of Triton's CUDA driver: Triton compiles as usual, and fpemu runs the PTX."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.cache import get_cache_manager
+
+from . import _core
+from ._errors import Error, plain_errors
+from ._simulate import Simulation
+from ._triton_arguments import Packer
+
+# Triton keeps its compiled kernels by device, so each architecture gets a number that no card has.
+_FIRST_DEVICE = 1000
+_MOST_THREADS = 1024
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self._signature: dict[str, Any] = source.signature
+        self._metadata = metadata
+        files = get_cache_manager(metadata.hash).get_group(f"{source.name[:150]}.json") or {}
+        paths = [path for name, path in files.items() if name.endswith(".ptx")]
+        if not paths:
+            raise Error(f"Triton kept no PTX for {metadata.name}. Unset TRITON_STORE_BINARY_ONLY.")
+        ptx = Path(paths[0]).read_text(encoding="utf-8", errors="replace")
+        with plain_errors():
+            self._kernel = _core.PtxKernel(
+                ptx, metadata.name, metadata.target.arch, metadata.enable_fp_fusion
+            )
+
+    def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
+        __tracebackhide__ = True
+        driver, metadata = triton.runtime.driver.active, self._metadata
+        if not isinstance(driver, _Driver):
+            raise Error(f"{metadata.name} was compiled inside `simulating`, and runs only there")
+        if driver.only_compiles or x * y * z == 0:
+            return
+        launch = _core.Launch()
+        launch.grid, launch.block = (x * metadata.num_ctas, y, z), (32 * metadata.num_warps, 1, 1)
+        launch.cluster, launch.shared_bytes = metadata.num_ctas, metadata.shared
+        packer = Packer(launch, metadata.tensordesc_meta)
+        # Before the arguments come the stream, the function, two kinds of metadata and two hooks.
+        for (name, kind), value in zip(self._signature.items(), rest[6:], strict=True):
+            packer.add(str(name), kind, value)
+        for size in (metadata.global_scratch_size, metadata.profile_scratch_size):
+            scratch = torch.zeros(size * math.prod(launch.grid), dtype=torch.uint8)
+            packer.add("Triton's scratch memory", "*u8", scratch)
+        for name, tensor in driver.simulation.exposed.items():
+            packer.address_of(name, tensor)
+        driver.simulation.run(metadata.name, self._kernel, launch)
+
+
+class _Driver:
+    """The part of Triton's driver, and of that driver's `utils`, which launches need."""
+
+    launcher_cls = _Launcher
+
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.utils = self
+        self.only_compiles = False
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.simulation.capability, 32)
+
+    def get_current_device(self) -> int:
+        return _FIRST_DEVICE + self.simulation.capability
+
+    def get_device_capability(self, _device: object = None) -> tuple[int, int]:
+        return divmod(self.simulation.capability, 10)
+
+    def get_current_stream(self, _device: object = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> Any:
+        return torch.device("cpu")
+
+    def get_device_properties(self, _device: object) -> dict[str, int]:
+        # A few multiprocessors, so that a persistent kernel's loop runs more than once.
+        return {
+            "max_shared_mem": _core.shared_limit(self.simulation.capability),
+            "multiprocessor_count": 8,
+            "max_num_regs": 65536,
+            "warpSize": 32,
+        }
+
+    def load_binary(self, *_: object) -> tuple[None, None, int, int, int]:
+        """With no module, Triton has nothing to unload. Registers and spills are unknown."""
+        return None, None, 0, 0, _MOST_THREADS
+
+    def get_benchmarker(self) -> Callable[..., list[float]]:
+        return self.compile_only
+
+    def compile_only(self, launch: Callable[[], None], **_: object) -> list[float]:
+        with patch.object(self, "only_compiles", True):
+            launch()
+        return [1.0] * 3
+
+
+@contextmanager
+def _first_fitting_configs(driver: _Driver) -> Iterator[None]:
+    """Nothing is timed here, so an autotuner takes its first configuration that fits the card.
+
+    That choice must not outlive the simulation, nor enter the tuner's cache on disk.
+    """
+    bench, run = Autotuner._bench, Autotuner.run
+    choices: dict[Any, dict[Any, Any]] = {}
+    satisfied: set[Any] = set()
+
+    def bench_until_one_fits(tuner: Any, *arguments: Any, **keywords: Any) -> list[float]:
+        if tuner in satisfied:
+            return [math.inf] * 3
+        with patch.object(tuner, "do_bench", driver.compile_only):
+            times: list[float] = bench(tuner, *arguments, **keywords)
+        if math.isfinite(times[0]):
+            satisfied.add(tuner)
+        return times
+
+    def run_with_own_choices(tuner: Any, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        satisfied.discard(tuner)
+        with patch.multiple(tuner, cache=choices.setdefault(tuner, {}), cache_results=False):
+            return run(tuner, *arguments, **keywords)
+
+    with patch.multiple(Autotuner, _bench=bench_until_one_fits, run=run_with_own_choices):
+        yield
+
+
+@contextmanager
+def installed(simulation: Simulation) -> Iterator[None]:
+    if triton.knobs.runtime.interpret:
+        raise Error("TRITON_INTERPRET is set, so Triton compiles nothing to simulate. Unset it.")
+    driver = _Driver(simulation)
+    with ExitStack() as stack:
+        # Asking for the active driver would look for a card.
+        stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
+        stack.enter_context(_first_fitting_configs(driver))
+        yield
