@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor  # type: ignore[import-untyped]
+from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 
 HEAP_LIMIT = 256 << 20
 ELEMENTS: dict[str, object] = {

@@ -259,3 +259,12 @@ def test_noise_gets_no_cause_and_no_layout():
         case[name] = random.permutation(case[name].ravel()).reshape(case[name].shape)
     report = fpemu.verify(**case)
     assert (report.causes, report.scale_layouts, report.data_layouts) == ([], [], []), str(report)
+
+
+def test_ties_away_from_zero_are_not_taken_for_a_gain():
+    x = source()
+    scales = (2 ** np.ceil(np.log2(block_maxima(x, 32) / 4))).astype(E8M0)  # as torchao's CEIL
+    report = fpemu.verify(**mx(x, scales, cast=lambda y: to_e2m1(y * np.float32(1 + 2**-20))))
+    assert [cause.text for cause in report.causes] == [
+        "Ties between two codes go away from zero, not to the even code."
+    ]

@@ -99,7 +99,11 @@ std::optional<Verdicts> FitDivisors(const CodeEvidence& evidence, double factor)
   if (const auto ratio = ratio_to([&](int64_t block) { return evidence.divisors[block]; })) {
     // Under another global scale, right codes have the inverse of the scales' factor.
     if (factor != 1 && std::abs(*ratio * factor - 1) < kSame) return Verdicts{.right = true};
-    if (std::abs(*ratio - 1) < kSame / 100) return std::nullopt;
+    // On 16-bit elements, another rule for ties gives the same codes as a gain of 0.2% does.
+    const bool stored_scales_fit = std::ranges::all_of(evidence.blocks, [&](int64_t block) {
+      return dump.Largest(block) == 0 || used[block].Has(evidence.divisors[block]);
+    });
+    if (stored_scales_fit || std::abs(*ratio - 1) < kSame / 100) return std::nullopt;
     const auto is = [&](double other) {
       return global(0) != 1 && std::abs(*ratio / other - 1) < kSame;
     };
