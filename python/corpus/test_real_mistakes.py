@@ -5,10 +5,11 @@ from typing import Any
 
 import pytest
 import torch
-from interpreted import FP8, GROUP, block_gemm, group_quantizer, moe
+
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, nvfp4_quantize
 from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
+from vllm_kernels import FP8, GROUP, block_gemm, group_quantizer, moe
 
 import fpemu
 

@@ -20,6 +20,15 @@ _FLOATS = {
 _TF32 = 11  # a tensor map's type that rounds what it loads
 
 
+def _tensor_in(value: Any, address: int, depth: int = 2) -> Any:
+    """Triton takes any object with `data_ptr()`. Only the tensor that it wraps has an extent."""
+    if isinstance(value, torch.Tensor):
+        return value if value.data_ptr() == address else None
+    parts = getattr(value, "__dict__", {}).values() if depth > 0 else ()
+    found = (_tensor_in(part, address, depth - 1) for part in parts)
+    return next((tensor for tensor in found if tensor is not None), None)
+
+
 class Packer:
     def __init__(self, launch: _core.Launch, descriptors: Sequence[dict[str, Any]] | None) -> None:
         """`descriptors` say how each tensor descriptor is compiled. Before sm_90 there are none."""
@@ -46,8 +55,8 @@ class Packer:
         """The kernel may reach a tensor from its first element to its last, and no further."""
         if value is None or isinstance(value, int):
             return value or 0
-        tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
-        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+        tensor = _tensor_in(value, value.data_ptr())
+        if tensor is None or tensor.device.type != "cpu":
             raise Error(f'"{name}" must be a PyTorch tensor on the CPU, as the kernel is simulated')
         last = sum(
             (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +22,8 @@ from ._triton_arguments import Packer
 # Triton keeps its compiled kernels by device, so each architecture gets a number that no card has.
 _FIRST_DEVICE = 1000
 _MOST_THREADS = 1024
+# Few, so that a persistent kernel's loop runs more than once.
+_MULTIPROCESSORS = 8
 
 
 class _Launcher:
@@ -85,13 +88,24 @@ class _Driver:
         return torch.device("cpu")
 
     def get_device_properties(self, _device: object) -> dict[str, int]:
-        # A few multiprocessors, so that a persistent kernel's loop runs more than once.
+
         return {
             "max_shared_mem": _core.shared_limit(self.simulation.capability),
-            "multiprocessor_count": 8,
+            "multiprocessor_count": _MULTIPROCESSORS,
             "max_num_regs": 65536,
             "warpSize": 32,
         }
+
+    def get_torch_properties(self, _device: object = None) -> SimpleNamespace:
+        major, minor = self.get_device_capability()
+        return SimpleNamespace(
+            name=self.simulation.card,
+            major=major,
+            minor=minor,
+            multi_processor_count=_MULTIPROCESSORS,
+            shared_memory_per_block_optin=_core.shared_limit(self.simulation.capability),
+            warp_size=32,
+        )
 
     def load_binary(self, *_: object) -> tuple[None, None, int, int, int]:
         """With no module, Triton has nothing to unload. Registers and spills are unknown."""
@@ -144,4 +158,12 @@ def installed(simulation: Simulation) -> Iterator[None]:
         # Asking for the active driver would look for a card.
         stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(_first_fitting_configs(driver))
+        # Launchers ask PyTorch about the card, to choose their tiles and grids.
+        stack.enter_context(
+            patch.multiple(
+                torch.cuda,
+                get_device_capability=driver.get_device_capability,
+                get_device_properties=driver.get_torch_properties,
+            )
+        )
         yield

@@ -1,7 +1,7 @@
-"""vLLM's Triton kernels, unchanged, under Triton's interpreter, with launchers of our own.
+"""vLLM's Triton kernels, unchanged, with launchers of our own.
 
 A launcher's keywords replace the right arguments, which is how a caller's mistakes are made.
-TRITON_INTERPRET=1 must be set before Triton is imported.
+They run inside `fpemu.simulating`, or with TRITON_INTERPRET=1 set before Triton is imported.
 """
 
 import ast
@@ -17,16 +17,21 @@ import triton.language as tl
 
 FP8 = torch.float8_e4m3fn
 GROUP = 128
-_FP8_UTILS = "layers/quantization/utils/fp8_utils.py"
+_FP8_UTILS = "model_executor/layers/quantization/utils/fp8_utils.py"
+
+
+def vllm_path(file: str) -> Path:
+    return Path(str(importlib.metadata.distribution("vllm").locate_file(f"vllm/{file}")))
 
 
 @cache
-def _kernel(file: str, name: str) -> Any:
+def _kernel(file: str, name: str, *helpers: tuple[str, str]) -> Any:
     """Takes the one function from its file, as importing vLLM needs a hundred other packages."""
-    path = importlib.metadata.distribution("vllm").locate_file(f"vllm/model_executor/{file}")
-    tree = ast.parse(Path(str(path)).read_text(encoding="utf-8"))
+    path = vllm_path(file)
+    tree = ast.parse(path.read_text(encoding="utf-8"))
     (function,) = (x for x in tree.body if isinstance(x, ast.FunctionDef) and x.name == name)
     scope: dict[str, Any] = {"tl": tl, "triton": triton, "__name__": __name__}
+    scope |= {helper[1]: _kernel(*helper) for helper in helpers}
     exec(compile(ast.Module([function], []), str(path), "exec"), scope)
     return scope[name]
 
@@ -91,7 +96,7 @@ def _expert_products(
     arguments |= {"naive_block_assignment": True, "use_fp8_w8a8": True, "compute_type": tl.float16}
     unused = ("use_int8_w8a8", "use_int8_w8a16", "per_channel_quant", "per_out_ch_quant")
     arguments |= dict.fromkeys((*unused, "HAS_BIAS", "SWAP_AB"), False)
-    kernel = _kernel("layers/fused_moe/fused_moe.py", "fused_moe_kernel")
+    kernel = _kernel("model_executor/layers/fused_moe/fused_moe.py", "fused_moe_kernel")
     _launch(kernel, pairs * n // GROUP, arguments | mistakes)
     return out
 
@@ -105,3 +110,30 @@ def moe(
     gate, up = _expert_products(case["x"], case, 1, first or {}).float().chunk(2, -1)
     by_pair = _expert_products((activation(gate) * up).half(), case, 2, second or {})
     return by_pair.float().unflatten(0, case["topk_ids"].shape).sum(1).half()
+
+
+def mxfp8_linear(case: dict[str, Any], rows: int) -> torch.Tensor:
+    """With tiles of that many rows."""
+    a, b = case["a"], case["b"]
+    sfa, sfb = (case[name].view(torch.uint8) for name in ("sfa", "sfb"))
+    (m, k), n = a.shape, len(b)
+    out = torch.empty(m, n)
+    file = "model_executor/kernels/linear/mxfp8/rocm_native.py"
+    kernel = _kernel(file, "_mxfp8_linear_kernel", (file, "_quant_mxfp8_tile"))
+    strides = [step for tensor in (a, sfa, b, sfb, out) for step in tensor.stride()]
+    grid = triton.cdiv(m, rows), triton.cdiv(n, 128)
+    kernel[grid](a, sfa, b, sfb, out, m, n, k, *strides, rows, 128, 128, False, rows, 448.0, 0.0)
+    return out
+
+
+def nvfp4_expert(a: Any, tiled_sfa: Any, b: Any, sfb: Any) -> torch.Tensor:
+    """One expert, on at most 128 tokens."""
+    m, n, k = len(a), len(b), 2 * a.shape[1]
+    out, ones = torch.empty(m, n), torch.ones(m)
+    plan = torch.tensor([0, m, 1], dtype=torch.int32)
+    folder = "models/inkling2/nvidia/ops"
+    offsets = f"{folder}/block_scales.py", "_scale_offsets"
+    kernel = _kernel(f"{folder}/moe_sm120.py", "_expert_gemm", offsets)
+    tensors = a.view(torch.uint8), tiled_sfa, ones, b.view(torch.uint8), sfb, ones, out, plan
+    kernel[1, 1, triton.cdiv(n, 128)](*tensors, 1, n, k, 128, 128, 128, 128)
+    return out
