@@ -52,9 +52,8 @@ def f16() -> None:
     peer = subprocess.check_output(
         [sys.executable, __file__, "interpret"], env=os.environ | {"TRITON_INTERPRET": "1"}
     )
-    print(
-        f"f16, 1024x1024x1024, l4: {own:.2f} s, {float(peer) / own:.2f} times the interpreter's speed"
-    )
+    ratio = float(peer) / own
+    print(f"f16, 1024x1024x1024, l4: {own:.2f} s, {ratio:.1f} times the interpreter's speed")
 
 
 def scalar() -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import pytest
 import torch
-
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, nvfp4_quantize
 from torchao.prototype.mx_formats.utils import from_blocked, to_blocked

@@ -76,7 +76,7 @@ def test_downcast_to_mxfp(card: str, way: str) -> None:
     mode = mxfp.DequantScaleRoundingMode[f"ROUND_{way.upper()}"]
     codes, scales = mxfp.downcast_to_mxfp(x, torch.uint8, -1, mode)
     report = fpemu.verify(x=x, x_codes=codes, x_scale=scales, a_format="mxfp4")
-    assert (report.verdict, report.recipes) == ("bit-exact", (f"mx_triton_{way}_away",)), report
+    assert (report.verdict, report.recipes) == ("bit-exact", [f"mx_triton_{way}_away"]), report
 
 
 def test_vllms_block_fp8(card: str) -> None:

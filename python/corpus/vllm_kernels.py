@@ -96,7 +96,8 @@ def _expert_products(
     arguments |= {"naive_block_assignment": True, "use_fp8_w8a8": True, "compute_type": tl.float16}
     unused = ("use_int8_w8a8", "use_int8_w8a16", "per_channel_quant", "per_out_ch_quant")
     arguments |= dict.fromkeys((*unused, "HAS_BIAS", "SWAP_AB"), False)
-    kernel = _kernel("model_executor/layers/fused_moe/fused_moe.py", "fused_moe_kernel")
+    file = "model_executor/layers/fused_moe/fused_moe.py"
+    kernel = _kernel(file, "fused_moe_kernel", (file, "write_zeros_to_output"))
     _launch(kernel, pairs * n // GROUP, arguments | mistakes)
     return out
 

@@ -48,7 +48,7 @@ constexpr Recipe kRecipes[] = {
     {"mx_triton_up_away", "the older downcast_to_mxfp that vLLM carries, which rounds ties away from zero; ROUND_UP",
      kMxfp4, {kAway, kKeep}, {F(a / 6), kCeil, 0, 255, kZeroed}},
     {"mx_triton_down_away", "that older kernel, ROUND_DOWN",
-     kMxfp4, {kAway, kKeep}, {F(a / 4), kFloor, 0, 255, kZeroed}},
+     kMxfp4, {kAway, kKeep}, {F(a / 6), kFloor, 0, 255, kZeroed}},
     {"mx_ct", "compressed-tensors and llm-compressor",
      kMxfp4, {kEven, kNegativeInInput}, {F(a), kFrom175, 2, 253}},
     {"mx_modelopt", "NVIDIA ModelOpt's MXFP4QTensor",
