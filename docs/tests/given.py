@@ -31,6 +31,11 @@ def case():
         np.save(name, tensors["out"].numpy())
 
 
+def examples():
+    """The programs of python/examples can be imported."""
+    sys.path.append(str(ROOT / "python/examples"))
+
+
 def misread_scales():
     """The output of a kernel that takes B's linear scales for swizzled ones."""
     import fpemu

@@ -46,40 +46,39 @@ sim::Outcome Simulate(const sim::Kernel& kernel, const sim::Launch& launch) {
 }  // namespace
 
 void BindSimulator(nb::module_& module) {
-  using namespace sim;
-  module.def("capability_of", CapabilityOf);
-  module.def("shared_limit", SharedLimit);
-  nb::class_<Launch>(module, "Launch")
+  module.def("capability_of", sim::CapabilityOf);
+  module.def("shared_limit", sim::SharedLimit);
+  nb::class_<sim::Launch>(module, "Launch")
       .def(nb::init<>())
-      .def_rw("grid", &Launch::grid)
-      .def_rw("block", &Launch::block)
-      .def_rw("cluster", &Launch::cluster)
-      .def_rw("shared_bytes", &Launch::shared_bytes)
-      .def_rw("most_instructions", &Launch::most_instructions)
+      .def_rw("grid", &sim::Launch::grid)
+      .def_rw("block", &sim::Launch::block)
+      .def_rw("cluster", &sim::Launch::cluster)
+      .def_rw("shared_bytes", &sim::Launch::shared_bytes)
+      .def_rw("most_instructions", &sim::Launch::most_instructions)
       .def("add_buffer",
-           [](Launch& self, std::string name, uintptr_t data, size_t size) {
-             return self.AddBuffer(std::move(name), {reinterpret_cast<uint8_t*>(data),
-                                                     size});  // NOLINT(performance-no-int-to-ptr)
+           [](sim::Launch& self, std::string name, uintptr_t data, size_t size) {
+             auto* bytes = reinterpret_cast<uint8_t*>(data);  // NOLINT(performance-no-int-to-ptr)
+             return self.AddBuffer(std::move(name), {bytes, size});
            })
       .def("add_parameter",
-           [](Launch& self, const nb::bytes& bytes) {
+           [](sim::Launch& self, const nb::bytes& bytes) {
              self.AddParameter({static_cast<const uint8_t*>(bytes.data()), bytes.size()});
            })
       .def("add_tensor_map", AddTensorMap);
-  nb::class_<Fault>(module, "Fault")
-      .def_ro("id", &Fault::id)
-      .def_ro("text", &Fault::text)
-      .def_ro("file", &Fault::file)
-      .def_ro("line", &Fault::line)
-      .def_ro("block", &Fault::block)
-      .def_ro("thread", &Fault::thread)
-      .def("__str__", [](const Fault& self) { return ToText(self); });
-  nb::class_<Outcome>(module, "Simulation")
-      .def_ro("instructions", &Outcome::instructions)
-      .def_ro("fault", &Outcome::fault);
-  nb::class_<Kernel>(module, "PtxKernel")
+  nb::class_<sim::Fault>(module, "Fault")
+      .def_ro("id", &sim::Fault::id)
+      .def_ro("text", &sim::Fault::text)
+      .def_ro("file", &sim::Fault::file)
+      .def_ro("line", &sim::Fault::line)
+      .def_ro("block", &sim::Fault::block)
+      .def_ro("thread", &sim::Fault::thread)
+      .def("__str__", [](const sim::Fault& self) { return ToText(self); });
+  nb::class_<sim::Outcome>(module, "Simulation")
+      .def_ro("instructions", &sim::Outcome::instructions)
+      .def_ro("fault", &sim::Outcome::fault);
+  nb::class_<sim::Kernel>(module, "PtxKernel")
       .def(nb::init<std::string_view, std::string_view, int, bool>())
-      .def_prop_ro("uses_tensor_memory", &Kernel::uses_tensor_memory)
+      .def_prop_ro("uses_tensor_memory", &sim::Kernel::uses_tensor_memory)
       .def("run", Simulate, Work());
 }
 

@@ -24,7 +24,7 @@ using Exact = std::function<double(double, double, double)>;
 Operation Rounded(const Decoder& d, const Rounder& round, size_t operands, const Exact& narrow,
                   const Exact& wide) {
   const Type& type = *round.type;
-  const Operation operation = Elementwise(
+  Operation operation = Elementwise(
       d, type,
       [=, &type, exact = type.format != nullptr ? narrow : wide](Word x, Word y, Word z) {
         const auto value = [&](Word word) { return FlushedValue(type, word, round.flushes); };

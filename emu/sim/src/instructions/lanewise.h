@@ -30,9 +30,9 @@ Operation Lanewise(Slot out, const std::array<Slot, N>& ins, Compute compute,
     warp.Define(out, lanes, TaintOf(warp, ins, spreads));
     [&]<size_t... I>(std::index_sequence<I...>) {
       const std::array<const uint64_t*, N> in = {warp[ins[I]]...};
-      const Compute own = compute;  // a copy, which no store can change
+
       std::array<uint64_t, kWarpSize> results;
-      for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = own(in[I][lane]...);
+      for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = compute(in[I][lane]...);
       warp.Store(out, lanes, results);
     }
     (std::make_index_sequence<N>());

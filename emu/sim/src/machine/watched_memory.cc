@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <span>
 
 namespace fpemu::sim {
 namespace {
@@ -44,7 +45,7 @@ void TreatWords(Word* words, int64_t offset, int64_t size, const Treat& treat) {
 void WatchedMemory::Reset(int64_t size) {
   bytes_.assign(size, 0);
   words_.assign((size + 3) / 4, {});
-  defined_.assign(words_.size(), 0);
+  defined_.assign(size, 0);
 }
 
 Definedness WatchedMemory::Read(const Access& access, int64_t offset, int64_t size, void* to) {
@@ -53,13 +54,11 @@ Definedness WatchedMemory::Read(const Access& access, int64_t offset, int64_t si
     word.reads[IsPast(word.reads[0], access) ? 0 : 1] = StampOf(access, bytes);
     return true;
   });
-  unsigned defined = 0;
-  unsigned undefined = 0;
-  const bool whole = (offset | size) % 4 == 0;
-  for (int64_t i = offset / 4; 4 * i < offset + size; ++i) {
-    const unsigned bytes = whole ? 15 : BytesOf(i, offset, size);
-    defined |= defined_[i] & bytes;
-    undefined |= ~defined_[i] & bytes;
+  uint8_t defined = 0;
+  uint8_t undefined = 0;
+  for (const uint8_t own : std::span(defined_).subspan(offset, size)) {
+    defined |= own;
+    undefined |= own ^ 1;
   }
   std::memcpy(to, &bytes_[offset], size);
   return {undefined != 0, defined != 0};
@@ -86,11 +85,7 @@ void WatchedMemory::Write(const Access& access, int64_t offset, int64_t size, co
     word.write = {};
     return false;
   });
-  const bool whole = (offset | size) % 4 == 0;
-  for (int64_t i = offset / 4; 4 * i < offset + size; ++i) {
-    const unsigned bytes = whole ? 15 : BytesOf(i, offset, size);
-    defined_[i] = defined ? defined_[i] | bytes : defined_[i] & ~bytes;
-  }
+  std::memset(&defined_[offset], defined ? 1 : 0, size);
   std::memmove(&bytes_[offset], from, size);
 }
 

@@ -56,7 +56,7 @@ class WatchedMemory {
 
   std::vector<uint8_t> bytes_;
   std::vector<Word> words_;
-  std::vector<uint8_t> defined_;  // by word, a bit for each byte
+  std::vector<uint8_t> defined_;  // 1 or 0 for each byte
 };
 
 }  // namespace fpemu::sim

@@ -153,13 +153,12 @@ class Parser {
       const int line = in_.line();
       if (in_.peek() == "{") {
         ParseScope(scope, depth + 1);
-      } else if (in_.peek() == ".loc" && in_.in_inline_assembly()) {
-        // LLVM counts the assembly's lines on from the caller's, which names unrelated source.
+      } else if (in_.peek() == ".pragma" || (in_.peek() == ".loc" && in_.in_inline_assembly())) {
+        // LLVM counts inline assembly's lines on from the caller's, which names unrelated source.
         in_.SkipLine(line);
       } else if (in_.Take(".loc")) {
         ParseMark(line);
-      } else if (in_.Take(".pragma")) {
-        in_.SkipLine(line);
+
       } else if (in_.peek().starts_with(".reg")) {
         ParseRegisters(scopes_[scope]);
       } else if (in_.peek() == ".local" || in_.peek() == ".shared") {
