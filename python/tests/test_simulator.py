@@ -220,15 +220,18 @@ def _spin(flag):
         pass
 
 
-def test_an_endless_loop_ends_at_the_limit_or_at_ctrl_c():
+def test_an_endless_loop_ends_at_the_limit_or_at_ctrl_c(request):
     flag = torch.zeros(1, dtype=torch.int32)
     with (
         fpemu.simulating("h100", most_instructions=10_000),
         pytest.raises(fpemu.KernelFault, match="endless"),
     ):
         _spin[(1,)](flag)
+    # A shell's background jobs start with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
-    with fpemu.simulating("h100", most_instructions=2**60), pytest.raises(KeyboardInterrupt):
+    with fpemu.simulating("h100", most_instructions=2**31), pytest.raises(KeyboardInterrupt):
         _spin[(4,)](flag)
 
 
