@@ -151,7 +151,7 @@ TEST_CASE("approximate reciprocals are reproduced, and near-ties get no allowanc
   CHECK(CheckQuantizer(CaseFor(x, Quantize(x, kernel, {.global = 384}))).verdict ==
         Verdict::kWrong);
   // MXFP4's elements are scaled exactly, so no kernel has an excuse for another tie rule.
-  Recipe ties = FindRecipe("mx_torchao_rceil");
+  Recipe ties = FindRecipe("mx_torchao_ceil");
   ties.element.tie = Rounding::kNearestAway;
   CHECK(CheckQuantizer(CaseFor(x, Quantize(x, ties))).verdict == Verdict::kWrong);
 }

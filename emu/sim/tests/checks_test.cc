@@ -126,7 +126,7 @@ TEST_CASE("what working libraries do against the ISA's letter is no fault") {
 
 TEST_CASE("the fault and the result do not depend on the number of threads") {
   const int threads = omp_get_max_threads();
-  for (const int count : {1, 2, 5}) {
+  for (const int count : {1, 2, 3}) {
     omp_set_num_threads(count);
     Bench bench;
     bench.launch.grid = {40, 1, 1};

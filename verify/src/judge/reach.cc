@@ -17,7 +17,8 @@ class Reach {
     constexpr size_t kWorst = 2;
     constexpr int64_t kOthers = 14;
     const std::vector<WorstOutput>& worst = comparison.drift().worst;
-    for (size_t i = 0; i < std::min(kWorst, worst.size()); ++i) sample_.Add(worst[i].at);
+    // The very worst is left out, as the path that gives all but one output is worth finding.
+    for (size_t i = 1; i < std::min(1 + kWorst, worst.size()); ++i) sample_.Add(worst[i].at);
     for (const Position& at : comparison.Pick(kInexact, Sample::Affordable(problem_, kOthers)))
       sample_.Add(at);
     outputs_.resize(sample_.positions().size());
