@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <numbers>
 
-#include "fpemu/formats/approximate.h"
+#include "fpemu/emu/sigmoid_forms.h"
 
 namespace fpemu {
 namespace {
@@ -26,7 +26,6 @@ constexpr ActivationForm kActivationForms[] = {
     {"tanh_fma", Library::kFast, Shaping::kFusedTanh},
 };
 
-constexpr auto kLog2EInF32 = std::numbers::log2e_v<float>;
 constexpr double kGeluCubic = 0.044715;
 constexpr double kGeluSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 
@@ -35,16 +34,6 @@ float Polynomial(float x, std::initializer_list<uint32_t> coefficients) {
   float sum = 0;
   for (const uint32_t bits : coefficients) sum = fmaf(sum, x, std::bit_cast<float>(bits));
   return sum;
-}
-
-// CUDA 13 takes a whole power of two out first, and gives the rest to ex2.
-float CudaExp(float x) {
-  if (std::isnan(x)) return x;
-  const float share = std::clamp(fmaf(x, std::bit_cast<float>(0x3BBB989D), 0.5F), 0.0F, 1.0F);
-  const int power = static_cast<int>(252.0 * share) - 126;
-  const float rest =
-      fmaf(x, std::bit_cast<float>(0x32A57060), fmaf(x, kLog2EInF32, static_cast<float>(-power)));
-  return approximate::Ex2(rest) * static_cast<float>(PowerOfTwo(power));
 }
 
 float CudaTanh(float x) {
@@ -67,30 +56,9 @@ float CudaErf(float x) {
   return std::copysign(1 - approximate::Ex2(fmaf(growth, -size, -size)), x);
 }
 
-float ExpOf(Library library, float x) {
-  if (library == Library::kFast) return approximate::Ex2(x * kLog2EInF32);
-  return library == Library::kCuda ? CudaExp(x) : Exp(x);
-}
-
 float TanhOf(Library library, float x) {
   if (library == Library::kFast) return approximate::Tanh(x);
   return library == Library::kCuda ? CudaTanh(x) : static_cast<float>(std::tanh(double{x}));
-}
-
-float SigmoidGated(float slope, const ActivationForm& form, float gate,
-                   const ActivationSteps& steps) {
-  const float argument = RoundTo(steps.sigmoid, slope * gate);
-  if (form.formula == Shaping::kTanh || form.formula == Shaping::kFusedTanh) {
-    const float tanh = RoundTo(steps.exponential, TanhOf(form.library, argument / 2));
-    if (form.formula == Shaping::kFusedTanh) return fmaf(gate / 2, tanh, gate / 2);
-    return gate * RoundTo(steps.sigmoid, (1 + tanh) / 2);
-  }
-  const float divisor =
-      RoundTo(steps.exponential, 1 + RoundTo(steps.exponential, ExpOf(form.library, -argument)));
-  if (form.formula == Shaping::kQuotient && steps.sigmoid == kF32) return gate / divisor;
-  return gate * RoundTo(steps.sigmoid, form.formula == Shaping::kReciprocal
-                                           ? approximate::Divide(1, divisor)
-                                           : 1 / divisor);
 }
 
 // 1 + erf(g / sqrt(2)), or the tanh that stands in for the erf.

@@ -6,6 +6,7 @@
 namespace fpemu {
 
 void GatherRow(const Matrix& matrix, int64_t batch, int64_t row, Range columns, uint8_t* to) {
+  matrix.tensor.RequireOnHost();
   const Axis& axis = matrix.placement.column;
   const Mode fastest = axis.modes[0];
   const int bytes = matrix.tensor.item_bytes();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "fpemu/emu/resident.h"
 #include "fpemu/emu/selection.h"
 #include "fpemu/formats/float_environment.h"
 #include "fpemu/formats/parallel.h"
@@ -19,10 +20,13 @@ class HostStepEngine : public Engine {
   const Unit* card() const override { return inner_->card(); }
   int64_t redone() const override { return inner_->redone(); }
   int64_t fallbacks() const override { return inner_->fallbacks(); }
+  Resident* resident() override { return inner_->resident(); }
 
   void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,
            std::span<uint32_t> codes) override {
-    if (!HasHostSteps(problem, arithmetic)) return inner_->Run(problem, arithmetic, window, codes);
+    if (IsOnDevice(problem) && resident() == nullptr) throw NeedsHost();
+    if (!HasHostSteps(problem, arithmetic) || inner_->TakesSteps(problem, arithmetic))
+      return inner_->Run(problem, arithmetic, window, codes);
     const FloatEnvironment environment;
     MakePlan(problem, arithmetic);  // refuses in the terms of the whole case
     if (arithmetic.preparation != Preparation{})

@@ -52,22 +52,16 @@ float PromotedSum(const Problem& problem, size_t branch, const Position& at, con
   const auto scale = [&](const Operand& operand, int64_t row, int64_t k) {
     return operand.float_scales ? operand.float_scales->At(at.batch, row, k) : 1.0F;
   };
-  const Path across = plan.promotion.Across(plan.path);
   const int64_t length = plan.promotion.Length(plan.path);
-  const int64_t k = problem.k;
-  std::vector<float> totals(across.Accumulators(k));
-  totals.front() = AccAt(problem, at);
-  for (int64_t first = 0; first < k; first += length) {
-    const int64_t count = std::min(length, k - first);
+  const auto promote = [&](float total, int64_t first) {
+    const int64_t count = std::min(length, problem.k - first);
     const float partial = ReferenceSum(plan.datapath, Promotion::Within(plan.path),
                                        a.subspan(first, count), b.subspan(first, count), 0);
-    float& total = totals[first / across.SliceLength(k) % totals.size()];
-    total = plan.promotion.Add(total, partial, scale(problem.a, at.row, first),
-                               scale(problem.branches[branch].b, at.column, first));
-  }
-  float sum = 0;
-  for (int64_t i = 0; i < std::ssize(totals); ++i) sum = Join(across, i, sum, factor * totals[i]);
-  return sum;
+    return plan.promotion.Add(total, partial, scale(problem.a, at.row, first),
+                              scale(problem.branches[branch].b, at.column, first));
+  };
+  return Promotion::Sum(plan.promotion.Across(plan.path), length, problem.k, AccAt(problem, at),
+                        factor, promote);
 }
 
 float AccAt(const Problem& problem, const Position& at) {

@@ -88,7 +88,7 @@ def torch_view(tensor: Array, what: str, device: Any = "cpu") -> _core.Tensor:
         raise Error(
             f'"{what}" is a {type(tensor).__name__} that wraps its data. Give the plain tensor.'
         )
-    return _core.Tensor(dtype, plain.shape, plain.stride(), plain.data_ptr(), plain)
+    return _core.Tensor(dtype, plain.shape, plain.stride(), plain.data_ptr(), plain, plain.is_cuda)
 
 
 def _pack_fp4(array: Array, what: str, axis: int) -> Array:
@@ -114,7 +114,7 @@ def to_tensor(value: Array, what: str, k_axis: int = -1) -> _core.Tensor:
     if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     strides = [step // array.itemsize for step in array.strides]
-    return _core.Tensor(dtype, array.shape, strides, array.ctypes.data, array)
+    return _core.Tensor(dtype, array.shape, strides, array.ctypes.data, array, False)
 
 
 class _Memory:
@@ -189,6 +189,10 @@ class Kind:
             return nullcontext()
         guard: AbstractContextManager[object] = sys.modules["torch"].cuda.device(self.device)
         return guard
+
+    def wait(self) -> None:
+        """Until the GPU has done what is in PyTorch's current stream."""
+        sys.modules["torch"].cuda.current_stream(self.device).synchronize()
 
     def dtype(self, ours: str) -> Any:
         name = _NAMES[ours]

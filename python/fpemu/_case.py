@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _core, _scaled_mm
-from ._arrays import FP6, Array, Kind, dtype_name, is_array, to_tensor
+from ._arrays import FP6, Array, Kind, dtype_name, is_array, is_torch, to_tensor, torch_view
 from ._errors import Error
 from ._quantized import unpack_operands
 
@@ -134,6 +134,16 @@ class Case:
     def tensors(self) -> dict[str, _core.Tensor]:
         """In host memory."""
         return {name: to_tensor(v, name, self._k_axis(name, v)) for name, v in self.arrays.items()}
+
+    def tensors_in_place(self) -> dict[str, _core.Tensor]:
+        """As `tensors`, but what PyTorch has on a GPU is not copied to the host."""
+        device = self.kind.device
+        return {
+            name: torch_view(value, name, device)
+            if is_torch(value) and value.is_cuda
+            else to_tensor(value, name, self._k_axis(name, value))
+            for name, value in self.arrays.items()
+        }
 
     def _k_axis(self, name: str, value: Array) -> int:
         if not is_array(value) or "float4" not in dtype_name(value.dtype):

@@ -18,7 +18,14 @@ class Tensor:
     strides: list[int]
     pointer: int
     def __init__(
-        self, dtype: str, shape: Sequence[int], strides: Sequence[int], at: int, owner: object, /
+        self,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        at: int,
+        owner: object,
+        on_device: bool,
+        /,
     ) -> None: ...
 
 class Preset:

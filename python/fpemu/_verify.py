@@ -54,12 +54,17 @@ def mismatch(
     return failure
 
 
-def _judge(
-    case: Case, tensors: dict[str, _core.Tensor], device: str | None, drift: bool = False
-) -> Report:
+def _judge(case: Case, device: str | None, drift: bool = False) -> Report:
     kind = case.kind
+    own = kind.engine()
+    device = str(device or own)
     with kind.guard():
-        return Report(_core.verify(tensors, case.settings, str(device or kind.engine()), drift))
+        if own != "cpu" and own in (device, f"{device}:0"):
+            tensors = case.tensors_in_place()
+            kind.wait()
+        else:
+            tensors = case.tensors()
+        return Report(_core.verify(tensors, case.settings, device, drift))
 
 
 def verify(
@@ -82,8 +87,7 @@ def verify(
         Error: The case cannot be used, or cannot tell anything.
     """
     with plain_errors():
-        given = Case.of(inputs, {"out": out, **case})
-        return _judge(given, given.tensors(), device, drift)
+        return _judge(Case.of(inputs, {"out": out, **case}), device, drift)
 
 
 def assert_gemm(
@@ -163,9 +167,9 @@ def _asserted(
     with plain_errors():
         _core.verdict_to_require(require)
         given = Case.of(inputs, case)
-        tensors = given.tensors()
-        report = _judge(given, tensors, device)
+        report = _judge(given, device)
     if not report.passes(require):
+        tensors = {} if save is None else given.tensors()
         raise mismatch("", report, require, tensors, given.settings, save)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)

@@ -15,7 +15,12 @@ namespace {
 Result Judge(const TensorMap& tensors, const Metadata& settings, const std::string& device,
              bool drift) {
   return Check(CaseFrom(tensors, settings), *MakeEngine(device),
-               {.study_drift = drift, .progress = Interruptible()});
+               {.study_drift = drift, .progress = Interruptible(), .defer = true});
+}
+
+const Result& Completed(Result& result) {
+  result.Complete();
+  return result;
 }
 
 // Each group as a result of its own.
@@ -105,10 +110,10 @@ void BindCases(nb::module_& module) {
   nb::class_<Result>(module, "Result")
       .def_prop_ro("verdict", [](const Result& self) { return Name(self.verdict()); })
       .def_prop_ro("warnings", &Result::warnings)
-      .def_prop_ro("json", [](const Result& self) { return ToJson(self); })
-      .def_prop_ro("text", [](const Result& self) { return ToText(self); })
-      .def_prop_ro("page", [](const Result& self) { return ToHtml(self); })
-      .def_prop_ro("fragment", [](const Result& self) { return ToHtmlFragment(self); })
+      .def_prop_ro("json", [](Result& self) { return ToJson(Completed(self)); })
+      .def_prop_ro("text", [](Result& self) { return ToText(Completed(self)); })
+      .def_prop_ro("page", [](Result& self) { return ToHtml(Completed(self)); })
+      .def_prop_ro("fragment", [](Result& self) { return ToHtmlFragment(Completed(self)); })
       .def_prop_ro("groups", GroupsOf);
   module.def("audit", AuditTest, Work());
   module.def("verify", Judge, Work());

@@ -1,7 +1,6 @@
 // The production kernels, and work on tensors that lie on a GPU.
 #include "binding.h"
 #include "fpemu/emu/groups.h"
-#include "fpemu/emu/host_steps.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/gpu/device.h"
 #include "fpemu/ops/operation.h"
@@ -38,16 +37,15 @@ uintptr_t AllocateInPython(nb::handle allocate, DType dtype, const Shape& shape)
 }
 
 // None if the tensors first need work that only the host can do.
-std::optional<Ran> Launch(TensorMap tensors, const Metadata& settings, bool production, int index,
-                          uintptr_t stream_address, const nb::callable& allocate) {
+std::optional<Ran> Launch(const TensorMap& tensors, const Metadata& settings, bool production,
+                          int index, uintptr_t stream_address, const nb::callable& allocate) {
   // NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives addresses as numbers
   auto* const stream = reinterpret_cast<cuda::Stream>(stream_address);
   cuda::UseDevice(index);
-  for (auto& entry : tensors) entry.second.on_device = true;
   Ran ran;
   const auto launch = [&](const Case& input) -> TensorMap {
     if (!production && (!ops::IsPlainProduct(input) || input.settings.Has(key::kARecipe) ||
-                        HasHostSteps(Resolve(input), ArithmeticOf(input)))) {
+                        !cuda::CanLaunchEmulation(Resolve(input), ArithmeticOf(input)))) {
       throw NeedsHost();
     }
     auto [problem, recipe] = cuda::ResolveForKernel(input);

@@ -95,11 +95,11 @@ void BindTensors(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor")
       .def("__init__",
            [](Tensor* self, std::string_view dtype, Shape shape, Shape strides, uintptr_t pointer,
-              nb::handle owner) {
+              nb::handle owner, bool on_device) {
              // NOLINTNEXTLINE(performance-no-int-to-ptr): arrays give their address as a number
              const auto* data = reinterpret_cast<const uint8_t*>(pointer);
-             new (self)
-                 Tensor{DTypeNamed(dtype), std::move(shape), std::move(strides), data, Keep(owner)};
+             new (self) Tensor{DTypeNamed(dtype), std::move(shape), std::move(strides), data,
+                               Keep(owner),       on_device};
            })
       .def_prop_ro("dtype", [](const Tensor& self) { return Info(self.dtype).name; })
       .def_prop_ro("item_bytes", &Tensor::item_bytes)

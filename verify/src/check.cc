@@ -6,6 +6,7 @@
 
 #include "fpemu/emu/groups.h"
 #include "fpemu/emu/like.h"
+#include "fpemu/emu/resident.h"
 #include "fpemu/ops/operation.h"
 #include "layers/check.h"
 #include "verify_group.h"
@@ -64,8 +65,10 @@ class GroupChecker {
     const auto same = [&](const Report& own) {
       return own.arithmetic.arithmetic == report.arithmetic.arithmetic;
     };
-    if (report.verdict == Verdict::kBitExact && std::ranges::none_of(precedents_, same))
+    if (report.verdict == Verdict::kBitExact && std::ranges::none_of(precedents_, same)) {
+      report.Complete();
       precedents_.push_back(report);
+    }
     if (report.verdict != Verdict::kWrong) return report;
     ++wrong_;
     if (options_.diagnose && !options.diagnose && report.causes.empty())
@@ -85,6 +88,51 @@ class GroupChecker {
   std::optional<Cause> cause_;  // confirmed in the last bad group
 };
 
+Result CheckAsItLies(const Case& given, Engine& engine, const VerifyOptions& options) {
+  const Case input = ApplyLike(given);
+  const Op op = ops::OperationOf(input).op;
+  Result result = {Name(op)};
+  if (op == Op::kQuantize) {
+    result.parts = {{"quantize", CheckQuantizer(input, options.progress, options.diagnose)}};
+  } else if (op == Op::kGemm && IsGrouped(input)) {
+    result.parts = GroupChecker(input, engine, options).Run();
+    RelateCauses(result);
+  } else if (ops::IsPlainProduct(input)) {
+    result.parts = {{"gemm", VerifyGroup(input, {}, {}, engine, options)}};
+  } else {
+    result.parts = layers::CheckLayer(input, engine, options);
+  }
+  return result;
+}
+
+// What stays on the device is what only the engine has to read: the codes and block scales of the
+// products' operands, and the output of a plain product.
+Case WithSmallTensorsOnHost(Case input, Resident& resident) {
+  const auto role_of = [](const std::string& name) {
+    const std::optional<GroupedName> grouped = ParseGroupedName(name);
+    return grouped ? grouped->role : name;
+  };
+  const bool is_moe = input.tensors.contains("w1");
+  const bool is_plain =
+      std::ranges::none_of(input.tensors,
+                           [&](const auto& entry) {
+                             const std::string role = role_of(entry.first);
+                             return role == "x" ||
+                                    (role == "out" && entry.second.item_bytes() == 1);
+                           }) &&
+      !input.settings.Has(key::kGateOrder);
+  for (auto& [name, tensor] : input.tensors) {
+    std::string role = role_of(name);
+    if (role.starts_with("sf") && tensor.item_bytes() == 1) role.erase(0, 2);
+    const bool stays =
+        is_moe ? role == "w1" || role == "w2"
+               : is_plain && (role == "b" || role == "b1" || role == "b2" || role == "out" ||
+                              role == "acc" || (role == "a" && !input.settings.Has(key::kARecipe)));
+    if (tensor.on_device && !stays) tensor = resident.ToHost(tensor);
+  }
+  return input;
+}
+
 }  // namespace
 
 const Part& Result::worst() const { return *std::ranges::max_element(parts, {}, &Part::verdict); }
@@ -100,21 +148,28 @@ std::vector<std::string> Result::warnings() const {
   return all;
 }
 
-Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
-  const Case input = ApplyLike(given);
-  const Op op = ops::OperationOf(input).op;
-  Result result = {Name(op)};
-  if (op == Op::kQuantize) {
-    result.parts = {{"quantize", CheckQuantizer(input, options.progress, options.diagnose)}};
-  } else if (op == Op::kGemm && IsGrouped(input)) {
-    result.parts = GroupChecker(input, engine, options).Run();
-    RelateCauses(result);
-  } else if (ops::IsPlainProduct(input)) {
-    result.parts = {{"gemm", VerifyGroup(input, {}, {}, engine, options)}};
-  } else {
-    result.parts = layers::CheckLayer(input, engine, options);
+void Result::Complete() {
+  for (Part& part : parts) {
+    if (Report* report = std::get_if<Report>(&part.report)) report->Complete();
   }
-  return result;
+}
+
+// A bit-exact output is judged where it lies. Any other needs the host's whole attention.
+Result Check(const Case& given, Engine& engine, const VerifyOptions& options) {
+  const auto on_device = [](const auto& entry) { return entry.second.on_device; };
+  if (std::ranges::none_of(given.tensors, on_device)) return CheckAsItLies(given, engine, options);
+  Resident* resident = engine.resident();
+  if (resident == nullptr)
+    Fail("the engine on {} cannot read tensors in a GPU's memory", engine.device());
+  Case input = WithSmallTensorsOnHost(given, *resident);
+  try {
+    if (std::ranges::any_of(input.tensors, on_device)) return CheckAsItLies(input, engine, options);
+  } catch (const NeedsHost&) {
+    for (auto& [name, tensor] : input.tensors) {
+      if (tensor.on_device) tensor = resident->ToHost(tensor);
+    }
+  }
+  return CheckAsItLies(input, engine, options);
 }
 
 }  // namespace fpemu

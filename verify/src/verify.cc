@@ -59,7 +59,7 @@ class Verifier {
         problem_(Resolve(input)),
         sources_(input, problem_),
         report_(Heading(input, problem_, engine)),
-        hearing_(judge::Hearing::Of(input, engine, options.progress, search)) {}
+        hearing_(judge::Hearing::Of(input, problem_, engine, options.progress, search)) {}
 
   Report Run() {
     std::optional<judge::FoundLoss> loss = judge::FindLoss(*hearing_, engine_, options_.progress);
@@ -79,7 +79,7 @@ class Verifier {
     }
     ShowOutput();
     ShowArithmetic(loss ? *loss->hearing : *hearing_);
-    return report_;
+    return std::move(report_);
   }
 
  private:
@@ -141,7 +141,6 @@ class Verifier {
     const judge::Comparison& comparison = hearing_->comparison();
     report_.telling = comparison.telling();
     report_.drift = comparison.drift();
-    report_.map = judge::MapOf(comparison.marks(), problem_.batch * problem_.m, problem_.n);
     if (const std::optional<judge::Judgement>& judgement = hearing_->judgement();
         judgement && report_.verdict != Verdict::kBitExact) {
       report_.out_of_bound = judgement->broken.out_of_bound;
@@ -160,12 +159,18 @@ class Verifier {
 
   void ShowArithmetic(const judge::Hearing& hearing) {
     report_.arithmetic = hearing.found().best;
-    report_.also_match = hearing.found().also_match;
     report_.bit_equal = report_.outputs - hearing.found().misses;
     // The search and the study see the problem after its preparation.
     drift::StudyDrift(hearing.problem(), sources_, options_.study_drift, report_);
     report_.arithmetic.arithmetic.preparation = hearing.preparation();
-    for (Match& match : report_.also_match) match.arithmetic.preparation = hearing.preparation();
+    report_.deferred = [map = hearing_->comparison().Map(),
+                        others = hearing.found().also_match](Report& report) {
+      report.map = map();
+      report.also_match = others();
+      for (Match& match : report.also_match)
+        match.arithmetic.preparation = report.arithmetic.arithmetic.preparation;
+    };
+    if (!options_.defer || hearing.comparison().resident() == nullptr) report_.Complete();
   }
 
   const Case& input_;

@@ -202,6 +202,13 @@ Problem Experts::ProductOf(const ExpertProducts& products, int64_t expert,
   }
 }
 
+void RequireOnHost(const Layer& layer) {
+  if (!layer.experts) return;
+  for (const ExpertProducts* products : {&layer.experts->first, &layer.experts->second}) {
+    for (const auto& [role, stack] : products->stacks) stack.RequireOnHost();
+  }
+}
+
 void ResolveExperts(const Case& input, Layer& layer) {
   CheckRecipes(input.settings);
   const Recipe* recipe = input.settings.Get(key::kARecipe);

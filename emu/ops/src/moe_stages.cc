@@ -4,6 +4,7 @@
 
 #include "fpemu/emu/host_steps.h"
 #include "fpemu/emu/selection.h"
+#include "fpemu/formats/parallel.h"
 #include "stages.h"
 
 namespace fpemu::ops {
@@ -77,15 +78,20 @@ Lines Multiply(const Context& context, const ExpertProducts& products, const Lin
   const Arithmetic arithmetic = ArithmeticOf(ProductArithmetic(context.settings));
   const std::vector<std::vector<int64_t>> by_expert = LinesByExpert(context);
   Lines lines(input.count, columns.count);
-  std::vector<uint32_t> codes;
-  for (int64_t expert = 0; expert < experts.count; ++expert) {
+  const auto multiply = [&](int64_t expert, int /*thread*/) {
     const std::vector<int64_t>& own = by_expert[expert];
-    if (own.empty()) continue;
+    if (own.empty()) return;
     const Problem problem = experts.ProductOf(products, expert, OperandOfLines(input.operand, own));
-    codes.resize(problem.m * columns.count);
+    std::vector<uint32_t> codes(problem.m * columns.count);
     context.engine.Run(problem, arithmetic, {{0, 1}, {0, problem.m}, columns}, codes);
     for (int64_t r = 0; r < problem.m; ++r)
       std::memcpy(lines[own[r]].data(), &codes[r * columns.count], columns.count * sizeof(float));
+  };
+  // One expert's product keeps the CPU's threads busy, but not a GPU.
+  if (context.engine.resident() != nullptr) {
+    ParallelFor(experts.count, multiply);
+  } else {
+    for (int64_t expert = 0; expert < experts.count; ++expert) multiply(expert, 0);
   }
   return lines;
 }

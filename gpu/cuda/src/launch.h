@@ -92,42 +92,6 @@ void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Ou
 // In bf16: each 64 products are summed from zero, and added to the total with rounding toward zero.
 void WgmmaStepwise(const Dense& a, const Dense& b, int k, const Output& out, cudaStream_t stream);
 
-// ---- The engine
-
-struct RawOperand {
-  Region codes;
-  Region scales;
-};
-
-// Dot (dot.h) for every output, into row-major `sums`.
-void ScalarSums(const Datapath& datapath, const Path& path, const RawOperand& a,
-                const RawOperand& b, int k, const Strided<const float>& acc, const Output& shape,
-                float* sums, Scratch& scratch);
-// Finish (epilogue.h) on row-major sums. `sums2` is the dual GEMM's second product.
-void FinishSums(const float* sums, const float* sums2, const Output& out, cudaStream_t stream);
-
-// What decides which path gives algorithm G's bits. The quantum of some elements is a power of two
-// that divides them all; a spread is the square of their Euclidean norm, in quanta.
-struct Fp4Range {
-  float step_spread = 0;  // the largest of any step of any row
-  float row_spread = 0;   // the largest of any row
-  int extreme = 0;        // some scale is NaN, or that of a non-zero block is far from 1
-};
-
-// An FP4 operand prepared for tensor cores: row-major, with K padded to whole steps.
-struct WideOperand {
-  uint16_t* values = nullptr;  // bf16
-  uint32_t* groups = nullptr;  // the scale's exponent << 23, and a bit for each non-zero element
-  int steps = 0;
-};
-
-// Raises `range`, which is in device memory, to cover the operand.
-WideOperand WidenFp4(const Rows& rows, const BlockFormat& format, int batches, int count, int k,
-                     Fp4Range* range, Scratch& scratch);
-// Algorithm G from a zero accumulator, for operands that are not extreme.
-void AlignedProduct(const WideOperand& a, const WideOperand& b, const Output& out,
-                    cudaStream_t stream);
-
 // ---- The self-test
 
 // Single instructions for a square of outputs. A row of either operand has 32 bytes.

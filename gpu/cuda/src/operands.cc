@@ -109,8 +109,6 @@ Region RegionOf(const Matrix& matrix, Range batches, Range rows, int64_t columns
   const uint8_t* data = matrix.tensor.data + batches.first * placement.batch_stride * bytes;
   if (batches.count == 1) placement.batch_stride = 0;
   const Tensor& tensor = matrix.tensor;
-  int64_t span = 1;
-  for (int i = 0; i < tensor.rank(); ++i) span += (tensor.shape[i] - 1) * tensor.strides[i];
   return {data,
           placement,
           bytes,
@@ -118,7 +116,7 @@ Region RegionOf(const Matrix& matrix, Range batches, Range rows, int64_t columns
           static_cast<int>(rows.first),
           static_cast<int>(rows.count),
           static_cast<int>(columns),
-          (AddressOf(tensor.data) | span * bytes) % 4 == 0};
+          (AddressOf(tensor.data) | ExtentInBytes(tensor)) % 4 == 0};
 }
 
 // The offsets in items of a box of the output.
@@ -145,24 +143,25 @@ std::pair<int64_t, int64_t> Extent(const Axis& axis, Range range) {
   return extent;
 }
 
-void UploadBox(Matrix& matrix, const Window& box) {
-  constexpr int64_t kAlignment = 256;
-  const Placement& placement = matrix.placement;
-  Tensor& tensor = matrix.tensor;
-  const auto [top, bottom] = Extent(placement.row, box.rows);
-  const auto [left, right] = Extent(placement.column, box.columns);
-  const int64_t first = (box.batches.first * placement.batch_stride + top + left) *
-                        tensor.item_bytes() / kAlignment * kAlignment;
-  const int64_t end =
-      ((box.batches.end() - 1) * placement.batch_stride + bottom + right + 1) * tensor.item_bytes();
-  const std::shared_ptr<uint8_t> memory = Allocate(CeilDiv(end - first, 4) * 4);
-  Check(cudaMemcpy(memory.get(), tensor.data + first, end - first, cudaMemcpyHostToDevice),
-        "copying an input to the GPU");
-  tensor.data = memory.get() - first;
-  tensor.owner = memory;
+}  // namespace
+
+int64_t ExtentInBytes(const Tensor& tensor) {
+  int64_t items = 1;
+  for (int i = 0; i < tensor.rank(); ++i) items += (tensor.shape[i] - 1) * tensor.strides[i];
+  return tensor.items() == 0 ? 0 : items * tensor.item_bytes();
 }
 
-}  // namespace
+Range BytesOfBox(const Matrix& matrix, const Window& box) {
+  constexpr int64_t kAlignment = 256;
+  const Placement& placement = matrix.placement;
+  const int bytes = matrix.tensor.item_bytes();
+  const auto [top, bottom] = Extent(placement.row, box.rows);
+  const auto [left, right] = Extent(placement.column, box.columns);
+  const int64_t first =
+      (box.batches.first * placement.batch_stride + top + left) * bytes / kAlignment * kAlignment;
+  return {first,
+          ((box.batches.end() - 1) * placement.batch_stride + bottom + right + 1) * bytes - first};
+}
 
 void RequireIndexable(const Problem& problem) {
   constexpr int64_t kLargest = (int64_t{1} << 31) - (1 << 16);  // with room for a last tile
@@ -260,32 +259,44 @@ Output OutputOf(const Problem& problem, const Epilogue& epilogue, const Window& 
           FloatsOf(problem.bias, window)};
 }
 
-Problem UploadWindow(const Problem& problem, const Window& window) {
+Problem PlaceWindow(Problem problem, const Window& window,
+                    const std::function<void(Matrix&, const Window& box)>& place) {
+  const auto operand = [&](Operand& of, Range rows) {
+    const auto place_rows = [&](Matrix& matrix, int64_t per_column) {
+      place(matrix, {window.batches, rows, {0, CeilDiv(problem.k, per_column)}});
+    };
+    place_rows(of.codes, of.format.elements_per_item());
+    if (of.format.scaled()) place_rows(of.scales, of.format.block);
+    if (of.float_scales) place_rows(of.float_scales->values, of.float_scales->block);
+  };
+  operand(problem.a, window.rows);
+  for (Branch& branch : problem.branches) {
+    operand(branch.b, window.columns);
+    if (branch.alpha) place(*branch.alpha, window);
+  }
+  for (std::optional<Matrix>* matrix : {&problem.acc, &problem.alpha, &problem.bias,
+                                        &problem.scale_a, &problem.scale_b, &problem.out}) {
+    if (*matrix) place(**matrix, window);
+  }
+  return problem;
+}
+
+Problem Upload(const Problem& problem) {
   Problem result = problem;
   result.out.reset();
-  const auto operand = [&](Operand& of, Range rows) {
-    const BlockFormat& format = of.format;
-    UploadBox(of.codes, {window.batches, rows, {0, problem.k / format.elements_per_item()}});
-    if (format.scaled())
-      UploadBox(of.scales, {window.batches, rows, {0, problem.k / format.block}});
-  };
-  const auto floats = [&](std::optional<Matrix>& matrix) {
-    if (matrix) UploadBox(*matrix, window);
-  };
-  operand(result.a, window.rows);
-  for (Branch& branch : result.branches) {
-    operand(branch.b, window.columns);
-    floats(branch.alpha);
-  }
-  floats(result.acc);
-  floats(result.alpha);
-  floats(result.bias);
+  result = PlaceWindow(result, WholeOutput(problem), [](Matrix& matrix, const Window& box) {
+    const Range bytes = BytesOfBox(matrix, box);
+    const std::shared_ptr<uint8_t> memory = Allocate(CeilDiv(bytes.count, 4) * 4);
+    Check(cudaMemcpy(memory.get(), matrix.tensor.data + bytes.first, bytes.count,
+                     cudaMemcpyHostToDevice),
+          "copying an input to the GPU");
+    matrix.tensor.data = memory.get() - bytes.first;
+    matrix.tensor.owner = memory;
+  });
   // A copy from pageable memory may return before its bytes have arrived.
   Check(cudaStreamSynchronize(nullptr), "copying an input to the GPU");
   return result;
 }
-
-Problem Upload(const Problem& problem) { return UploadWindow(problem, WholeOutput(problem)); }
 
 Tensor Download(const Problem& problem, const void* out, Stream stream) {
   const NewTensor result(DTypeOf(problem.out_format), problem.out_shape);

@@ -1,6 +1,7 @@
 // From a problem on the device to what kernels take.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -42,7 +43,12 @@ Destination DestinationOf(const Problem& problem, void* out);
 Output OutputOf(const Problem& problem, const Epilogue& epilogue, const Window& window,
                 const Destination& to);
 
-// As Upload, but only the bytes that the window needs are there.
-Problem UploadWindow(const Problem& problem, const Window& window);
+// From the tensor's first item to the end of its last.
+int64_t ExtentInBytes(const Tensor& tensor);
+// The bytes of a matrix's tensor that hold a box of its items, from an aligned offset on.
+Range BytesOfBox(const Matrix& matrix, const Window& box);
+// Has `place` move each of the problem's matrices, and tells it which items the window needs.
+Problem PlaceWindow(Problem problem, const Window& window,
+                    const std::function<void(Matrix&, const Window& box)>& place);
 
 }  // namespace fpemu::cuda

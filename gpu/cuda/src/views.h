@@ -74,6 +74,11 @@ struct Region {
   }
 };
 
+struct RawOperand {
+  Region codes;
+  Region scales;
+};
+
 // Indexed as the output is, with strides in items.
 template <typename T>
 struct Strided {

@@ -1,8 +1,8 @@
-#include "engine/engine.h"
+#include <cstring>
 
+#include "engine/emulation.h"
 #include "fpemu/formats/error.h"
 #include "kernels/schedule.h"
-#include "operands.h"
 #include "support.h"
 
 namespace fpemu::cuda {
@@ -18,21 +18,29 @@ void CheckEngine(const Case& input) {
                 difference);
 }
 
-// The path that Hopper would take.
-Fp4Path PathOf(const Case& input) {
+// Other cards take other paths.
+bool HasHopper() {
+  if (!HasGpu(90)) return false;
+  if (CurrentCard().capability != 90) testing::Skip("the GPU is no Hopper");
+  return CurrentCard().capability == 90;
+}
+
+// The slowest way that the engine needs for some output.
+Rung RungOf(const Case& input) {
   const Problem problem = Upload(Resolve(input));
-  Scratch scratch(nullptr);
-  const auto range = [&](const Operand& operand, int64_t rows) {
-    Fp4Range result;
-    auto* measured = scratch.Take<Fp4Range>(1);
-    Check(cudaMemset(measured, 0, sizeof result), "testing");
-    const RawOperand raw = RawOf(operand, {0, problem.batch}, {0, rows}, problem.k);
-    WidenFp4(RowsOf({&raw, 1}, operand.format, scratch).front(), operand.format, raw.codes.batches,
-             raw.codes.rows, static_cast<int>(problem.k), measured, scratch);
-    Check(cudaMemcpy(&result, measured, sizeof result, cudaMemcpyDeviceToHost), "testing");
-    return result;
-  };
-  return ChooseFp4Path(range(problem.a, problem.m), range(problem.branches[0].b, problem.n), 90);
+  const auto out = PoisonedOutput(problem);
+  const Rung rung = EmulateWindow(problem, MakePlan(problem, ArithmeticOf(input)),
+                                  WholeOutput(problem), DestinationOf(problem, out.get()), nullptr);
+  Check(cudaDeviceSynchronize(), "testing");
+  return rung;
+}
+
+template <typename Item>
+void SetItem(Case& input, const std::string& name, int64_t index, Item item) {
+  Tensor& tensor = input.tensors.at(name);
+  std::vector<uint8_t> bytes(tensor.bytes().begin(), tensor.bytes().end());
+  std::memcpy(&bytes[index * sizeof item], &item, sizeof item);
+  tensor = CopyTensor(tensor.dtype, tensor.shape, bytes);
 }
 
 TEST_CASE("the engine has the CPU's bits for every unit and format") {
@@ -87,25 +95,120 @@ TEST_CASE("the engine follows every path and epilogue") {
   }
 }
 
-TEST_CASE("each path to Blackwell's FP4 bits is taken, and is right") {
-  if (!HasGpu()) return;
-  const std::vector<std::tuple<std::string, std::string, Fp4Path>> cases = {
-      {"nvfp4", "gaussian", Fp4Path::kStepwise},
-      {"nvfp4", "positive", Fp4Path::kStepwise},
-      {"mxfp4", "gaussian", Fp4Path::kStepwise},
-      {"nvfp4", "outliers", Fp4Path::kAligned},
-      {"nvfp4", "adversarial", Fp4Path::kAligned},
-      {"mxfp4", "adversarial", Fp4Path::kAligned},
-      {"mxfp4_block16", "adversarial", Fp4Path::kAligned},
-      {"nvfp4", "specials", Fp4Path::kScalar},
-      {"mxfp4", "specials", Fp4Path::kScalar}};
-  for (const auto& [format, profile, path] : cases) {
-    const std::string name = fmt::format("{} {}", format, profile);
+TEST_CASE("each path on tensor cores is taken, and is right") {
+  if (!HasHopper()) return;
+  using enum Rung;
+  const std::vector<std::tuple<std::string, std::string, std::string, Rung>> cases = {
+      {"blackwell", "nvfp4", "gaussian", kGroups},
+      {"blackwell", "nvfp4", "positive", kGroups},
+      {"blackwell", "mxfp4", "outliers", kGroups},
+      {"blackwell", "nvfp4", "adversarial", kAligned},
+      {"blackwell", "mxfp4", "adversarial", kAligned},
+      {"blackwell", "mxfp4_block16", "adversarial", kAligned},
+      {"blackwell", "mxfp4", "specials", kScalar},
+      {"b300", "nvfp4", "gaussian", kGroups},
+      {"blackwell_mxf8f6f4", "mxfp4", "gaussian", kGroups},
+      {"exact", "nvfp4", "outliers", kGroups},
+      {"exact", "nvfp4", "adversarial", kGroups},
+      {"exact", "mxfp8_e4m3", "outliers", kDoubles},
+      {"exact", "e5m2", "outliers", kDoubles},
+      {"exact", "f16", "adversarial", kDoubles},
+      {"exact", "bf16", "gaussian", kDoubles},
+      {"hopper", "nvfp4", "specials", kNative},
+      {"hopper", "e4m3", "outliers", kNative},
+      {"hopper", "e5m2", "specials", kNative},
+      {"hopper", "f16", "specials", kNative},
+      {"blackwell", "bf16", "adversarial", kNative},
+      {"ampere", "bf16", "gaussian", kScalar}};
+  for (const auto& [unit, format, profile, rung] : cases) {
+    const std::string name = fmt::format("{} {} {}", unit, format, profile);
     CAPTURE(name);
     const Case input = MakeCase({2, 150, 141, format == "nvfp4" ? 4112 : 2080}, profile,
-                                {{"a_format", format}, {"unit", "blackwell"}});
-    CHECK(PathOf(input) == path);
+                                {{"a_format", format}, {"unit", unit}});
+    CHECK(RungOf(input) == rung);
     CheckEngine(input);
+  }
+}
+
+TEST_CASE("large products take tall tiles, and a NaN scale slows no other output") {
+  if (!HasHopper()) return;
+  using enum Rung;
+  const std::vector<std::tuple<std::string, std::string, std::string, Rung>> cases = {
+      {"blackwell", "nvfp4", "gaussian", kStepwise},
+      {"blackwell", "nvfp4", "adversarial", kAligned},
+      {"exact", "nvfp4", "outliers", kGroups},
+      {"exact", "mxfp8_e4m3", "gaussian", kDoubles},
+      {"hopper", "nvfp4", "outliers", kNative},
+      {"hopper", "e4m3", "gaussian", kNative}};
+  for (const auto& [unit, format, profile, rung] : cases) {
+    const std::string name = fmt::format("{} {} {}", unit, format, profile);
+    CAPTURE(name);
+    Case input = MakeCase({1, 1500, 1601, 288}, profile, {{"a_format", format}, {"unit", unit}});
+    SetItem<uint8_t>(input, format == "e4m3" ? "a" : "sfa", 1000, 0xFF);
+    CHECK(RungOf(input) == rung);
+    CheckEngine(input);
+  }
+}
+
+TEST_CASE("exact sums are right where doubles round") {
+  if (!HasGpu()) return;
+  // Each output is 2^high - 2^high + 1 + 2^-24 + 2^-low: just above a tie, where f32 has to round
+  // up.
+  for (const int high : {0, 20, 40, 70, 120}) {
+    for (const int low : {30, 52, 60, 90, 125}) {
+      const auto power = [](int exponent) { return static_cast<uint16_t>((127 + exponent) << 7); };
+      std::vector<uint16_t> a(size_t{3} * 200);
+      for (const int row : {0, 1}) {
+        a[200 * row] = power(high);
+        a[200 * row + 70] = power(0);
+        a[200 * row + 90] = power(-24);
+        a[200 * row + 110] = row == 0 ? power(-low) : 0;
+        a[200 * row + 199] = power(high) | 0x8000;
+      }
+      std::vector<uint16_t> b(size_t{5} * 200, power(0));
+      std::fill_n(b.begin(), 200, 0);
+      const Case input = {{{"a", CopyTensor(DType::kBf16, {3, 200}, a)},
+                           {"b", CopyTensor(DType::kBf16, {5, 200}, b)}},
+                          Settings().Set(key::kOutDtype, kF32)};
+      const Tensor out = Emulate(Resolve(input), {}, *MakeEngine("cuda"));
+      CHECK(Values(out)[1] == 1 + 0x1p-23);
+      CHECK(Values(out)[6] == 1);
+      CheckEngine(input);
+    }
+  }
+}
+
+TEST_CASE("the engine promotes float scales, and takes epilogues in steps") {
+  if (!HasGpu(75)) return;
+  const std::vector<Metadata> variants = {{},
+                                          {{"k_slice", "32"}},
+                                          {{"k_slice", "256"}},
+                                          {{"scale_order", "a_first"}},
+                                          {{"scale_order", "b_first"}, {"epilogue", "separate"}},
+                                          {{"sum_dtype", "bf16"}, {"product_dtype", "f16"}}};
+  for (const Metadata& variant : variants) {
+    for (const char* unit : {"exact", "hopper", "ada", "blackwell"}) {
+      for (const int64_t blocks : {1, 5}) {
+        Case input =
+            MakeCase({1, 70, 200, 600}, "outliers", {{"a_format", "e4m3"}, {"unit", unit}});
+        input.settings.Update(Settings(variant));
+        AddFloats(input, "sfa", {70, blocks});
+        AddFloats(input, "sfb", {blocks == 1 ? 200 : 2, blocks});
+        CheckEngine(input);
+        if (blocks == 1) continue;
+        AddFloats(input, "acc", {70, 200}, 100);
+        CheckEngine(input);
+      }
+    }
+  }
+  for (const ActivationForm& form : ActivationForms()) {
+    for (const char* steps : {"f32", "bf16"}) {
+      Case input = MakeCase({2, 40, 50, 128}, "gaussian",
+                            {{"sigmoid_dtype", steps}, {"activation_dtype", steps}}, true);
+      input.settings.Set(key::kActivationForm, form);
+      AddFloats(input, "alpha1", {}, 0.01F);
+      CheckEngine(input);
+    }
   }
 }
 

@@ -160,7 +160,7 @@ Prediction Grid::Predict(const Model& model) const {
     const bool unwritten = model.unwritten && model.unwritten(at);
     const bool known = a->known[r] != 0 && b[0]->known[c] != 0 && b[1]->known[c] != 0;
     const bool hit = unwritten ||
-                     judge::SameOutput(epilogue.output, Finish(epilogue, inputs), codes_[cell]) ||
+                     SameOutput(epilogue.output, Finish(epilogue, inputs), codes_[cell]) ||
                      bound.Outputs(inputs, {error(0), error(1)}).Contains(got_[cell]);
     p.hit.push_back(hit ? 1 : 0);
     p.known.push_back(known ? 1 : 0);

@@ -2,20 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <numeric>
 #include <set>
 
 #include "fpemu/formats/parallel.h"
+#include "judge/output_sets.h"
 #include "judge/tally.h"
 
 namespace fpemu::judge {
 namespace {
-
-// Codes in the order of their values, with both zeros at 0.
-constexpr int64_t Rank(const FloatFormat& format, uint32_t code) {
-  const int64_t magnitude = code & (SignBit(format) - 1);
-  return (code & SignBit(format)) != 0 ? -magnitude : magnitude;
-}
 
 // Lines go to the threads in groups that do not depend on their number, so neither do the sums.
 int64_t LinesInGroup(const Window& window) {
@@ -24,13 +19,12 @@ int64_t LinesInGroup(const Window& window) {
 
 // The format is a constant, which makes the casts a few instructions each.
 template <const FloatFormat& Format>
-[[gnu::flatten]] OutputTally Survey(Comparison& comparison, const Window& window,
-                                    const WindowSums& sums, Range lines) {
+[[gnu::flatten]] OutputTally TallyLines(Comparison& comparison, const Window& window,
+                                        const WindowSums& sums, Range lines) {
   const Problem& problem = comparison.problem();
   const bool bare =
       !problem.dual() && !problem.alpha && !problem.bias && !comparison.epilogue().intermediates;
   const bool nearest = comparison.epilogue().rounding == Rounding::kNearestEven;
-  constexpr int64_t kInfinity = OverflowCode(Format, false);
   OutputTally tally;
   double threshold = -1;
   for (int64_t line = lines.first; line < lines.end(); ++line) {
@@ -42,35 +36,13 @@ template <const FloatFormat& Format>
       const float exact =
           bare ? bare_sums[i]
                : Combine(comparison.epilogue(), comparison.InputsAt(window, sums, at));
-      const uint32_t expected =
-          nearest ? Cast(Format, exact) : Cast(Format, exact, Rounding::kTowardZero);
-      const uint32_t code = out[i];
-      const bool equal = SameOutput(Format, code, expected);
-      const int64_t rank = Rank(Format, code);
-      const int64_t expected_rank = Rank(Format, expected);
-      marks[i] = equal ? 0 : kInexact;
-      tally.equal += equal ? 1 : 0;
-      tally.telling += expected_rank != 0 && std::abs(expected_rank) < kInfinity ? 1 : 0;
-      double badness = std::numeric_limits<double>::infinity();
-      if (std::max(std::abs(rank), std::abs(expected_rank)) < kInfinity) {
-        const double error =
-            (Format == kF32 ? std::bit_cast<float>(code) : Decode(Format, code)) - exact;
-        const int64_t ulps = std::abs(rank - expected_rank);
-        badness = std::abs(error);
-        ++tally.finite;
-        ++tally.counts[BucketOf(ulps)];
-        tally.toward_zero[BucketOf(ulps)] += std::abs(rank) < std::abs(expected_rank) ? 1 : 0;
-        tally.max_ulps = std::max(tally.max_ulps, ulps);
-        tally.max_error = std::max(tally.max_error, badness);
-        tally.errors += error;
-        tally.squared_errors += error * error;
-        tally.squared_exact += double{exact} * exact;
-      } else if (equal && std::abs(rank) > kInfinity) {
-        ++tally.matching_nans;
-      }
-      if (badness > threshold && !equal) {
+      const Grade grade = nearest ? Grade(Format, Rounding::kNearestEven, out[i], exact)
+                                  : Grade(Format, Rounding::kTowardZero, out[i], exact);
+      marks[i] = grade.equal ? 0 : kInexact;
+      tally.Add(grade);
+      if (!grade.equal && Badness(grade.got, exact) > threshold) {
         KeepWorst(tally.worst, comparison.Describe(comparison.InputsAt(window, sums, at), at));
-        if (tally.worst.size() == kWorstKept)
+        if (std::ssize(tally.worst) == kWorstKept)
           threshold = Badness(tally.worst.back().got, tally.worst.back().exact);
       }
     }
@@ -86,6 +58,7 @@ uint32_t OutputAt(const Problem& problem, const Position& at) {
 
 OutputLine::OutputLine(const Problem& problem, const Position& start) {
   const Matrix& out = problem.out.value();
+  out.tensor.RequireOnHost();
   bytes_ = out.tensor.item_bytes();
   step_ = out.placement.column.modes[0].stride * bytes_;
   first_ = out.tensor.data + out.placement.Offset(start.batch, start.row, start.column) * bytes_;
@@ -102,12 +75,21 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
              .activation_form = declared.activation_form},
       epilogue_(MakePlan(problem, exact_).epilogue),
       engine_(engine),
+      resident_(IsOnDevice(problem) ? engine.resident() : nullptr),
       progress_(progress),
-      windows_(Windows(problem)),
-      marks_(problem.outputs()) {
-  const auto survey = problem.out_format == kF32   ? Survey<kF32>
-                      : problem.out_format == kF16 ? Survey<kF16>
-                                                   : Survey<kBf16>;
+      windows_(resident_ != nullptr ? std::vector{WholeOutput(problem)} : Windows(problem)) {
+  if (IsOnDevice(problem) && resident_ == nullptr) throw NeedsHost();
+  const OutputTally total = resident_ != nullptr ? SurveyOnDevice() : SurveyOnHost();
+  drift_ = total.ToDrift();
+  telling_ = total.telling;
+  matching_nans_ = total.matching_nans;
+}
+
+OutputTally Comparison::SurveyOnHost() {
+  const auto survey = problem_.out_format == kF32   ? TallyLines<kF32>
+                      : problem_.out_format == kF16 ? TallyLines<kF16>
+                                                    : TallyLines<kBf16>;
+  marks_.resize(problem_.outputs());
   OutputTally total;
   ForEachWindow("computing the exact sums", [&](const Window& window, const WindowSums& sums) {
     const int64_t group = LinesInGroup(window);
@@ -118,13 +100,16 @@ Comparison::Comparison(const Problem& problem, const Arithmetic& declared, Engin
     });
     for (const OutputTally& tally : tallies) total.Add(tally);
   });
-  drift_ = total.ToDrift();
-  telling_ = total.telling;
-  matching_nans_ = total.matching_nans;
+  return total;
+}
+
+Comparison::SumKey Comparison::KeyOf(float sum, uint32_t code) const {
+  return {std::abs(sum), sum == 0 ? code & (SignBit(problem_.out_format) - 1) : 0};
 }
 
 int64_t Comparison::DistinctInexact(int64_t most) const {
-  std::set<std::pair<float, uint32_t>> seen;  // exact sums and outputs, without their signs
+  if (resident_ != nullptr) return DistinctOnDevice(most);
+  std::set<SumKey> seen;
   for (size_t w = 0; w < kept_.size(); ++w) {
     const Window& window = windows_[w];
     for (int64_t line = 0; line < window.lines() && std::ssize(seen) < most; ++line) {
@@ -133,9 +118,7 @@ int64_t Comparison::DistinctInexact(int64_t most) const {
       const float* sums = &kept_[w].front()[line * window.columns.count];
       for (int64_t c = 0; c < window.columns.count; ++c, ++at.column) {
         if ((marks[c] & kInexact) == 0 || !std::isfinite(sums[c])) continue;
-        // Equal sums mean equal inputs, as a rule. But products of any kind can cancel to zero.
-        const uint32_t size = OutputAt(problem_, at) & (SignBit(problem_.out_format) - 1);
-        seen.emplace(std::abs(sums[c]), sums[c] == 0 ? size : 0);
+        seen.insert(KeyOf(sums[c], OutputAt(problem_, at)));
       }
     }
   }
@@ -174,15 +157,15 @@ EpilogueInputs Comparison::InputsAt(const Window& window, const WindowSums& sums
 }
 
 WorstOutput Comparison::Describe(const EpilogueInputs& inputs, const Position& at) const {
+  return Describe(at, OutputAt(problem_, at), Combine(epilogue_, inputs));
+}
+
+WorstOutput Comparison::Describe(const Position& at, uint32_t got, float exact) const {
   const FloatFormat& format = problem_.out_format;
-  const uint32_t got = OutputAt(problem_, at);
-  const uint32_t expected = Finish(epilogue_, inputs);
-  WorstOutput output = {at,
-                        Decode(format, got),
-                        Combine(epilogue_, inputs),
-                        got,
-                        expected,
-                        std::abs(Rank(format, got) - Rank(format, expected))};
+  const uint32_t expected = Cast(format, exact, epilogue_.rounding);
+  WorstOutput output = {at,       Decode(format, got),
+                        exact,    got,
+                        expected, std::abs(RankOfCode(format, got) - RankOfCode(format, expected))};
   if (std::isnan(output.got) || std::isnan(output.exact)) output.ulps = -1;
   return output;
 }
@@ -192,58 +175,63 @@ Position Comparison::PositionOf(int64_t index) const {
 }
 
 std::vector<int64_t> PickMarked(std::span<const uint8_t> all, Mark mark, int64_t count, bool with) {
+  constexpr int64_t kStretch = 1 << 12;
   const auto wanted = [&](uint8_t marks) { return ((marks & mark) != 0) == with; };
-  const int64_t available = std::ranges::count_if(all, wanted);
-  count = std::min(count, available);
-  std::vector<int64_t> picks;
+  // How many are wanted up to the end of each stretch.
+  std::vector<int64_t> ends(CeilDiv(std::ssize(all), kStretch));
+  ParallelRuns(std::ssize(ends), 64, [&](int64_t first, int64_t end, int /*thread*/) {
+    for (int64_t i = first; i < end; ++i) {
+      uint16_t marked = 0;
+      const int64_t size = std::min(kStretch, std::ssize(all) - i * kStretch);
+      for (const uint8_t marks : all.subspan(i * kStretch, size))
+        marked += (marks & mark) != 0 ? 1 : 0;
+      ends[i] = with ? marked : size - marked;
+    }
+  });
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<int64_t> picks = SpreadRanks(ends.empty() ? 0 : ends.back(), count);
   int64_t index = 0;
   int64_t passed = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    // One from each stretch, at an irregular place in it, so that no column is favoured.
-    const int64_t start = available * i / count;
-    const int64_t length = available * (i + 1) / count - start;
-    const int64_t target =
-        start + static_cast<int64_t>(std::fmod(0.6180339887 * (i + 1) * (i + 2), 1) * length);
-    constexpr int64_t kLeap = 256;
-    for (; target - passed >= kLeap; index += kLeap)
-      passed += std::count_if(&all[index], &all[index] + kLeap, wanted);
-    for (; passed <= target; ++index) passed += wanted(all[index]) ? 1 : 0;
-    picks.push_back(index - 1);
+  for (int64_t& pick : picks) {
+    const int64_t stretch = std::ranges::upper_bound(ends, pick) - ends.begin();
+    if (stretch * kStretch > index) {
+      index = stretch * kStretch;
+      passed = ends[stretch - 1];
+    }
+    for (; passed <= pick; ++index) passed += wanted(all[index]) ? 1 : 0;
+    pick = index - 1;
   }
   return picks;
 }
 
 std::vector<Position> Comparison::Pick(Mark mark, int64_t count, bool with) const {
+  if (mark != kInexact) RequireOnHost();
   std::vector<Position> picks;
-  for (const int64_t index : PickMarked(marks_, mark, count, with))
+  for (const int64_t index :
+       resident_ == nullptr
+           ? PickMarked(marks_, mark, count, with)
+           : IndicesAt(survey_->inexact, SpreadRanks(with ? inexact() : drift_.equal, count), with))
     picks.push_back(PositionOf(index));
   return picks;
 }
 
-Comparison::Misses Comparison::Emulate(const Arithmetic& arithmetic, int64_t enough) {
-  constexpr size_t kMostListed = 4;
-  std::vector<Window> windows = windows_;
-  // Most wrong guesses already fail in a corner.
-  size_t corners = 0;
-  for (const int64_t rows : {64, 8}) {
-    const Window corner = {{0, 1},
-                           {0, std::min(problem_.m, rows)},
-                           {0, std::min(problem_.n, std::max<int64_t>(2 * rows, 32))}};
-    if (enough >= problem_.outputs() || corner.size() * 32 > problem_.outputs()) continue;
-    windows.insert(windows.begin(), corner);
-    ++corners;
-  }
-  const std::string stage = "trying " + fpemu::Describe(arithmetic);
+void Comparison::Misses::Add(const Misses& more) {
+  count += more.count;
+  first.insert(first.end(), more.first.begin(), more.first.end());
+  first.resize(std::min(std::ssize(first), kMostListed));
+}
+
+Comparison::Misses Comparison::MissesOnHost(const Arithmetic& arithmetic, const Window& window,
+                                            std::vector<uint32_t>& codes) {
+  codes.resize(window.size());
+  engine_.Run(problem_, arithmetic, window, codes);
   const FloatFormat format = problem_.out_format;
-  Misses misses;
-  std::vector<uint32_t> codes;
-  for (size_t w = 0; w < windows.size() && misses.count < enough; ++w) {
-    const Window& window = windows[w];
-    if (w <= corners) misses = {};  // each window so far lies in this one
-    if (progress_) progress_(stage, static_cast<double>(w) / std::ssize(windows));
-    codes.resize(window.size());
-    engine_.Run(problem_, arithmetic, window, codes);
-    for (int64_t line = 0, count = window.columns.count; line < window.lines(); ++line) {
+  const int64_t count = window.columns.count;
+  const int64_t group = LinesInGroup(window);
+  std::vector<Misses> by_group(CeilDiv(window.lines(), group));
+  ParallelFor(std::ssize(by_group), [&](int64_t g, int /*thread*/) {
+    Misses misses;
+    for (int64_t line = g * group; line < std::min((g + 1) * group, window.lines()); ++line) {
       const Position start = window.LineStart(line);
       const OutputLine out(problem_, start);
       uint8_t* marks = &MarksAt(start);
@@ -251,12 +239,39 @@ Comparison::Misses Comparison::Emulate(const Arithmetic& arithmetic, int64_t eno
       for (int64_t i = 0; i < count; ++i) {
         const bool same = out[i] == expected[i] || SameOutput(format, out[i], expected[i]);
         marks[i] = same ? marks[i] | kReproduced : marks[i] & ~kReproduced;
-        if (same) continue;
-        ++misses.count;
-        if (misses.first.size() < kMostListed)
+        if (!same && ++misses.count <= Misses::kMostListed)
           misses.first.push_back({start.batch, start.row, start.column + i});
       }
     }
+    by_group[g] = std::move(misses);
+  });
+  Misses all;
+  for (const Misses& misses : by_group) all.Add(misses);
+  return all;
+}
+
+Comparison::Misses Comparison::Emulate(const Arithmetic& arithmetic, int64_t enough) {
+  std::vector<Window> windows = windows_;
+  // Most wrong guesses already fail in a corner.
+  const bool at_once = enough >= problem_.outputs() ||
+                       (resident_ != nullptr && resident_->IsQuick(problem_, arithmetic));
+  size_t corners = 0;
+  for (const int64_t rows : {64, 8}) {
+    const Window corner = {{0, 1},
+                           {0, std::min(problem_.m, rows)},
+                           {0, std::min(problem_.n, std::max<int64_t>(2 * rows, 32))}};
+    if (at_once || corner.size() * 32 > problem_.outputs()) continue;
+    windows.insert(windows.begin(), corner);
+    ++corners;
+  }
+  const std::string stage = "trying " + fpemu::Describe(arithmetic);
+  Misses misses;
+  std::vector<uint32_t> codes;
+  for (size_t w = 0; w < windows.size() && misses.count < enough; ++w) {
+    if (w <= corners) misses = {};  // each window so far lies in this one
+    if (progress_) progress_(stage, static_cast<double>(w) / std::ssize(windows));
+    misses.Add(resident_ != nullptr ? MissesOnDevice(arithmetic, windows[w])
+                                    : MissesOnHost(arithmetic, windows[w], codes));
   }
   return misses;
 }

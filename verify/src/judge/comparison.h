@@ -3,20 +3,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include "fpemu/emu/engine.h"
+#include "fpemu/emu/resident.h"
 #include "fpemu/verify/report.h"
 
 namespace fpemu::judge {
-
-// Any NaN matches any NaN.
-constexpr bool SameOutput(const FloatFormat& format, uint32_t x, uint32_t y) {
-  const uint32_t infinity = OverflowCode(format, false);
-  const uint32_t magnitude = SignBit(format) - 1;
-  return x == y || ((x & magnitude) > infinity && (y & magnitude) > infinity);
-}
 
 // The output that the kernel wrote.
 uint32_t OutputAt(const Problem& problem, const Position& at);
@@ -52,6 +47,10 @@ ErrorMap MapOf(std::span<const uint8_t> marks, int64_t lines, int64_t n);
 // The exact sums of a window: one array for each branch.
 using WindowSums = std::vector<std::vector<float>>;
 
+struct OutputTally;
+
+// If the problem is on a device, so is the comparison. It then has no marks: only the members that
+// serve the search for a bit-exact arithmetic work, and RequireOnHost guards the others.
 class Comparison {
  public:
   // Goes over the whole output once. Of `declared`, only the epilogue counts here.
@@ -63,6 +62,11 @@ class Comparison {
   const Epilogue& epilogue() const { return epilogue_; }
   // The unit of the card that the tensors are on, if that is known.
   const Unit* card() const { return engine_.card(); }
+  // Null on the host.
+  Resident* resident() const { return resident_; }
+  void RequireOnHost() const {
+    if (resident_ != nullptr) throw NeedsHost();
+  }
   const Drift& drift() const { return drift_; }
   int64_t telling() const { return telling_; }
   int64_t inexact() const { return problem_.outputs() - drift_.equal; }
@@ -78,6 +82,8 @@ class Comparison {
   // See PickMarked.
   std::vector<Position> Pick(Mark mark, int64_t count, bool with = true) const;
   Position PositionOf(int64_t index) const;
+  // Makes the map of the marks as they are now, and may outlive the comparison.
+  std::function<ErrorMap()> Map() const;
 
   void ForEachWindow(std::string_view stage,
                      const std::function<void(const Window&, const WindowSums&)>& visit);
@@ -88,8 +94,12 @@ class Comparison {
   // The outputs that `arithmetic` does not reproduce, of which it returns the first few. It stops
   // once it has seen `enough`. A run to the end leaves the others marked kReproduced.
   struct Misses {
+    static constexpr int64_t kMostListed = 4;
+
     int64_t count = 0;
     std::vector<Position> first;
+
+    void Add(const Misses& more);
   };
   Misses Emulate(const Arithmetic& arithmetic, int64_t enough);
 
@@ -98,10 +108,26 @@ class Comparison {
     return (at.batch * problem_.m + at.row) * problem_.n + at.column;
   }
 
+  // Outputs with the same key have the same inputs, as a rule: it is the size of their exact sum.
+  // Products of any kind can cancel to zero, so there the size of the output counts too.
+  using SumKey = std::pair<float, uint32_t>;
+  SumKey KeyOf(float sum, uint32_t code) const;
+  WorstOutput Describe(const Position& at, uint32_t got, float exact) const;
+
+  OutputTally SurveyOnHost();
+  Misses MissesOnHost(const Arithmetic& arithmetic, const Window& window,
+                      std::vector<uint32_t>& codes);
+
+  OutputTally SurveyOnDevice();
+  Misses MissesOnDevice(const Arithmetic& arithmetic, const Window& window);
+  int64_t DistinctOnDevice(int64_t most) const;
+
   Problem problem_;
   Arithmetic exact_;
   Epilogue epilogue_;
   Engine& engine_;
+  Resident* resident_;
+  std::shared_ptr<const Survey> survey_;  // only on a device
   Progress progress_;
   std::vector<Window> windows_;
   std::vector<WindowSums> kept_;  // of the first windows, as memory allows

@@ -57,15 +57,18 @@ bool CouldBeAFactor(const Comparison& comparison, const Settings& settings,
   return one_short_sum || (searched_path && FactorExplains(SpecimenOf(comparison, {}, kOutputs)));
 }
 
-// Whether `differs` holds for some finite output. As a rule the first output settles it.
+// Whether `differs` holds for some finite output. As a rule the first output settles it. Of an
+// output on a device, the host has only the search's sample.
 template <typename Differs>
-bool SomeOutput(const Comparison& comparison, const Differs& differs) {
-  const Problem& problem = comparison.problem();
+bool SomeOutput(const Comparison& comparison, const Sample* sample, const Differs& differs) {
+  const bool sampled = comparison.resident() != nullptr && sample != nullptr;
+  const Problem& problem = sampled ? sample->problem() : comparison.problem();
   for (int64_t i = 0; i < problem.outputs(); ++i) {
-    const Position at = comparison.PositionOf(i);
+    const Position at = sampled ? sample->At(i) : comparison.PositionOf(i);
     const double got = Decode(problem.out_format, OutputAt(problem, at));
-    if (std::isfinite(got) && differs(at, got)) return true;
+    if (std::isfinite(got) && differs(problem, at, got)) return true;
   }
+  comparison.RequireOnHost();
   return false;
 }
 
@@ -77,9 +80,14 @@ bool LeavesShareOpen(const Preparation& preparation) {
 
 std::unique_ptr<Hearing> Hearing::Of(const Case& input, Engine& engine, const Progress& progress,
                                      const SearchOptions& search) {
-  const Problem problem = Resolve(input);
+  return Of(input, Resolve(input), engine, progress, search);
+}
+
+std::unique_ptr<Hearing> Hearing::Of(const Case& input, const Problem& problem, Engine& engine,
+                                     const Progress& progress, const SearchOptions& search) {
   if (!problem.out) FailMissingTensor(input, "out");
   std::unique_ptr<Hearing> best(new Hearing(input, problem, false, engine, progress, search));
+  if (best->outcome_ == Outcome::kBitExact) return best;
   const auto consider = [&](const Settings& more, bool any_share) {
     if (best->outcome_ == Outcome::kBitExact) return;
     const Case other = {input.tensors, Settings(input.settings).Update(more)};
@@ -129,6 +137,7 @@ void Hearing::Decide(Arithmetic declared, bool any_share, const SearchOptions& s
   outcome_ = Outcome::kBitExact;
   if (reproduced && !may_lose_scales) return;
 
+  comparison_.RequireOnHost();
   if (nearest != comparison_.exact() && !may_lose_scales) options_.nearest = nearest;
   judgement_ = JudgeRounding(comparison_, input_.settings, declared, options_);
   if (judgement_->outcome == Judgement::Outcome::kDishonest) {
@@ -145,20 +154,20 @@ void Hearing::Decide(Arithmetic declared, bool any_share, const SearchOptions& s
 void Hearing::RequireProof() {
   const Epilogue& epilogue = comparison_.epilogue();
   const FloatFormat& format = epilogue.output;
-  const auto shows_gain = [&](const Position& /*at*/, double got) {
+  const auto shows_gain = [&](const Problem& /*problem*/, const Position& /*at*/, double got) {
     return Decode(format, Encode(format, got * (1 + kProvenGain))) != got;
   };
-  const auto shows_products = [&](const Position& at, double got) {
-    EpilogueInputs inputs = EpilogueInputsAt(problem(), at.batch, at.row, at.column);
-    inputs.sum = AccAt(problem(), at);
+  const auto shows_products = [&](const Problem& own, const Position& at, double got) {
+    EpilogueInputs inputs = EpilogueInputsAt(own, at.batch, at.row, at.column);
+    inputs.sum = AccAt(own, at);
     return Decode(format, Finish(epilogue, inputs)) != got;
   };
-  if (!SomeOutput(comparison_, shows_gain)) {
+  if (!SomeOutput(comparison_, found_.sample.get(), shows_gain)) {
     reason_ = fmt::format(
         "{} makes every output zero, NaN, infinite or too small to show a gain of 2%. Check the "
         "settings, or use inputs and an alpha that keep the sums in range.",
         Describe(found_.best.arithmetic));
-  } else if (!SomeOutput(comparison_, shows_products)) {
+  } else if (!SomeOutput(comparison_, found_.sample.get(), shows_products)) {
     reason_ =
         "the products are too small to change any output, which the bias or \"acc\" alone would "
         "give. Use larger inputs, or smaller addends.";

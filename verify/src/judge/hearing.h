@@ -17,12 +17,16 @@ class Hearing {
   // Also tries what the case leaves open of the steps before the matrix unit, and keeps the best.
   static std::unique_ptr<Hearing> Of(const Case& input, Engine& engine, const Progress& progress,
                                      const SearchOptions& search = {});
+  // The same, where the case has been resolved already.
+  static std::unique_ptr<Hearing> Of(const Case& input, const Problem& problem, Engine& engine,
+                                     const Progress& progress, const SearchOptions& search);
 
   const Case& input() const { return input_; }
   // As the matrix unit sees it: see Prepared.
   const Problem& problem() const { return comparison_.problem(); }
   const Preparation& preparation() const { return preparation_; }
   Comparison& comparison() { return comparison_; }
+  const Comparison& comparison() const { return comparison_; }
   const SearchResult& found() const { return found_; }
   // None where the bits decide.
   const std::optional<Judgement>& judgement() const { return judgement_; }

@@ -13,23 +13,17 @@ namespace {
 
 class Reach {
  public:
-  explicit Reach(const Comparison& comparison) : problem_(comparison.problem()), sample_(problem_) {
-    constexpr size_t kWorst = 2;
-    constexpr int64_t kOthers = 14;
-    const std::vector<WorstOutput>& worst = comparison.drift().worst;
-    // The very worst is left out, as the path that gives all but one output is worth finding.
-    for (size_t i = 1; i < std::min(1 + kWorst, worst.size()); ++i) sample_.Add(worst[i].at);
-    for (const Position& at : comparison.Pick(kInexact, Sample::Affordable(problem_, kOthers)))
-      sample_.Add(at);
-    outputs_.resize(sample_.positions().size());
-    for (size_t branch = 0; branch < problem_.branches.size(); ++branch) Measure(branch);
+  explicit Reach(const Comparison& comparison)
+      : sample_(comparison), problem_(Sampled(comparison)) {
+    outputs_.resize(sample_.size());
+    ParallelFor(std::ssize(outputs_), [&](int64_t i, int /*thread*/) { Measure(i); });
     // Up to here the worst case is narrow enough. Where sums repeat, so do their errors, and those
     // of one path say nothing of another's.
     constexpr int64_t kLongK = 8192;
     trusts_errors_ = problem_.k > kLongK && comparison.DistinctInexact(kOthers) == kOthers;
   }
 
-  void Prepare(const Datapath& datapath) { sample_.Prepare(datapath); }
+  void Prepare(std::span<const Datapath* const> datapaths) { sample_.Prepare(datapaths); }
 
   bool Covers(const Plan& plan) const {
     if (plan.path.partial != kF32 || plan.path.total != kF32 || plan.scales_slices) return true;
@@ -40,7 +34,7 @@ class Reach {
       const PerBranch& totals = outputs_[i].totals;
       const Interval reach =
           bound.Outputs(inputs[i], {bound.SumError(totals[0]), bound.SumError(totals[1])});
-      const double got = Decode(problem_.out_format, OutputAt(problem_, sample_.positions()[i]));
+      const double got = Decode(problem_.out_format, OutputAt(problem_, sample_.At(i)));
       return !(got < reach.low || got > reach.high);  // a NaN rules nothing out
     };
     for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -60,12 +54,27 @@ class Reach {
     PerBranch totals;  // see TypicalTotal
   };
 
-  void Measure(size_t branch) {
-    const Operand& operand = problem_.branches[branch].b;
+  static constexpr int64_t kOthers = 14;
+
+  const Problem& Sampled(const Comparison& comparison) {
+    constexpr size_t kWorst = 2;
+    const std::vector<WorstOutput>& worst = comparison.drift().worst;
+    std::vector<Position> positions;
+    // The very worst is left out, as the path that gives all but one output is worth finding.
+    for (size_t i = 1; i < std::min(1 + kWorst, worst.size()); ++i)
+      positions.push_back(worst[i].at);
+    std::ranges::copy(comparison.Pick(kInexact, Sample::Affordable(comparison.problem(), kOthers)),
+                      std::back_inserter(positions));
+    sample_.Add(positions);
+    return sample_.problem();
+  }
+
+  void Measure(size_t i) {
+    const Position at = sample_.At(i);
     const RowReader a(problem_.a, {problem_.a.format}, problem_.k);
-    const RowReader b(operand, {operand.format}, problem_.k);
-    for (size_t i = 0; i < outputs_.size(); ++i) {
-      const Position& at = sample_.positions()[i];
+    for (size_t branch = 0; branch < problem_.branches.size(); ++branch) {
+      const Operand& operand = problem_.branches[branch].b;
+      const RowReader b(operand, {operand.format}, problem_.k);
       const PartialSums partials =
           MeasurePartialSums({a, at.batch, at.row}, {b, at.batch, at.column});
       const double acc = AccAt(problem_, at);
@@ -88,8 +97,8 @@ class Reach {
     return kMargin * rate;
   }
 
-  const Problem& problem_;
   Sample sample_;
+  const Problem& problem_;
   std::vector<Output> outputs_;  // by position in the sample
   bool trusts_errors_ = false;
 };
@@ -98,7 +107,10 @@ class Reach {
 
 std::vector<Candidate> WithinReach(const Comparison& comparison, std::vector<Candidate> units) {
   Reach reach(comparison);
-  for (const Candidate& unit : units) reach.Prepare(unit.plan.datapath);
+  std::vector<const Datapath*> datapaths;
+  datapaths.reserve(units.size());
+  for (const Candidate& unit : units) datapaths.push_back(&unit.plan.datapath);
+  reach.Prepare(datapaths);
   ParallelFor(std::ssize(units), [&](int64_t i, int /*thread*/) {
     if (!reach.Covers(units[i].plan)) units[i].matches.clear();
   });

@@ -1,26 +1,37 @@
 // A few outputs on which arithmetics are sifted by the scalar reference.
 #pragma once
 
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "fpemu/emu/row_reader.h"
+#include "judge/comparison.h"
 
 namespace fpemu::judge {
 
 class Sample {
  public:
-  // The problem must outlive the sample.
-  explicit Sample(const Problem& problem) : problem_(problem) {}
+  // Only a sample from a device may be read after its comparison is gone.
+  explicit Sample(const Comparison& comparison)
+      : whole_(comparison.problem()), resident_(comparison.resident()) {}
+  Sample(const Sample&) = delete;
+  Sample& operator=(const Sample&) = delete;
 
   // How many outputs can be held in a few megabytes for each way of reading them, up to `most`.
   static int64_t Affordable(const Problem& problem, int64_t most);
 
-  // Unless it is there already.
-  void Add(const Position& at);
-  const std::vector<Position>& positions() const { return positions_; }
+  // Those that are not there already.
+  void Add(std::span<const Position> positions);
+  size_t size() const { return positions_.size(); }
+  // A problem on the host, and where it has output number i of the sample.
+  const Problem& problem() const { return fetched_ ? *fetched_ : whole_; }
+  Position At(size_t i) const {
+    return fetched_ ? Position{static_cast<int64_t>(i)} : positions_[i];
+  }
 
-  // Reads the rows of all positions as this datapath needs them.
-  void Prepare(const Datapath& datapath);
+  // Reads the rows of all outputs as these datapaths need them.
+  void Prepare(std::span<const Datapath* const> datapaths);
   // For a prepared datapath. Threads may call these at once.
   EpilogueInputs Inputs(const Plan& plan, size_t i) const;
   bool Reproduces(const Plan& plan, size_t i) const;
@@ -35,7 +46,9 @@ class Sample {
 
   const Rows* Find(size_t operand, const Reading& reading) const;
 
-  const Problem& problem_;
+  const Problem& whole_;
+  Resident* resident_;
+  std::optional<Problem> fetched_;
   std::vector<Position> positions_;
   std::vector<Rows> rows_;
 };

@@ -8,7 +8,6 @@
 #include "fpemu/formats/parallel.h"
 #include "judge/candidates.h"
 #include "judge/reach.h"
-#include "judge/sample.h"
 
 namespace fpemu::judge {
 namespace {
@@ -30,6 +29,36 @@ std::vector<Trial> TrialsOf(const std::vector<Candidate>& candidates) {
   return trials;
 }
 
+// Takes each trial to the end of the sample, or until it has that many misses. It stops at the
+// output `end` of the sample.
+void Sift(Sample& sample, std::span<Trial> trials, int64_t enough, size_t end = SIZE_MAX) {
+  end = std::min(end, sample.size());
+  const auto is_open = [&](const Trial& trial) {
+    return trial.tried < end && trial.misses < enough;
+  };
+  std::vector<const Datapath*> datapaths;
+  for (const Trial& trial : trials) {
+    if (is_open(trial)) datapaths.push_back(&trial.candidate.plan.datapath);
+  }
+  if (datapaths.empty()) return;
+  sample.Prepare(datapaths);
+  if (trials.size() > 1) {
+    return ParallelFor(std::ssize(trials), [&](int64_t i, int /*thread*/) {
+      for (Trial& trial = trials[i]; is_open(trial);)
+        trial.misses += sample.Reproduces(trial.candidate.plan, trial.tried++) ? 0 : 1;
+    });
+  }
+  // The threads share one trial, a few outputs each at a time.
+  for (Trial& trial = trials.front(); is_open(trial);) {
+    std::vector<uint8_t> missed(std::min<size_t>(end - trial.tried, size_t{4} * ThreadCount()));
+    ParallelFor(std::ssize(missed), [&](int64_t i, int /*thread*/) {
+      missed[i] = sample.Reproduces(trial.candidate.plan, trial.tried + i) ? 0 : 1;
+    });
+    for (size_t i = 0; i < missed.size() && is_open(trial); ++i, ++trial.tried)
+      trial.misses += missed[i];
+  }
+}
+
 class Searcher {
  public:
   Searcher(Comparison& comparison, const Settings& settings, std::vector<Candidate> candidates,
@@ -38,11 +67,13 @@ class Searcher {
         settings_(settings),
         candidates_(std::move(candidates)),
         units_(TrialsOf(candidates_)),
-        sample_(comparison.problem()) {
+        sample_(std::make_shared<Sample>(comparison)) {
     // Outputs that the exact sum misses tell most, so they come first.
     const int64_t size = Sample::Affordable(comparison.problem(), most_sampled);
-    Add(comparison.Pick(kInexact, size - size / 4));
-    Add(comparison.Pick(kInexact, size - std::ssize(sample_.positions()), false));
+    std::vector<Position> positions = comparison.Pick(kInexact, size - size / 4);
+    std::ranges::copy(comparison.Pick(kInexact, size - std::ssize(positions), false),
+                      std::back_inserter(positions));
+    sample_->Add(positions);
   }
 
   // Whether the first candidate reproduces the output, with no search beyond it.
@@ -52,15 +83,17 @@ class Searcher {
   }
 
   SearchResult Run(bool brief) {
-    Sift(units_, 1);
+    // A kernel most often has the first arithmetic, or that of its card, which come first.
+    constexpr size_t kLikeliest = 3;
     for (size_t i = 0; i < units_.size(); ++i) {
+      if (i == kLikeliest) Sift(*sample_, std::span(units_).subspan(i), 1, kAtAGlance);
       if (!ReproducesAll(units_[i])) continue;
       // The first is what the case itself says. Each doubling of the guesses needs one more output.
       return Found(units_[i], units_, i == 0 || HasMisses(units_[0], std::max(2, BitWidth(i))));
     }
     const std::vector<Candidate> near = WithinReach(comparison_, candidates_);
     std::vector<Trial> forms = TrialsOf(FormCandidates(comparison_.problem(), settings_, near));
-    Sift(forms, 1);
+    Sift(*sample_, forms, 1);
     for (size_t i = 0; i < forms.size() && emulations_ < kMostEmulations; ++i) {
       if (!ReproducesAll(forms[i])) continue;
       // The forms differ by less than any fault does, so only the choice of a unit needs evidence.
@@ -73,7 +106,9 @@ class Searcher {
     while (brief && std::ssize(paths) * comparison_.problem().k > kBriefProducts) paths.pop_back();
     const size_t batch = 32 * ThreadCount();
     for (size_t i = 0; i < paths.size() && emulations_ < kMostEmulations; ++i) {
-      if (i % batch == 0) Sift(std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1);
+      if (i % batch == 0)
+        Sift(*sample_, std::span(paths).subspan(i, std::min(batch, paths.size() - i)), 1,
+             kAtAGlance);
       if (!ReproducesAll(paths[i])) continue;
       const int needed = BitWidth(units_.size() + i) + 1;
       const bool proven =
@@ -81,6 +116,7 @@ class Searcher {
           std::ranges::all_of(units_, [&](Trial& rival) { return HasMisses(rival, needed); });
       return Found(paths[i], paths, proven);
     }
+    comparison_.RequireOnHost();
     std::erase_if(paths, [](const Trial& trial) {
       const Plan& plan = trial.candidate.plan;
       return !trial.emulated && !(HasShortSums(plan.datapath) && plan.path.k_slice == kPromotion &&
@@ -92,22 +128,9 @@ class Searcher {
 
  private:
   static constexpr int kMostEmulations = 24;
+  // Few wrong guesses last longer, and the threads can share one that does.
+  static constexpr size_t kAtAGlance = 4;
   static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
-
-  void Add(const std::vector<Position>& positions) {
-    for (const Position& at : positions) sample_.Add(at);
-    for (const Candidate& candidate : candidates_) sample_.Prepare(candidate.plan.datapath);
-  }
-
-  // Takes each trial to the end of the sample, or until it has that many misses.
-  void Sift(std::span<Trial> trials, int64_t enough) const {
-    ParallelFor(std::ssize(trials), [&](int64_t i, int /*thread*/) {
-      for (Trial& trial = trials[i];
-           trial.tried < sample_.positions().size() && trial.misses < enough;) {
-        trial.misses += sample_.Reproduces(trial.candidate.plan, trial.tried++) ? 0 : 1;
-      }
-    });
-  }
 
   bool IsExact(const Trial& trial) const { return trial.arithmetic() == comparison_.exact(); }
 
@@ -117,19 +140,20 @@ class Searcher {
     if (IsExact(trial)) return comparison_.inexact() == 0;
     ++emulations_;
     const Comparison::Misses misses = comparison_.Emulate(trial.arithmetic(), 1);
-    Add(misses.first);
+    sample_->Add(misses.first);
     return misses.count == 0;
   }
 
   bool ReproducesAll(Trial& trial) {
-    if (trial.misses == 0) Sift({&trial, 1}, 1);
+    if (IsExact(trial)) return comparison_.inexact() == 0;
+    Sift(*sample_, {&trial, 1}, 1);
     return trial.misses == 0 && Emulate(trial);
   }
 
   // Whether at least `count` outputs rule it out.
   bool HasMisses(Trial& trial, int64_t count) {
     if (IsExact(trial)) return comparison_.inexact() >= count;
-    Sift({&trial, 1}, count);
+    Sift(*sample_, {&trial, 1}, count);
     return trial.misses >= count || comparison_.Emulate(trial.arithmetic(), count).count >= count;
   }
 
@@ -138,22 +162,24 @@ class Searcher {
       return peer.arithmetic().path != best.arithmetic().path ||
              peer.arithmetic().activation_form != best.arithmetic().activation_form;
     });
-    Sift(peers, 1);
-    SearchResult result = {best.candidate.matches.front(), 0, proven};
-    for (const Trial& peer : peers) {
-      for (const Match& match : peer.candidate.matches) {
-        if (peer.misses == 0 && match.arithmetic != best.arithmetic())
-          result.also_match.push_back(match);
+    auto others = [sample = sample_, peers = std::move(peers), own = best.arithmetic()]() mutable {
+      Sift(*sample, peers, 1);
+      std::vector<Match> matches;
+      for (const Trial& peer : peers) {
+        for (const Match& match : peer.candidate.matches) {
+          if (peer.misses == 0 && match.arithmetic != own) matches.push_back(match);
+        }
       }
-    }
-    return result;
+      return matches;
+    };
+    return {best.candidate.matches.front(), 0, proven, std::move(others), sample_};
   }
 
   // With no match: the one that does best on the sample, once its own misses are in it.
   SearchResult Nearest(std::vector<Trial>& trials) {
     Trial* best = nullptr;
     for (int round = 0; round < 4; ++round) {
-      Sift(trials, kAll);
+      Sift(*sample_, trials, kAll);
       best = &*std::ranges::min_element(trials, {}, &Trial::misses);
       // A small lead in so small a sample means nothing.
       if (4 * best->misses > 3 * trials.front().misses) best = &trials.front();
@@ -167,14 +193,15 @@ class Searcher {
       misses = comparison_.inexact();
     }
     const std::vector<Match>& matches = best->candidate.matches;
-    return {matches.front(), misses, false, {matches.begin() + 1, matches.end()}};
+    return {matches.front(), misses, false,
+            [matches] { return std::vector(matches.begin() + 1, matches.end()); }};
   }
 
   Comparison& comparison_;
   const Settings& settings_;
   std::vector<Candidate> candidates_;
   std::vector<Trial> units_;
-  Sample sample_;
+  std::shared_ptr<Sample> sample_;
   int emulations_ = 0;
 };
 

@@ -1,10 +1,12 @@
 // Finding the arithmetic behind an output.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include "judge/comparison.h"
+#include "judge/sample.h"
 
 namespace fpemu::judge {
 
@@ -13,7 +15,9 @@ struct SearchResult {
   int64_t misses = 0;  // outputs that it does not reproduce; the others are marked kReproduced
   // It reproduces every output, and enough of them tell it from simpler arithmetics.
   bool proven = false;
-  std::vector<Match> also_match;
+  // The others that no sampled output tells from it. It takes time, and uses the sample.
+  std::function<std::vector<Match>()> also_match = [] { return std::vector<Match>(); };
+  std::shared_ptr<const Sample> sample;
 };
 
 struct SearchOptions {

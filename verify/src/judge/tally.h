@@ -2,60 +2,37 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
 #include <vector>
 
+#include "fpemu/emu/grade.h"
 #include "fpemu/verify/report.h"
 
 namespace fpemu::judge {
-
-inline constexpr size_t kWorstKept = 8;
-inline constexpr int kBuckets = 34;
-
-inline double Badness(double got, double exact) {
-  const double error = std::abs(got - exact);
-  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
-}
 
 // Keeps the few outputs with the largest errors, NaN and infinity first.
 inline void KeepWorst(std::vector<WorstOutput>& worst, const WorstOutput& output) {
   const auto key = [](const WorstOutput& x) { return std::pair(-Badness(x.got, x.exact), x.at); };
   worst.insert(std::ranges::upper_bound(worst, key(output), {}, key), output);
-  if (worst.size() > kWorstKept) worst.pop_back();
+  if (std::ssize(worst) > kWorstKept) worst.pop_back();
 }
 
-// 0, 1, 2, 3 to 4, 5 to 8, and so on.
-constexpr int BucketOf(int64_t ulps) { return ulps == 0 ? 0 : 1 + BitWidth(ulps - 1); }
-
-struct OutputTally {
-  int64_t equal = 0;
-  int64_t telling = 0;
-  int64_t matching_nans = 0;
-  int64_t finite = 0;
-  int64_t max_ulps = 0;
-  double max_error = 0;
-  double errors = 0;
-  double squared_errors = 0;
-  double squared_exact = 0;
-  std::array<int64_t, kBuckets> counts = {};
-  std::array<int64_t, kBuckets> toward_zero = {};
+struct OutputTally : GradeSums {
+  UlpCounts ulps;
   std::vector<WorstOutput> worst;
 
+  void Add(const Grade& grade) {
+    GradeSums::Add(grade);
+    if (!grade.finite) return;
+    ++ulps.all[BucketOf(grade.ulps)];
+    ulps.toward_zero[BucketOf(grade.ulps)] += grade.toward_zero ? 1 : 0;
+  }
+
   void Add(const OutputTally& other) {
-    equal += other.equal;
-    telling += other.telling;
-    matching_nans += other.matching_nans;
-    finite += other.finite;
-    max_ulps = std::max(max_ulps, other.max_ulps);
-    max_error = std::max(max_error, other.max_error);
-    errors += other.errors;
-    squared_errors += other.squared_errors;
-    squared_exact += other.squared_exact;
-    for (int i = 0; i < kBuckets; ++i) {
-      counts[i] += other.counts[i];
-      toward_zero[i] += other.toward_zero[i];
+    GradeSums::Add(other);
+    for (int i = 0; i < kUlpBuckets; ++i) {
+      ulps.all[i] += other.ulps.all[i];
+      ulps.toward_zero[i] += other.ulps.toward_zero[i];
     }
     for (const WorstOutput& output : other.worst) KeepWorst(worst, output);
   }
@@ -72,7 +49,8 @@ struct OutputTally {
                    worst};
     for (int i = 0; i <= BucketOf(max_ulps); ++i) {
       const int64_t most = i == 0 ? 0 : int64_t{1} << (i - 1);
-      drift.histogram.push_back({i < 2 ? most : most / 2 + 1, most, counts[i], toward_zero[i]});
+      drift.histogram.push_back(
+          {i < 2 ? most : most / 2 + 1, most, ulps.all[i], ulps.toward_zero[i]});
     }
     return drift;
   }

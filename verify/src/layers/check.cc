@@ -18,6 +18,7 @@ Report Verified(const Case& input, const Resolver& resolve, Engine& engine,
                 const VerifyOptions& options) {
   const ops::Layer layer = resolve(input);
   Hearing hearing = Hear(layer, engine, options.progress);
+  if (!hearing.passes() || options.study_drift) ops::RequireOnHost(layer);
   if (hearing.lenient || (!hearing.passes() && options.diagnose))
     Diagnose(input, resolve, hearing, engine, options.progress);
   if (hearing.passes() && !hearing.doubt.empty())

@@ -44,16 +44,13 @@ struct Pass {
 
 WorstOutput Described(const PieceRun& run, int64_t i) {
   const FloatFormat& format = run.got.element;
-  const auto rank = [&](uint32_t code) {
-    const int64_t magnitude = code & (SignBit(format) - 1);
-    return (code & SignBit(format)) != 0 ? -magnitude : magnitude;
-  };
-  WorstOutput output = {{0, run.piece.rows[i / run.got.columns], i % run.got.columns},
-                        run.got.At(i),
-                        run.trace.back().values[i],
-                        run.got.codes[i],
-                        run.emulated.codes[i],
-                        std::abs(rank(run.got.codes[i]) - rank(run.emulated.codes[i]))};
+  WorstOutput output = {
+      {0, run.piece.rows[i / run.got.columns], i % run.got.columns},
+      run.got.At(i),
+      run.trace.back().values[i],
+      run.got.codes[i],
+      run.emulated.codes[i],
+      std::abs(RankOfCode(format, run.got.codes[i]) - RankOfCode(format, run.emulated.codes[i]))};
   if (std::isnan(output.got + output.exact)) output.ulps = -1;
   return output;
 }
@@ -68,14 +65,14 @@ judge::OutputTally TallyRow(const PieceRun& run, int64_t row, uint8_t* marks) {
     tally.equal += same ? 1 : 0;
     tally.telling += output.exact != 0 && std::isfinite(output.exact) ? 1 : 0;
     tally.matching_nans += same && std::isnan(output.got) ? 1 : 0;
-    const auto badness = [](const WorstOutput& x) { return judge::Badness(x.got, x.exact); };
+    const auto badness = [](const WorstOutput& x) { return Badness(x.got, x.exact); };
     if (!same &&
-        (tally.worst.size() < judge::kWorstKept || badness(output) > badness(tally.worst.back())))
+        (std::ssize(tally.worst) < kWorstKept || badness(output) > badness(tally.worst.back())))
       judge::KeepWorst(tally.worst, output);
     if (!std::isfinite(error)) continue;
     ++tally.finite;
-    ++tally.counts[judge::BucketOf(output.ulps)];
-    tally.toward_zero[judge::BucketOf(output.ulps)] +=
+    ++tally.ulps.all[BucketOf(output.ulps)];
+    tally.ulps.toward_zero[BucketOf(output.ulps)] +=
         output.ulps > 0 && std::abs(output.got) < std::abs(output.exact) ? 1 : 0;
     tally.max_ulps = std::max(tally.max_ulps, output.ulps);
     tally.max_error = std::max(tally.max_error, std::abs(error));
@@ -195,6 +192,7 @@ class LayerHearer {
   }
 
   void Judge(Pass& pass) {
+    ops::RequireOnHost(layer_);
     Report& report = hearing_.report;
     const std::vector<int64_t> missed = RowsWith(pass.marks, judge::kInexact, 0);
     const bool sums_experts = layer_.stages.back().name == "combine";

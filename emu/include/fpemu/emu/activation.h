@@ -11,6 +11,9 @@
 
 namespace fpemu {
 
+// Device code cannot compare a format with the host's kF32.
+constexpr bool IsF32(const FloatFormat& format) { return format.mantissa_bits == 23; }
+
 // Encode for f32, bf16 or f16, with shortcuts for normal results.
 constexpr uint32_t Cast(const FloatFormat& format, float value,
                         Rounding rounding = Rounding::kNearestEven) {
@@ -28,7 +31,7 @@ constexpr uint32_t Cast(const FloatFormat& format, float value,
 }
 
 constexpr float RoundTo(const FloatFormat& format, float value) {
-  if (format.mantissa_bits == 23) return value;
+  if (IsF32(format)) return value;
   if (format.padding_bits != 0) return static_cast<float>(Decode(format, Encode(format, value)));
   return static_cast<float>(Decode(format, Cast(format, value)));
 }

@@ -48,6 +48,8 @@ std::vector<Window> Windows(const Problem& problem);
 // Covers the output with windows of at most this size.
 std::vector<Window> Tile(const Problem& problem, int64_t batches, int64_t rows, int64_t columns);
 
+class Resident;
+
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -61,6 +63,12 @@ class Engine {
   // kernel has run.
   virtual int64_t redone() const { return 0; }
   virtual int64_t fallbacks() const { return 0; }
+  // Null unless the engine can read tensors that are `on_device`. See resident.h.
+  virtual Resident* resident() { return nullptr; }
+  // Whether the engine itself takes this arithmetic's steps around the matrix unit (host_steps.h).
+  virtual bool TakesSteps(const Problem& /*problem*/, const Arithmetic& /*arithmetic*/) const {
+    return false;
+  }
   // Writes the window's outputs, as codes of problem.out_format. Fails if the engine does not
   // cover the arithmetic.
   virtual void Run(const Problem& problem, const Arithmetic& arithmetic, const Window& window,

@@ -44,7 +44,7 @@ struct Epilogue {
   FloatFormat alpha = kF32;  // each alpha is first rounded to this
   FloatFormat output = kF32;
   Rounding rounding = Rounding::kNearestEven;
-  // Set for an epilogue that only the host runs. Only such an epilogue reads the fields below.
+  // Set for an epilogue that goes in steps. Only such an epilogue reads the fields below.
   std::optional<Intermediates> intermediates;
   bool activates = false;  // a single product goes through the activation, after its bias
   ActivationForm form = {};
@@ -63,13 +63,12 @@ struct EpilogueInputs {
   float scale_b = 1;
 };
 
-// Combine, for an epilogue that only the host runs.
-inline float CombineInSteps(const Epilogue& epilogue, const Intermediates& formats,
-                            const EpilogueInputs& in) {
+// Combine, for an epilogue that goes in steps. `activate(gate)` is the activation function.
+template <typename Activate>
+FPEMU_HOST_DEVICE float CombineInSteps(const Epilogue& epilogue, const Intermediates& formats,
+                                       const EpilogueInputs& in, const Activate& activate) {
   const auto activated = [&](float gate) {
-    return RoundTo(formats.activation,
-                   Activated(epilogue.activation, epilogue.form, RoundTo(formats.gate, gate),
-                             {.sigmoid = formats.sigmoid}));
+    return RoundTo(formats.activation, activate(RoundTo(formats.gate, gate)));
   };
   const auto product = [&](float alpha, float sum) {
     return RoundTo(formats.product, RoundTo(epilogue.alpha, alpha) * RoundTo(formats.sum, sum));
@@ -85,7 +84,7 @@ inline float CombineInSteps(const Epilogue& epilogue, const Intermediates& forma
     value *= a_first ? in.scale_a : in.scale_b;
     alpha = a_first ? in.scale_b : in.scale_a;
   }
-  if (!epilogue.dual && formats.product != kF32) {
+  if (!epilogue.dual && !IsF32(formats.product)) {
     value = RoundTo(formats.product, alpha * value) + in.bias;
   } else {
     value = epilogue.fused ? fmaf(alpha, value, in.bias) : alpha * value + in.bias;
@@ -93,10 +92,15 @@ inline float CombineInSteps(const Epilogue& epilogue, const Intermediates& forma
   return epilogue.activates ? activated(value) : value;
 }
 
-// The output before its cast.
+// The output before its cast. Device code calls CombineInSteps itself where that is needed.
 FPEMU_HOST_DEVICE inline float Combine(const Epilogue& epilogue, const EpilogueInputs& in) {
 #ifndef __CUDA_ARCH__
-  if (epilogue.intermediates) return CombineInSteps(epilogue, *epilogue.intermediates, in);
+  if (epilogue.intermediates) {
+    const Intermediates& formats = *epilogue.intermediates;
+    return CombineInSteps(epilogue, formats, in, [&](float gate) {
+      return Activated(epilogue.activation, epilogue.form, gate, {.sigmoid = formats.sigmoid});
+    });
+  }
 #endif
   const float value = epilogue.dual
                           ? Gate(epilogue.activation, RoundTo(epilogue.alpha, in.alpha1) * in.sum,

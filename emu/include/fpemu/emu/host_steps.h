@@ -1,6 +1,6 @@
 // The steps that some kernels take around the matrix unit: rounding the operands, promoting or
-// scaling each slice, and all but the plainest epilogues. The host takes them for every engine, so
-// that they are defined once.
+// scaling each slice, and all but the plainest epilogues. The host takes them for every engine that
+// does not take them itself.
 #pragma once
 
 #include <memory>

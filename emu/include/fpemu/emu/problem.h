@@ -29,6 +29,7 @@ struct Matrix {
   Placement placement;
 
   uint32_t At(int64_t batch, int64_t row, int64_t column) const {
+    tensor.RequireOnHost();
     const int bytes = tensor.item_bytes();
     return LoadItem(tensor.data + placement.Offset(batch, row, column) * bytes, bytes);
   }

@@ -26,16 +26,34 @@ struct Promotion {
   // The totals that the promotions go into. Only split-K has more than one.
   constexpr Path Across(const Path& path) const {
     const bool splits =
-        path.k_slice > block || path.k_ways != 0 || path.partial != kF32 || path.total != kF32;
+        path.k_slice > block || path.k_ways != 0 || !IsF32(path.partial) || !IsF32(path.total);
     return splits ? path : Path{};
   }
 
-  float Add(float total, float partial, float scale_a, float scale_b) const {
+  FPEMU_HOST_DEVICE float Add(float total, float partial, float scale_a, float scale_b) const {
     if (order != ScaleOrder::kProduct) partial *= order == ScaleOrder::kAFirst ? scale_a : scale_b;
     const float last = order == ScaleOrder::kProduct  ? scale_a * scale_b
                        : order == ScaleOrder::kAFirst ? scale_b
                                                       : scale_a;
     return fused ? fmaf(partial, last, total) : partial * last + total;
+  }
+
+  // One output, for the path `across`. `promote(total, first)` adds the block that starts at the
+  // element `first`. `factor` multiplies each total before the total is stored.
+  template <typename Promote>
+  FPEMU_HOST_DEVICE static float Sum(const Path& across, int64_t length, int64_t k, float acc,
+                                     float factor, const Promote& promote) {
+    const int64_t totals = across.Accumulators(k);
+    float sum = 0;
+    for (int64_t index = 0; index < totals; ++index) {
+      float total = index == 0 ? acc : 0;
+      for (int64_t first = 0; first < k; first += length) {
+        if (totals == 1 || first / across.SliceLength(k) % totals == index)
+          total = promote(total, first);
+      }
+      sum = Join(across, index, sum, factor * total);
+    }
+    return sum;
   }
 
   constexpr bool operator==(const Promotion&) const = default;

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
 
 #include "fpemu/emu/mma.h"
@@ -130,6 +131,34 @@ class Checker {
 };
 
 }  // namespace
+
+std::optional<Datapath> ConfirmedDatapath(const BlockFormat& a, const BlockFormat& b) {
+  constexpr int kTiles = 16;
+  const auto* probe = std::ranges::find_if(kForms, [&](const Form& form) {
+    return Unscaled(form.a) == a && Unscaled(form.b) == b && form.accumulator == kF32 &&
+           form.depth * a.item_bytes() == 32;
+  });
+  if (probe == std::end(kForms)) return std::nullopt;
+  const Card card = CurrentCard();
+  static std::mutex mutex;
+  static std::map<std::pair<int, ProbeForm>, std::optional<Datapath>> known;
+  const std::lock_guard lock(mutex);
+  const std::pair key(card.index, probe->form);
+  if (known.contains(key)) return known.at(key);
+  const MmaForm form = {card.capability,
+                        a.item_bytes() == 1 ? Opcode::kWgmma : Opcode::kMmaSync,
+                        a,
+                        b,
+                        kF32,
+                        ProbeTile::kSide,
+                        ProbeTile::kSide,
+                        probe->depth};
+  if (!IsModelled(form)) return known[key];
+  Checker checker(probe->form, form);
+  checker.Run(0, kTiles);
+  return known[key] =
+             checker.Finish().mismatches == 0 ? std::optional(Mma(form).datapath()) : std::nullopt;
+}
 
 SelfTestReport RunSelfTest(int index, const SelfTestOptions& options, const Progress& progress) {
   constexpr int64_t kTilesAtOnce = 512;

@@ -24,8 +24,9 @@ using Stream = CUstream_st*;  // cudaStream_t
 KernelInfo LaunchKernel(const Problem& problem, void* out, Stream stream,
                         const KernelOptions& options = {}, const Recipe* a_recipe = nullptr);
 
-// Launches the emulation of any arithmetic. For the FP4 instructions it waits for the stream once,
-// to read the range of the operands.
+// False for the few steps around the matrix unit that only the host takes, such as a GELU.
+bool CanLaunchEmulation(const Problem& problem, const Arithmetic& arithmetic);
+// Launches the emulation. It may wait for the stream, to learn which outputs a fast path has left.
 void LaunchEmulation(const Problem& problem, const Arithmetic& arithmetic, void* out,
                      Stream stream);
 

@@ -30,12 +30,14 @@ struct Result {
   const Part& worst() const;
   // Those of the worst part, or of every group under the group's name.
   std::vector<std::string> warnings() const;
+  // See VerifyOptions::defer.
+  void Complete();
   Verdict verdict() const { return worst().verdict(); }
   bool Passes(Verdict required = Verdict::kRounding) const { return verdict() <= required; }
 };
 
 // The case's tensors say which operation it is. Fails if the case cannot be used, or cannot tell
-// a right kernel from a wrong one.
+// a right kernel from a wrong one. Tensors may be `on_device` if the engine is that device's.
 Result Check(const Case& input, Engine& engine, const VerifyOptions& options = {});
 
 // For groups: a line for each group that is bit-exact, and the whole report for the others.

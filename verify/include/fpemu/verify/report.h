@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "fpemu/emu/arithmetic.h"
@@ -153,7 +155,11 @@ struct Report {
   std::vector<Cause> causes;
   std::vector<Finding> findings;
   std::vector<std::string> warnings;
+  std::function<void(Report&)> deferred;  // see VerifyOptions::defer
 
+  void Complete() {
+    if (deferred) std::exchange(deferred, nullptr)(*this);
+  }
   bool Passes(Verdict required = Verdict::kRounding) const { return verdict <= required; }
 };
 

@@ -1,5 +1,6 @@
 // Holds every output to the bound, measuring partial sums only where cheaper tests do not decide.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "fpemu/emu/reference.h"
@@ -187,13 +188,12 @@ double HiddenFault(const Comparison& comparison, const Bound& bound) {
   const Problem& problem = comparison.problem();
   const Plan plan = MakePlan(problem, comparison.exact());
   const Rows rows(problem);
-  Sample sample(problem);
-  for (const Position& at : comparison.Pick(kOutOfBound, Sample::Affordable(problem, 64), false))
-    sample.Add(at);
-  sample.Prepare(plan.datapath);
+  Sample sample(comparison);
+  sample.Add(comparison.Pick(kOutOfBound, Sample::Affordable(problem, 64), false));
+  sample.Prepare(std::array{&plan.datapath});
   double largest = 0;
-  for (size_t i = 0; i < sample.positions().size(); ++i) {
-    const Position& at = sample.positions()[i];
+  for (size_t i = 0; i < sample.size(); ++i) {
+    const Position at = sample.At(i);
     const EpilogueInputs inputs = sample.Inputs(plan, i);
     const Interval allowed =
         Allowed(bound, inputs,

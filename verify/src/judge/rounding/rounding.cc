@@ -233,6 +233,7 @@ class RoundingJudge {
 
 Specimen SpecimenOf(const Comparison& comparison, const RoundingOptions& options, int64_t outputs) {
   constexpr int64_t kAnchors = 64;
+  comparison.RequireOnHost();
   std::vector<Position> anchors = options.nearest ? comparison.Pick(kReproduced, kAnchors, false)
                                                   : comparison.Pick(kInexact, kAnchors);
   // Picks come in the order of the outputs, and only the first ones may find room.

@@ -83,6 +83,9 @@ Settings WithDefaults(const Layer& layer);
 // A product with the formats, scales and depth of the layer's first one; none if it has none.
 std::optional<Problem> SampleProduct(const Layer& layer);
 
+// Throws NeedsHost if the experts' weights are on a device, where only an engine can read them.
+void RequireOnHost(const Layer& layer);
+
 // Covers the rows with pieces of bounded size.
 std::vector<Piece> Pieces(const Layer& layer);
 

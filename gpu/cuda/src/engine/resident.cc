@@ -1,0 +1,205 @@
+#include "engine/resident.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/emulation.h"
+#include "fpemu/formats/parallel.h"
+#include "fpemu/gpu/cuda.h"
+
+namespace fpemu::cuda {
+namespace {
+
+// A comparison keeps 8 bytes for each output, and numbers them in 32 bits.
+constexpr int64_t kMostOutputs = int64_t{1} << 27;
+
+template <typename T>
+void CopyBack(T* to, const T* on_device, int64_t count) {
+  Check(cudaMemcpy(to, on_device, count * sizeof(T), cudaMemcpyDeviceToHost),
+        "copying from the GPU");
+}
+
+template <typename T>
+std::vector<T> CopyBack(const T* on_device, int64_t count) {
+  std::vector<T> items(count);
+  CopyBack(items.data(), on_device, count);
+  return items;
+}
+
+template <typename T>
+T* Zeroed(Scratch& scratch) {
+  T* item = scratch.Take<T>(1);
+  Check(cudaMemsetAsync(item, 0, sizeof(T), scratch.stream()), "comparing the outputs");
+  return item;
+}
+
+void RequireComparable(const Problem& problem, const Arithmetic& arithmetic) {
+  const Tensor& out = problem.out.value().tensor;
+  if (problem.outputs() > kMostOutputs || !CanLaunchEmulation(problem, arithmetic) ||
+      std::bit_cast<uintptr_t>(out.data) % out.item_bytes() != 0) {
+    throw NeedsHost();
+  }
+  RequireIndexable(problem);
+}
+
+// What the kernel wrote in a window.
+Output WrittenOf(const Problem& problem, const Epilogue& epilogue, const Window& window) {
+  const Matrix& out = problem.out.value();
+  return OutputOf(problem, epilogue, window,
+                  {const_cast<uint8_t*>(out.tensor.data), out.placement, out.tensor.item_bytes()});
+}
+
+// The worst outputs of all lie in the chunks whose own worst are worst.
+std::vector<Survey::Output> WorstOf(const Compared& compared,
+                                    const std::vector<ChunkGrades>& chunks, Scratch& scratch) {
+  std::vector<int> order(chunks.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::array<int, kWorstKept> chosen = {};
+  const auto end = std::partial_sort_copy(
+      order.begin(), order.end(), chosen.begin(), chosen.end(), [&](int x, int y) {
+        return std::pair(-chunks[x].worst, x) < std::pair(-chunks[y].worst, y);
+      });
+  const auto count = static_cast<int>(end - chosen.begin());
+  auto* found = scratch.Take<Survey::Output>(count * kWorstKept);
+  FindWorst(compared, chosen, count, found, scratch.stream());
+  std::vector<Survey::Output> worst = CopyBack(found, count * kWorstKept);
+  std::erase_if(worst, [](const Survey::Output& output) { return output.index < 0; });
+  return worst;
+}
+
+}  // namespace
+
+Tensor CudaResident::ToHost(const Tensor& tensor) {
+  UseDevice(index_);
+  const int64_t bytes = ExtentInBytes(tensor);
+  const NewTensor memory(DType::kU8, {bytes});
+  // Fresh pages cost more than the copy does, unless many threads meet them first.
+  constexpr int64_t kPage = 4096;
+  ParallelRuns(bytes, 256 * kPage, [&](int64_t first, int64_t end, int /*thread*/) {
+    for (int64_t i = first; i < end; i += kPage) memory.data[i] = 0;
+  });
+  if (bytes > 0) CopyBack(memory.data, tensor.data, bytes);
+  const Tensor copy = {tensor.dtype, tensor.shape, tensor.strides, memory.data,
+                       memory.tensor.owner};
+  mirrors_.push_back({tensor, memory.tensor});
+  return copy;
+}
+
+Problem CudaResident::OnDevice(const Problem& problem, const Window& window,
+                               Scratch& scratch) const {
+  return PlaceWindow(problem, window, [&](Matrix& matrix, const Window& box) {
+    Tensor& tensor = matrix.tensor;
+    if (tensor.on_device) return;
+    const auto mirror =
+        std::ranges::find(mirrors_, tensor.owner, [](const Mirror& own) { return own.copy.owner; });
+    if (mirror != mirrors_.end()) {
+      tensor.data = mirror->original.data + (tensor.data - mirror->copy.data);
+      return;
+    }
+    const Range bytes = BytesOfBox(matrix, box);
+    auto* copy = scratch.Take<uint8_t>(bytes.count);
+    Check(cudaMemcpyAsync(copy, tensor.data + bytes.first, bytes.count, cudaMemcpyHostToDevice,
+                          scratch.stream()),
+          "copying an input to the GPU");
+    tensor.data = copy - bytes.first;
+  });
+}
+
+void CudaResident::Gather(std::span<const Strand> strands) {
+  if (strands.empty()) return;
+  UseDevice(index_);
+  Scratch scratch(nullptr);
+  int64_t bytes = 0;
+  for (const Strand& strand : strands) bytes += strand.count * strand.item_bytes;
+  auto* packed = scratch.Take<uint8_t>(bytes + 1);
+  std::vector<Strand> own(strands.begin(), strands.end());
+  for (int64_t offset = 0; Strand & strand : own) {
+    strand.to = packed + offset;
+    offset += strand.count * strand.item_bytes;
+  }
+  auto* on_device = scratch.Take<Strand>(std::ssize(own));
+  Check(cudaMemcpyAsync(on_device, own.data(), own.size() * sizeof(Strand), cudaMemcpyHostToDevice,
+                        nullptr),
+        "copying rows from the GPU");
+  GatherStrands(on_device, static_cast<int>(own.size()), nullptr);
+  const std::vector<uint8_t> all = CopyBack(packed, bytes);
+  for (size_t i = 0; i < own.size(); ++i)
+    std::copy_n(all.begin() + (own[i].to - packed), own[i].count * own[i].item_bytes,
+                strands[i].to);
+}
+
+Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
+  RequireComparable(problem, exact);
+  UseDevice(index_);
+  const Plan plan = MakePlan(problem, exact);
+  const Window all = WholeOutput(problem);
+  const auto kept = std::make_shared<Scratch>(nullptr);
+  Scratch scratch(nullptr);
+  const Problem on_device = OnDevice(problem, all, scratch);
+
+  Plan bare = plan;
+  bare.epilogue = {};
+  std::vector<float*> sums;
+  for (size_t branch = 0; branch < problem.branches.size(); ++branch) {
+    sums.push_back((branch == 0 ? *kept : scratch).Take<float>(all.size()));
+    EmulateWindow(SumsOnly(on_device, branch), bare, all, InOrder(all, sums.back()), nullptr);
+  }
+  float* values = sums.front();
+  if (problem.dual() || problem.alpha || problem.bias || plan.epilogue.intermediates) {
+    values = scratch.Take<float>(all.size());
+    Epilogue uncast = plan.epilogue;
+    uncast.output = kF32;
+    FinishSums(sums.front(), sums.back(),
+               {FloatsOf(on_device.scale_a, all), FloatsOf(on_device.scale_b, all)},
+               OutputOf(on_device, uncast, all, InOrder(all, values)), nullptr);
+  }
+
+  const Compared compared = {WrittenOf(on_device, plan.epilogue, all),
+                             reinterpret_cast<const uint32_t*>(values)};
+  const int64_t count = CeilDiv(all.size(), kChunk);
+  auto* grades = scratch.Take<ChunkGrades>(count);
+  auto* ulps = Zeroed<UlpCounts>(scratch);
+  auto* inexact = scratch.Take<uint32_t>(count * kChunk / 32);
+  GradeChunks(compared, grades, ulps, inexact, nullptr);
+  const std::vector<ChunkGrades> chunks = CopyBack(grades, count);
+
+  const Shape shape = {problem.batch, problem.m, problem.n};
+  Survey survey = {.exact_sums = {{DType::kF32, shape, RowMajorStrides(shape),
+                                   reinterpret_cast<const uint8_t*>(sums.front()), kept, true},
+                                  RowMajor(problem.m, problem.n)}};
+  for (const ChunkGrades& chunk : chunks) survey.sums.Add(chunk.sums);
+  if (survey.sums.equal < all.size()) {
+    survey.worst = WorstOf(compared, chunks, scratch);
+    survey.inexact = CopyBack(inexact, CeilDiv(all.size(), 32));
+    CopyBack(&survey.ulps, ulps, 1);
+  }
+  survey.ulps.all[0] =
+      survey.sums.finite - std::reduce(survey.ulps.all.begin(), survey.ulps.all.end());
+  return survey;
+}
+
+OutputSet CudaResident::Misses(const Problem& problem, const Arithmetic& arithmetic,
+                               const Window& window) {
+  RequireComparable(problem, arithmetic);
+  UseDevice(index_);
+  const Plan plan = MakePlan(problem, arithmetic);
+  Scratch scratch(nullptr);
+  const Problem on_device = OnDevice(problem, window, scratch);
+  auto* codes = scratch.Take<uint32_t>(window.size());
+  EmulateWindow(on_device, plan, window, InOrder(window, codes), nullptr);
+  auto* misses = scratch.Take<uint32_t>(CeilDiv(window.size(), kChunk) * kChunk / 32);
+  int* any = Zeroed<int>(scratch);
+  FindMisses({WrittenOf(on_device, plan.epilogue, window), codes}, misses, any, nullptr);
+  return CopyBack(any, 1).front() == 0 ? OutputSet() : CopyBack(misses, CeilDiv(window.size(), 32));
+}
+
+bool CudaResident::IsQuick(const Problem& problem, const Arithmetic& arithmetic) {
+  UseDevice(index_);
+  const Plan plan = MakePlan(problem, arithmetic);
+  const Rung rung = FirstRung(JobOf(problem, plan, WholeOutput(problem), 0));
+  // For another card's algorithm T, the proof holds on few inputs.
+  return rung == Rung::kNative ||
+         (rung != Rung::kScalar && plan.datapath.algorithm != Algorithm::kT);
+}
+
+}  // namespace fpemu::cuda
