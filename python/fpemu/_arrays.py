@@ -83,7 +83,10 @@ def torch_view(tensor: Array, what: str, device: Any = "cpu") -> _core.Tensor:
             f'"{what}" must be a dense tensor with data, not {tensor.layout} on {tensor.device}'
         )
     dtype = _our_dtype(tensor.dtype, what)
-    plain = _as_integers(tensor.detach().resolve_conj().resolve_neg()).to(device)
+    plain = tensor
+    # Each of PyTorch's steps takes microseconds, and most tensors need none.
+    if tensor.device != device or tensor.is_conj() or tensor.is_neg():
+        plain = _as_integers(tensor.detach().resolve_conj().resolve_neg()).to(device)
     if plain.data_ptr() == 0 and plain.numel() > 0:
         raise Error(
             f'"{what}" is a {type(tensor).__name__} that wraps its data. Give the plain tensor.'

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -127,7 +128,7 @@ class Case:
                 )
         return Case(arrays, settings)
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         return Kind.of(self.arrays.values())
 

@@ -121,4 +121,6 @@ def test_groups_and_experts(gain):
     for recipe in ("nv_vllm", "fp8_deepgemm"):
         layer = generated(40, 256, 128, op="moe", a_recipe=recipe)
         out = gain * fpemu.emulate(**layer, unit="hopper", device="cpu")
-        assert judged(layer | {"out": out}).verdict == ("bit-exact" if gain == 1 else "wrong")
+        assert judged(layer | {"out": out, "unit": "hopper"}).verdict == (
+            "bit-exact" if gain == 1 else "wrong"
+        )

@@ -8,6 +8,7 @@
 #include "fpemu/emu/selection.h"
 #include "fpemu/formats/block_quantizer.h"
 #include "fpemu/formats/float_environment.h"
+#include "fpemu/formats/pages.h"
 #include "fpemu/formats/parallel.h"
 
 namespace fpemu::ops {
@@ -55,6 +56,12 @@ Lines ReadLines(const Tensor& matrix, std::span<const int64_t> rows) {
                  lines.width, lines[line].data());
   });
   return lines;
+}
+
+Lines::Lines(int64_t count, int64_t width) : count(count), width(width) {
+  values.reserve(count * width);
+  Prefault(values.data(), count * width * static_cast<int64_t>(sizeof(float)));
+  values.resize(count * width);
 }
 
 namespace stages {

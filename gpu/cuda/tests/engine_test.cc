@@ -130,7 +130,7 @@ TEST_CASE("each path on tensor cores is taken, and is right") {
   }
 }
 
-TEST_CASE("large products take tall tiles, and a NaN scale slows no other output") {
+TEST_CASE("a NaN scale slows no other output") {
   if (!HasHopper()) return;
   using enum Rung;
   const std::vector<std::tuple<std::string, std::string, std::string, Rung>> cases = {
@@ -147,6 +147,39 @@ TEST_CASE("large products take tall tiles, and a NaN scale slows no other output
     SetItem<uint8_t>(input, format == "e4m3" ? "a" : "sfa", 1000, 0xFF);
     CHECK(RungOf(input) == rung);
     CheckEngine(input);
+  }
+}
+
+TEST_CASE("the engine reads aligned operands in place, and copies any others") {
+  if (!HasGpu()) return;
+  const std::vector<Metadata> variants = {{},
+                                          {{"k_slice", "128"}},
+                                          {{"k_slice", "128"}, {"k_ways", "2"}},
+                                          {{"b_layout", "transposed"}}};
+  for (const char* format : {"bf16", "f16", "e4m3"}) {
+    for (const char* profile : {"gaussian", "adversarial", "specials"}) {
+      for (Metadata variant : variants) {
+        variant["a_format"] = format;
+        Case input = MakeCase({2, 70, 130, 512}, profile, variant);
+        for (const char* unit : {"exact", "hopper"}) {
+          input.settings.Set("unit", unit);
+          CheckEngine(input);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("the engine multiplies unlike formats") {
+  if (!HasGpu()) return;
+  for (const char* a : {"bf16", "f16", "e4m3", "mxfp8_e5m2"}) {
+    for (const char* b : {"bf16", "f16", "e5m2", "mxfp4", "nvfp4"}) {
+      for (const char* unit : {"exact", "hopper", "blackwell"}) {
+        for (const char* profile : {"adversarial", "specials"})
+          CheckEngine(MakeCase({1, 20, 70, 256}, profile,
+                               {{"a_format", a}, {"b_format", b}, {"unit", unit}}));
+      }
+    }
   }
 }
 

@@ -206,11 +206,12 @@ std::vector<uint32_t> Model::Codes(const OperandModel& operand, int64_t batch, i
     codes[2 * i + 1] = bytes[i] >> 4;
   }
   const auto period = std::ssize(operand.order);
-  std::vector<uint32_t> group(period);
-  for (int64_t first = 0; period > 0 && first + period <= depth; first += period) {
-    std::copy_n(codes.begin() + first, period, group.begin());
-    for (int64_t i = 0; i < period; ++i)
-      codes[first + i] = operand.order[i] < 0 ? 0 : group[operand.order[i]];
+  if (period == 0) return codes;
+  const std::vector<uint32_t> stored = codes;
+  for (int64_t i = 0; i < period; ++i) {
+    const int64_t source = operand.order[i];
+    for (int64_t first = 0, end = depth - period; first <= end; first += period)
+      codes[first + i] = source < 0 ? 0 : stored[first + source];
   }
   return codes;
 }

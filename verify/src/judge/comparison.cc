@@ -208,9 +208,9 @@ std::vector<Position> Comparison::Pick(Mark mark, int64_t count, bool with) cons
   if (mark != kInexact) RequireOnHost();
   std::vector<Position> picks;
   for (const int64_t index :
-       resident_ == nullptr
-           ? PickMarked(marks_, mark, count, with)
-           : IndicesAt(survey_->inexact, SpreadRanks(with ? inexact() : drift_.equal, count), with))
+       resident_ == nullptr ? PickMarked(marks_, mark, count, with)
+                            : IndicesAt(*inexact_on_device_,
+                                        SpreadRanks(with ? inexact() : drift_.equal, count), with))
     picks.push_back(PositionOf(index));
   return picks;
 }

@@ -127,7 +127,8 @@ class Comparison {
   Epilogue epilogue_;
   Engine& engine_;
   Resident* resident_;
-  std::shared_ptr<const Survey> survey_;  // only on a device
+  std::shared_ptr<const OutputSet> inexact_on_device_;
+  Matrix sums_on_device_;
   Progress progress_;
   std::vector<Window> windows_;
   std::vector<WindowSums> kept_;  // of the first windows, as memory allows

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
+
+#include "fpemu/formats/parallel.h"
 
 namespace fpemu::judge {
 
@@ -38,21 +41,26 @@ int64_t CountBits(std::span<const uint32_t> words) {
 int64_t CountOf(const OutputSet& set) { return CountBits(set); }
 
 std::vector<int64_t> IndicesAt(const OutputSet& set, std::vector<int64_t> ranks, bool within) {
-  if (set.empty()) return ranks;
-  size_t word = 0;
-  int64_t passed = 0;
+  if (set.empty() || ranks.empty()) return ranks;
+  constexpr int64_t kStretch = 128;  // words
+  const auto wanted_in = [&](int64_t first, int64_t words) {
+    const int64_t members = CountBits(std::span(set).subspan(first, words));
+    return within ? members : 32 * words - members;
+  };
+  // How many are wanted before each stretch.
+  std::vector<int64_t> starts(1 + std::ssize(set) / kStretch);
+  ParallelRuns(std::ssize(starts) - 1, 128, [&](int64_t first, int64_t end, int /*thread*/) {
+    for (int64_t i = first; i < end; ++i) starts[i + 1] = wanted_in(i * kStretch, kStretch);
+  });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (int64_t& rank : ranks) {
-    for (const size_t leap : {256, 1}) {
-      for (; word + leap <= set.size(); word += leap) {
-        const int64_t members = CountBits({&set[word], leap});
-        const int64_t wanted = within ? members : 32 * static_cast<int64_t>(leap) - members;
-        if (passed + wanted > rank) break;
-        passed += wanted;
-      }
-    }
+    const int64_t stretch = std::ranges::upper_bound(starts, rank) - starts.begin() - 1;
+    int64_t word = stretch * kStretch;
+    int64_t left = rank - starts[stretch];
+    for (; wanted_in(word, 1) <= left; ++word) left -= wanted_in(word, 1);
     uint32_t bits = within ? set[word] : ~set[word];
-    for (int64_t i = passed; i < rank; ++i) bits &= bits - 1;
-    rank = 32 * static_cast<int64_t>(word) + std::countr_zero(bits);
+    for (; left > 0; --left) bits &= bits - 1;
+    rank = 32 * word + std::countr_zero(bits);
   }
   return ranks;
 }

@@ -66,6 +66,7 @@ class Reach {
     std::ranges::copy(comparison.Pick(kInexact, Sample::Affordable(comparison.problem(), kOthers)),
                       std::back_inserter(positions));
     sample_.Add(positions);
+    sample_.Fetch();
     return sample_.problem();
   }
 

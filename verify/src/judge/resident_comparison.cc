@@ -10,8 +10,9 @@
 namespace fpemu::judge {
 
 OutputTally Comparison::SurveyOnDevice() {
-  const Survey& survey =
-      *(survey_ = std::make_shared<Survey>(resident_->Compare(problem_, exact_)));
+  Survey survey = resident_->Compare(problem_, exact_);
+  inexact_on_device_ = std::make_shared<const OutputSet>(std::move(survey.inexact));
+  sums_on_device_ = survey.exact_sums;
   OutputTally tally = {survey.sums, survey.ulps};
   for (const Survey::Output& output : survey.worst)
     KeepWorst(tally.worst, Describe(PositionOf(output.index), output.code, output.exact));
@@ -31,12 +32,12 @@ Comparison::Misses Comparison::MissesOnDevice(const Arithmetic& arithmetic, cons
 int64_t Comparison::DistinctOnDevice(int64_t most) const {
   constexpr int64_t kLookedAt = 256;
   std::vector<Position> positions;
-  for (const int64_t index : FirstOf(survey_->inexact, kLookedAt))
+  for (const int64_t index : FirstOf(*inexact_on_device_, kLookedAt))
     positions.push_back(PositionOf(index));
   // Only the matrices that are indexed as the output is are wanted, so K is cut to nothing.
   Problem outputs = problem_;
   outputs.k = 0;
-  outputs.acc = survey_->exact_sums;
+  outputs.acc = sums_on_device_;
   const Problem fetched = FetchOutputs(outputs, positions, *resident_);
   std::set<SumKey> seen;
   for (int64_t i = 0; i < fetched.batch; ++i) {
@@ -51,7 +52,8 @@ std::function<ErrorMap()> Comparison::Map() const {
   const int64_t lines = problem_.batch * problem_.m;
   const int64_t n = problem_.n;
   if (resident_ == nullptr) return [map = MapOf(marks_, lines, n)] { return map; };
-  return [inexact = survey_->inexact, lines, n] {
+  return [set = inexact_on_device_, lines, n] {
+    const OutputSet& inexact = *set;
     std::vector<uint8_t> marks(lines * n);
     for (size_t i = 0; i < std::min(marks.size(), 32 * inexact.size()); ++i)
       marks[i] = (inexact[i / 32] >> i % 32 & 1) * kInexact;

@@ -13,14 +13,15 @@ int64_t Sample::Affordable(const Problem& problem, int64_t most) {
 }
 
 void Sample::Add(std::span<const Position> positions) {
-  const size_t before = size();
   for (const Position& at : positions) {
     if (std::ranges::count(positions_, at) == 0) positions_.push_back(at);
   }
-  if (resident_ != nullptr && size() > before) {
-    rows_.clear();
-    fetched_ = FetchOutputs(whole_, positions_, *resident_);
-  }
+}
+
+void Sample::Fetch() {
+  if (resident_ == nullptr || (fetched_ && fetched_->batch == std::ssize(positions_))) return;
+  rows_.clear();
+  fetched_ = FetchOutputs(whole_, positions_, *resident_);
 }
 
 const Sample::Rows* Sample::Find(size_t operand, const Reading& reading) const {
@@ -31,6 +32,7 @@ const Sample::Rows* Sample::Find(size_t operand, const Reading& reading) const {
 }
 
 void Sample::Prepare(std::span<const Datapath* const> datapaths) {
+  Fetch();
   const Problem& from = problem();
   for (const Datapath* datapath : datapaths) {
     for (size_t operand = 0; operand <= from.branches.size(); ++operand) {

@@ -12,7 +12,7 @@ namespace fpemu::judge {
 
 class Sample {
  public:
-  // Only a sample from a device may be read after its comparison is gone.
+  // Only a sample that has been fetched from a device may be read after its comparison is gone.
   explicit Sample(const Comparison& comparison)
       : whole_(comparison.problem()), resident_(comparison.resident()) {}
   Sample(const Sample&) = delete;
@@ -24,6 +24,8 @@ class Sample {
   // Those that are not there already.
   void Add(std::span<const Position> positions);
   size_t size() const { return positions_.size(); }
+  // Copies the outputs' rows from the device, if they are there. Prepare does so too.
+  void Fetch();
   // A problem on the host, and where it has output number i of the sample.
   const Problem& problem() const { return fetched_ ? *fetched_ : whole_; }
   Position At(size_t i) const {

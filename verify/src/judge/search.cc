@@ -18,6 +18,7 @@ struct Trial {
   size_t tried = 0;
   int64_t misses = 0;
   bool emulated = false;  // the engine has run it, and outputs that refute it are in the sample
+  bool refuted = false;   // by an output outside the sample
 
   const Arithmetic& arithmetic() const { return candidate.arithmetic(); }
 };
@@ -78,7 +79,7 @@ class Searcher {
 
   // Whether the first candidate reproduces the output, with no search beyond it.
   std::optional<SearchResult> TryFirst() {
-    if (!ReproducesAll(units_[0])) return std::nullopt;
+    if (!ReproducesAll(units_[0], true)) return std::nullopt;
     return Found(units_[0], units_, true);
   }
 
@@ -86,8 +87,9 @@ class Searcher {
     // A kernel most often has the first arithmetic, or that of its card, which come first.
     constexpr size_t kLikeliest = 3;
     for (size_t i = 0; i < units_.size(); ++i) {
-      if (i == kLikeliest) Sift(*sample_, std::span(units_).subspan(i), 1, kAtAGlance);
-      if (!ReproducesAll(units_[i])) continue;
+      if (i == kLikeliest && comparison_.resident() == nullptr)
+        Sift(*sample_, std::span(units_).subspan(i), 1, kAtAGlance);
+      if (!ReproducesAll(units_[i], true)) continue;
       // The first is what the case itself says. Each doubling of the guesses needs one more output.
       return Found(units_[i], units_, i == 0 || HasMisses(units_[0], std::max(2, BitWidth(i))));
     }
@@ -144,10 +146,41 @@ class Searcher {
     return misses.count == 0;
   }
 
-  bool ReproducesAll(Trial& trial) {
+  // A GPU emulates a whole output in less time than the host takes for the sample. That pays for a
+  // `likely` trial.
+  bool ReproducesAll(Trial& trial, bool likely = false) {
     if (IsExact(trial)) return comparison_.inexact() == 0;
+    if (trial.refuted) return false;
+    Resident* resident = comparison_.resident();
+    if (likely && resident != nullptr &&
+        resident->IsQuick(comparison_.problem(), trial.arithmetic())) {
+      const Comparison::Misses misses = comparison_.Emulate(trial.arithmetic(), 1);
+      trial.refuted = misses.count > 0;
+      if (trial.refuted) ScreenUnits(misses.first);
+      return !trial.refuted;
+    }
     Sift(*sample_, {&trial, 1}, 1);
     return trial.misses == 0 && Emulate(trial);
+  }
+
+  // An output that refutes one unit refutes most of its kin.
+  void ScreenUnits(std::span<const Position> misses) {
+    Sample telling(comparison_);
+    telling.Add(misses.first(std::min<size_t>(misses.size(), 2)));
+    std::vector<Trial*> open;
+    std::vector<const Datapath*> datapaths;
+    for (Trial& trial : units_) {
+      if (trial.refuted || trial.misses > 0 || IsExact(trial)) continue;
+      open.push_back(&trial);
+      datapaths.push_back(&trial.candidate.plan.datapath);
+    }
+    telling.Prepare(datapaths);
+    std::vector<uint8_t> missed(telling.size() * open.size());
+    ParallelFor(std::ssize(missed), [&](int64_t i, int /*thread*/) {
+      missed[i] =
+          telling.Reproduces(open[i % open.size()]->candidate.plan, i / open.size()) ? 0 : 1;
+    });
+    for (size_t i = 0; i < missed.size(); ++i) open[i % open.size()]->refuted |= missed[i] != 0;
   }
 
   // Whether at least `count` outputs rule it out.
@@ -159,9 +192,10 @@ class Searcher {
 
   SearchResult Found(const Trial& best, std::vector<Trial> peers, bool proven) const {
     std::erase_if(peers, [&](const Trial& peer) {
-      return peer.arithmetic().path != best.arithmetic().path ||
+      return peer.refuted || peer.arithmetic().path != best.arithmetic().path ||
              peer.arithmetic().activation_form != best.arithmetic().activation_form;
     });
+    sample_->Fetch();
     auto others = [sample = sample_, peers = std::move(peers), own = best.arithmetic()]() mutable {
       Sift(*sample, peers, 1);
       std::vector<Match> matches;

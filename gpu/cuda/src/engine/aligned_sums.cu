@@ -38,6 +38,8 @@ __device__ float AlignedStep(float c, const float (&terms)[kGroups], const uint4
 
 class Aligned {
  public:
+  static constexpr int kBlocks = 2;
+  static constexpr bool kTakesUnproven = true;
   static constexpr bool kWgmma = false;
 
   __device__ Aligned(const TileJob& job, const Lane& lane, uint32_t /*wanted*/)

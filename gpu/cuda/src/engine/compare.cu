@@ -25,10 +25,13 @@ __device__ uint32_t WrittenCode(const Output& out, unsigned index) {
                              : static_cast<const uint32_t*>(out.codes.data)[offset];
 }
 
-__device__ Grade GradeAt(const Compared& compared, unsigned index) {
-  const Epilogue& epilogue = compared.out.epilogue;
-  return {epilogue.output, epilogue.rounding, WrittenCode(compared.out, index),
-          __uint_as_float(compared.emulated[index])};
+// With the format as a constant, decoding and casting take a few instructions each.
+__device__ Grade GradeAt(const Compared& compared, unsigned index, const FloatFormat& format) {
+  const uint32_t code = WrittenCode(compared.out, index);
+  const float exact = __uint_as_float(compared.emulated[index]);
+  return compared.out.epilogue.rounding == Rounding::kNearestEven
+             ? Grade(format, Rounding::kNearestEven, code, exact)
+             : Grade(format, Rounding::kTowardZero, code, exact);
 }
 
 // Returns whether any of the warp's outputs is a member.
@@ -61,17 +64,19 @@ __device__ T OfBlock(T own, Join join) {
   return own;
 }
 
+template <int MantissaBits>
 __global__ void __launch_bounds__(kCompareThreads)
     GradeKernel(const __grid_constant__ Compared compared, ChunkGrades* chunks, UlpCounts* ulps,
                 uint32_t* inexact) {
   __shared__ unsigned counts[kUlpBuckets][2];  // away from zero, and toward it
   if (threadIdx.x < 2 * kUlpBuckets) counts[threadIdx.x / 2][threadIdx.x % 2] = 0;
   __syncthreads();
+  constexpr FloatFormat kFormat = MantissaBits == 23 ? kF32 : MantissaBits == 10 ? kF16 : kBf16;
   ChunkGrades own;
   ForEachOutput(compared, blockIdx.x, [&](unsigned index, bool inside) {
     bool differs = false;
     if (inside) {
-      const Grade grade = GradeAt(compared, index);
+      const Grade grade = GradeAt(compared, index, kFormat);
       own.sums.Add(grade);
       differs = !grade.equal;
       if (differs) own.worst = fmax(own.worst, Badness(grade.got, grade.exact));
@@ -111,7 +116,7 @@ __global__ void __launch_bounds__(kCompareThreads)
   ForEachOutput(compared, chunk, [&](unsigned index, bool inside) {
     badness[index % kChunk] = -1;
     if (!inside) return;
-    const Grade grade = GradeAt(compared, index);
+    const Grade grade = GradeAt(compared, index, compared.out.epilogue.output);
     if (!grade.equal) badness[index % kChunk] = Badness(grade.got, grade.exact);
   });
 #pragma unroll 1
@@ -160,7 +165,11 @@ unsigned ChunksOf(const Compared& compared) { return Blocks(CeilDiv(compared.out
 
 void GradeChunks(const Compared& compared, ChunkGrades* chunks, UlpCounts* ulps, uint32_t* inexact,
                  cudaStream_t stream) {
-  GradeKernel<<<ChunksOf(compared), kCompareThreads, 0, stream>>>(compared, chunks, ulps, inexact);
+  const FloatFormat& format = compared.out.epilogue.output;
+  const auto kernel = format == kF32   ? GradeKernel<23>
+                      : format == kF16 ? GradeKernel<10>
+                                       : GradeKernel<7>;
+  kernel<<<ChunksOf(compared), kCompareThreads, 0, stream>>>(compared, chunks, ulps, inexact);
   Check(cudaGetLastError(), "comparing the outputs");
 }
 

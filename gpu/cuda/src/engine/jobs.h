@@ -25,9 +25,9 @@ struct SumsJob {
 
   float* sums = nullptr;
   // A kernel that cannot prove a sum writes kUnproven in its place, and sets *unproven. The next
-  // kernel then runs with `only_unproven`.
+  // kernel then computes only those.
   int* unproven = nullptr;
-  bool only_unproven = false;
+  bool only_unproven = false;  // for ScalarSums
 
   constexpr float FloatScale(int operand, int batch, int row, int element) const {
     const Strided<const float>& from = float_scales[operand];
@@ -82,8 +82,9 @@ struct RowSize {
   // Spreads are norms in quanta. By Cauchy and Schwarz, the product of two rows' spreads bounds
   // every partial sum, counted in the product of the quanta.
   float spread = 0;
-  float step_spread = 0;  // the largest of any 64 positions
+  float step_spread = 0;  // for FP4: the largest of any 64 positions
   bool has_nan = false;
+  bool has_infinity = false;
   bool is_rounded = false;  // the storage has not kept every element
 
   // Whether f32 holds every product and every sum with such a row as a normal number.
@@ -102,21 +103,29 @@ struct LargestSpreads {
 struct WideOperand {
   Storage storage = Storage::kBf16;
   uint32_t pitch = 0;  // in bytes
-  uint8_t* values = nullptr;
+  const uint8_t* values = nullptr;
   // Each of these may be null.
   RowSize* sizes = nullptr;
   LargestSpreads* largest = nullptr;
-  uint32_t* groups =
-      nullptr;  // for each 16: the scale's exponent << 23, and a bit for each non-zero element
+  // For each 16 positions: the scale's exponent << 23, and a bit for each non-zero element.
+  uint32_t* groups = nullptr;
+  // For a promotion: by batch, segment and row, with the rows filled up to whole tiles.
+  float* float_scales = nullptr;
 };
 
-void Widen(const Reading& reading, const RawOperand& from, int batches, const Order& order,
-           const WideOperand& to, cudaStream_t stream);
+inline constexpr int kTileSide = 64;
+constexpr int64_t InWholeTiles(int rows) { return int64_t{CeilDiv(rows, kTileSide)} * kTileSide; }
+
+// Fills what `to` has, for operand 0 (A) or 1 (B). `values` is null where the operand is read in
+// place.
+void Widen(const SumsJob& job, int operand, const RawOperand& from, const Order& order,
+           const WideOperand& to, uint8_t* values, cudaStream_t stream);
 
 struct TileJob : SumsJob {
   Order order;
   WideOperand a;
   WideOperand b;
+  int stages = 0;  // of a segment
   // For ProvenSums. Where two rows' spreads multiply to less than this, alignment cuts nothing.
   float most_spread = 0;
   bool cuts = false;  // each step's sum is then cut to f32; else the whole sum is rounded once
@@ -127,7 +136,7 @@ void NativeSums(const TileJob& job, cudaStream_t stream);
 void NativeFp8Sums(const TileJob& job, cudaStream_t stream);
 // True sums in doubles. Tensor cores for 16 bits can sum the groups of FP4, which is quicker.
 void ProvenSums(const TileJob& job, bool in_groups, cudaStream_t stream);
-// Algorithm G in full, with steps of 64.
+// Algorithm G in full, with steps of 64, for the sums that ProvenSums has left.
 void AlignedSums(const TileJob& job, cudaStream_t stream);
 
 // ---- Comparing

@@ -18,8 +18,7 @@ struct NativeFp8 : NativeMethod {
   static constexpr bool kWgmma = true;
 
   __device__ void Add(const Stage& stage, int /*index*/) {
-    const int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
-    const uint64_t a = Describe(stage.a + warpgroup * 64 * kStageBytes, 8 * kStageBytes, true);
+    const uint64_t a = Describe(stage.a, 8 * kStageBytes, true);
     const uint64_t b = Describe(stage.b, 8 * kStageBytes, true);
     auto& d = sums;
     Pin(d);

@@ -46,7 +46,7 @@ __device__ uint32_t SumInTwoParts(const TileJob& job, int64_t line_of_a, int64_t
   };
   double multiples = 0;
   double rests = 0;
-#pragma unroll 2
+#pragma unroll 4
   for (int i = threadIdx.x % 32; i < positions / 8; i += 32) {
     const uint4 x = words(job.a, line_of_a)[i];
     const uint4 y = words(job.b, line_of_b)[i];
@@ -102,25 +102,28 @@ __device__ __noinline__ uint32_t Settle(const TileJob& job, Lane lane, int i, in
 
 class TrueSums {
  public:
+  static constexpr int kBlocks = 2;
+  static constexpr bool kTakesUnproven = false;
   static constexpr bool kWgmma = false;
 
   __device__ TrueSums(const TileJob& job, const Lane& lane, uint32_t wanted, bool in_groups)
       : job_(job), lane_(lane), wanted_(wanted) {
     const bool is_exact = job.datapath.algorithm == Algorithm::kExact;
-#pragma unroll 4
+#pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i) {
       const RowSize a = job.a.sizes[lane.LineOfA(job, i)];
       const RowSize b = job.b.sizes[lane.LineOfB(job, i)];
       const float spread = __fmul_ru(a.spread, b.spread);
       const bool fits = is_exact && !in_groups ? !a.is_rounded && !b.is_rounded
                                                : a.is_moderate() && b.is_moderate();
-      if (!fits || !(is_exact || spread < job.most_spread)) {
-        hopeless |= 1U << i;
-        continue;
-      }
-      if (!(spread < 0x1p53F)) may_round_ |= 1U << i;
-      whole_steps_ &= __fmul_ru(a.step_spread, b.step_spread) < 0x1p24F;
+      const bool provable = fits && (is_exact || spread < job.most_spread);
+      hopeless |= provable ? 0 : 1U << i;
+      may_round_ |= spread < 0x1p53F ? 0 : 1U << i;
+      largest_bound_ = fmaxf(largest_bound_, __fmul_ru(a.norm, b.norm));
+      whole_steps_ &= !provable || __fmul_ru(a.step_spread, b.step_spread) < 0x1p24F;
+      finite_columns_ &= !b.has_nan && !b.has_infinity;
     }
+    finite_columns_ = __all_sync(~0U, finite_columns_);
     whole_steps_ = __all_sync(~0U, whole_steps_);
   }
 
@@ -132,7 +135,8 @@ class TrueSums {
   __device__ void End(int segment, float (&partials)[kLaneOutputs]) {
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i) partials[i] = static_cast<float>(sums_[i]);
-    const uint32_t open = wanted_ & ~hopeless & (StartsFromAcc(job_, segment) ? ~0U : may_round_);
+    uint32_t open = wanted_ & ~hopeless;
+    if (!StartsFromAcc(job_, segment)) open &= may_round_ == 0 ? 0 : may_round_ & Doubtful();
     const uint32_t open_in_warp = __reduce_or_sync(~0U, open);
     if (open_in_warp == 0) return;
 #pragma unroll
@@ -148,11 +152,26 @@ class TrueSums {
   uint32_t hopeless = 0;
 
  protected:
+  // The outputs that the error of the lane's largest rows could move to another f32.
+  __device__ uint32_t Doubtful() const {
+    const double error = job_.order.segment_positions * 0x1p-52 * largest_bound_;
+    uint32_t doubtful = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneOutputs; ++i) {
+      const auto low = static_cast<float>(__dadd_rd(sums_[i], -error));
+      const auto high = static_cast<float>(__dadd_ru(sums_[i], error));
+      doubtful |= __float_as_uint(low) == __float_as_uint(high) && low == high ? 0 : 1U << i;
+    }
+    return doubtful;
+  }
+
   const TileJob& job_;
   Lane lane_;
   uint32_t wanted_;
-  uint32_t may_round_ = 0;   // outputs whose sums doubles may not hold
-  bool whole_steps_ = true;  // f32 holds the sum of each 64 products, for all the warp's outputs
+  uint32_t may_round_ = 0;      // outputs whose sums doubles may not hold
+  bool whole_steps_ = true;     // f32 holds the sum of each 64 products, for all the warp's outputs
+  bool finite_columns_ = true;  // of all the warp's outputs
+  float largest_bound_ = 0;
   double sums_[kLaneOutputs];
 };
 
@@ -196,33 +215,59 @@ struct InDoubles : TrueSums {
   __device__ InDoubles(const TileJob& job, const Lane& lane, uint32_t wanted)
       : TrueSums(job, lane, wanted, false) {}
 
+  // Converting takes as long as multiplying. So a finite B's fields are only shifted to where a
+  // double has them, which divides it by 2^896 for bf16 and by 2^1008 for f16. A is multiplied by
+  // the first of these powers, and the sums by what is left. No product comes near a double's
+  // limits.
   __device__ void Add(const Stage& stage, int /*index*/) {
-#pragma unroll 1
-    for (int h = 0; h < 2; ++h) {
-      double upper[2][4];
-      double lower[2][4];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const uint4 rows = stage.OfA(2 * h + j);
-        Spread(job_.a.storage, rows.x, rows.z, upper[j]);
-        Spread(job_.a.storage, rows.y, rows.w, lower[j]);
-      }
-#pragma unroll
-      for (int f = 0; f < kLaneOutputs / 4; ++f) {
-        const uint4 both = stage.OfB(f, h);
-        double column[4];
-        Spread(job_.b.storage, both.x, both.y, column);
-        Multiply(sums_ + 4 * f, upper[0], lower[0], column);
-        Spread(job_.b.storage, both.z, both.w, column);
-        Multiply(sums_ + 4 * f, upper[1], lower[1], column);
-      }
+    const bool is_f16 = job_.b.storage == Storage::kF16;
+    const int shift = is_f16 ? 6 : 3;
+    const int fields = is_f16 ? 0x81FFFC00 : 0x8FFFE000;
+    if (finite_columns_) {
+      AddWith(stage, 0x1p896, [&](uint32_t pair, int half) {
+        return __hiloint2double(static_cast<int>(half == 0 ? pair << 16 : pair) >> shift & fields,
+                                0);
+      });
+    } else {
+      AddWith(stage, 1,
+              [&](uint32_t pair, int half) { return Widened(job_.b.storage, pair, half); });
     }
   }
 
-  __device__ static void Spread(Storage storage, uint32_t first, uint32_t second,
-                                double (&values)[4]) {
+  __device__ void End(int segment, float (&partials)[kLaneOutputs]) {
+    if (finite_columns_ && job_.b.storage == Storage::kF16) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = Widened(storage, i < 2 ? first : second, i % 2);
+      for (double& sum : sums_) sum *= 0x1p112;
+    }
+    TrueSums::End(segment, partials);
+  }
+
+  template <typename OfB>
+  __device__ void AddWith(const Stage& stage, double factor, OfB of_b) {
+#pragma unroll 1
+    for (int h = 0; h < 2; ++h) {
+      uint4 columns[kLaneOutputs / 4];
+#pragma unroll
+      for (int f = 0; f < kLaneOutputs / 4; ++f) columns[f] = stage.OfB(f, h);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const uint4 rows = stage.OfA(2 * h + j);
+        double upper[4];
+        double lower[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          upper[i] = factor * Widened(job_.a.storage, i < 2 ? rows.x : rows.z, i % 2);
+          lower[i] = factor * Widened(job_.a.storage, i < 2 ? rows.y : rows.w, i % 2);
+        }
+#pragma unroll
+        for (int f = 0; f < kLaneOutputs / 4; ++f) {
+          const uint32_t first = j == 0 ? columns[f].x : columns[f].z;
+          const uint32_t second = j == 0 ? columns[f].y : columns[f].w;
+          Multiply(sums_ + 4 * f, upper, lower,
+                   {of_b(first, 0), of_b(first, 1), of_b(second, 0), of_b(second, 1)});
+        }
+      }
+    }
   }
 
   __device__ static void Multiply(double* d, const double (&upper)[4], const double (&lower)[4],

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "engine/emulation.h"
-#include "fpemu/formats/parallel.h"
+#include "fpemu/formats/pages.h"
 #include "fpemu/gpu/cuda.h"
 
 namespace fpemu::cuda {
@@ -13,17 +13,26 @@ namespace {
 // A comparison keeps 8 bytes for each output, and numbers them in 32 bits.
 constexpr int64_t kMostOutputs = int64_t{1} << 27;
 
-template <typename T>
-void CopyBack(T* to, const T* on_device, int64_t count) {
-  Check(cudaMemcpy(to, on_device, count * sizeof(T), cudaMemcpyDeviceToHost),
-        "copying from the GPU");
+// The GPU copies to pinned memory several times as fast as to any other, so each thread keeps some.
+// The bytes stay there until the thread's next call.
+const uint8_t* Pinned(const void* on_device, int64_t bytes) {
+  thread_local std::unique_ptr<void, decltype(&cudaFreeHost)> memory(nullptr, cudaFreeHost);
+  thread_local int64_t capacity = 0;
+  if (bytes > capacity) {
+    void* larger = nullptr;
+    const auto size = static_cast<int64_t>(std::bit_ceil<uint64_t>(bytes));
+    Check(cudaHostAlloc(&larger, size, cudaHostAllocPortable), "allocating pinned memory");
+    memory.reset(larger);
+    capacity = size;
+  }
+  Check(cudaMemcpy(memory.get(), on_device, bytes, cudaMemcpyDeviceToHost), "copying from the GPU");
+  return static_cast<const uint8_t*>(memory.get());
 }
 
 template <typename T>
 std::vector<T> CopyBack(const T* on_device, int64_t count) {
-  std::vector<T> items(count);
-  CopyBack(items.data(), on_device, count);
-  return items;
+  const auto* items = reinterpret_cast<const T*>(Pinned(on_device, count * sizeof(T)));
+  return {items, items + count};
 }
 
 template <typename T>
@@ -73,12 +82,9 @@ Tensor CudaResident::ToHost(const Tensor& tensor) {
   UseDevice(index_);
   const int64_t bytes = ExtentInBytes(tensor);
   const NewTensor memory(DType::kU8, {bytes});
-  // Fresh pages cost more than the copy does, unless many threads meet them first.
-  constexpr int64_t kPage = 4096;
-  ParallelRuns(bytes, 256 * kPage, [&](int64_t first, int64_t end, int /*thread*/) {
-    for (int64_t i = first; i < end; i += kPage) memory.data[i] = 0;
-  });
-  if (bytes > 0) CopyBack(memory.data, tensor.data, bytes);
+  Prefault(memory.data, bytes);
+  Check(cudaMemcpy(memory.data, tensor.data, bytes, cudaMemcpyDeviceToHost),
+        "copying from the GPU");
   const Tensor copy = {tensor.dtype, tensor.shape, tensor.strides, memory.data,
                        memory.tensor.owner};
   mirrors_.push_back({tensor, memory.tensor});
@@ -122,10 +128,9 @@ void CudaResident::Gather(std::span<const Strand> strands) {
                         nullptr),
         "copying rows from the GPU");
   GatherStrands(on_device, static_cast<int>(own.size()), nullptr);
-  const std::vector<uint8_t> all = CopyBack(packed, bytes);
+  const uint8_t* all = Pinned(packed, bytes);
   for (size_t i = 0; i < own.size(); ++i)
-    std::copy_n(all.begin() + (own[i].to - packed), own[i].count * own[i].item_bytes,
-                strands[i].to);
+    std::copy_n(all + (own[i].to - packed), own[i].count * own[i].item_bytes, strands[i].to);
 }
 
 Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
@@ -171,7 +176,7 @@ Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
   if (survey.sums.equal < all.size()) {
     survey.worst = WorstOf(compared, chunks, scratch);
     survey.inexact = CopyBack(inexact, CeilDiv(all.size(), 32));
-    CopyBack(&survey.ulps, ulps, 1);
+    survey.ulps = CopyBack(ulps, 1).front();
   }
   survey.ulps.all[0] =
       survey.sums.finite - std::reduce(survey.ulps.all.begin(), survey.ulps.all.end());

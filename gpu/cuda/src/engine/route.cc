@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "launch.h"
+#include "operands.h"
 #include "selftest/selftest.h"
 
 namespace fpemu::cuda {
@@ -123,7 +123,6 @@ class Climb {
     if (ReadBack(job_.unproven, stream_) == 0) return first_;
     if (!IsUsualG()) return Rung::kScalar;
     job_.unproven = &found_->unproven[1];
-    job_.only_unproven = true;
     AlignedSums(job_, stream_);
     return ReadBack(job_.unproven, stream_) == 0 ? Rung::kAligned : Rung::kScalar;
   }
@@ -162,16 +161,42 @@ class Climb {
     return true;
   }
 
+  // Its rows, if the operand lies just as a copy of it would.
+  std::optional<Dense> InPlace(const Reading& reading, const RawOperand& raw,
+                               Storage storage) const {
+    const Order& order = job_.order;
+    const bool same_items = reading.mode == Reading::Mode::kDirect && !reading.format.scaled() &&
+                            (storage == Storage::kBytes || reading.format.item_bytes() == 2);
+    const bool same_order = order.positions() == order.k &&
+                            order.slice_positions == order.segment_positions &&
+                            order.path.k_width == 0 && order.path.k_residue == 0;
+    const std::optional<Dense> dense = same_items && same_order ? AsDense(raw.codes) : std::nullopt;
+    const bool stacked =
+        dense && dense->row_stride < INT32_MAX &&
+        (job_.batches == 1 || dense->batch_stride == dense->row_stride * raw.codes.rows);
+    return stacked ? dense : std::nullopt;
+  }
+
   WideOperand Widened(const Reading& reading, const RawOperand& raw, int operand) {
     const int64_t lines = int64_t{job_.batches} * raw.codes.rows;
     const int positions = job_.order.positions();
     WideOperand wide = {StorageOf(first_, reading)};
     wide.pitch = static_cast<uint32_t>(positions) * (wide.storage == Storage::kBytes ? 1 : 2);
-    wide.values = scratch_.Take<uint8_t>(lines * wide.pitch);
+    job_.stages = static_cast<int>(wide.pitch / kStageBytes / job_.order.segments);
+    uint8_t* copy = nullptr;
+    if (const std::optional<Dense> dense = InPlace(reading, raw, wide.storage)) {
+      wide.values = static_cast<const uint8_t*>(dense->data);
+      wide.pitch = dense->row_stride;
+    } else {
+      wide.values = copy = scratch_.Take<uint8_t>(lines * wide.pitch);
+    }
     if (first_ != Rung::kNative) wide.sizes = scratch_.Take<RowSize>(lines);
     if (MayGoStepwise()) wide.largest = &found_->largest[operand];
     if (IsUsualG()) wide.groups = scratch_.Take<uint32_t>(lines * positions / kGroupSize);
-    Widen(reading, raw, job_.batches, job_.order, wide, stream_);
+    if (job_.promotion.block != 0)
+      wide.float_scales =
+          scratch_.Take<float>(InWholeTiles(raw.codes.rows) * job_.batches * job_.order.segments);
+    Widen(job_, operand, raw, job_.order, wide, copy, stream_);
     return wide;
   }
 

@@ -1,7 +1,10 @@
-// The loop that all the engine's kernels on tensor cores share. A block makes 64 or 128 rows of 64
-// outputs, and each of its warps 16 of those rows. The kernels differ in their `Method`:
+// The loop that all the engine's kernels on tensor cores share. A block makes 64 x 64
+// outputs, and each of its four warps 16 of those rows. The kernels differ in their `Method`:
 //
-//   Method(job, lane)
+//   Method(job, lane, wanted)
+//   kBlocks                   how many blocks share a multiprocessor, which limits the registers
+//   kTakesUnproven            it computes only the sums that an earlier kernel has left
+//   kWgmma                    it reads the stages with wgmma
 //   hopeless                  a bit for each of the lane's outputs that the method cannot prove
 //   Begin(segment)            starts an accumulator
 //   Add(stage, index)         adds the products of kStageBytes of each row
@@ -14,9 +17,10 @@
 
 namespace fpemu::cuda {
 
-inline constexpr int kTileColumns = 64;
+inline constexpr int kTileThreads = 128;
 inline constexpr int kLaneOutputs = 32;
 inline constexpr int kTileStages = 4;
+inline constexpr int kOperandBytes = kTileSide * kStageBytes;  // in a stage
 
 // Where a lane's outputs are. They come in 8 fragments of four: (m, n), (m, n + 1), (m + 8, n) and
 // (m + 8, n + 1), with n rising by 8 from one fragment to the next.
@@ -103,23 +107,41 @@ __device__ __noinline__ inline float JoinNarrow(const Path& path, int segment, f
   return Join(path, segment, total, partial);
 }
 
+// A segment's float scales for a lane's rows and columns. They are loaded before the segment is
+// summed.
+struct LaneScales {
+  float rows[2];
+  float2 columns[kLaneOutputs / 4];
+
+  __device__ void Load(const TileJob& job, const Lane& lane, int segment) {
+    const int64_t block = int64_t{lane.batch} * job.order.segments + segment;
+    const float* of_a = job.a.float_scales + block * InWholeTiles(job.m) + lane.m;
+    const float* of_b = job.b.float_scales + block * InWholeTiles(job.n) + lane.n;
+    rows[0] = __ldg(of_a);
+    rows[1] = __ldg(of_a + 8);
+#pragma unroll
+    for (int f = 0; f < kLaneOutputs / 4; ++f)
+      columns[f] = __ldg(reinterpret_cast<const float2*>(of_b + 8 * f));
+  }
+};
+
 // Adds a segment's sums to the totals, as the path or the promotion does.
-__device__ inline void JoinSegment(const TileJob& job, const Lane& lane, int segment,
+__device__ inline void JoinSegment(const TileJob& job, const LaneScales& scales, int segment,
                                    const float (&partials)[kLaneOutputs],
                                    float (&totals)[kLaneOutputs]) {
-  if (job.promotion.block != 0) {
-    const int first = segment * job.order.length;
-    const auto scale_of_a = [&](int i) {
-      return job.FloatScale(0, lane.batch, min(lane.Row(i), job.m - 1), first);
-    };
-    const float of_a[] = {scale_of_a(0), scale_of_a(2)};
+  const auto promote = [&](const Promotion& promotion) {
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i) {
-      if (i % 4 >= 2) continue;
-      const float of_b = job.FloatScale(1, lane.batch, min(lane.Column(i), job.n - 1), first);
-      totals[i] = job.promotion.Add(totals[i], partials[i], of_a[0], of_b);
-      totals[i + 2] = job.promotion.Add(totals[i + 2], partials[i + 2], of_a[1], of_b);
+      const float2 columns = scales.columns[i / 4];
+      totals[i] = promotion.Add(totals[i], partials[i], scales.rows[i / 2 % 2],
+                                i % 2 == 0 ? columns.x : columns.y);
     }
+  };
+  if (job.promotion.block != 0 && job.promotion.order == ScaleOrder::kProduct &&
+      job.promotion.fused) {
+    promote({});  // the usual kind, as constants
+  } else if (job.promotion.block != 0) {
+    promote(job.promotion);
   } else if (IsF32(job.path.partial) && IsF32(job.path.total)) {
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i)
@@ -131,75 +153,78 @@ __device__ inline void JoinSegment(const TileJob& job, const Lane& lane, int seg
   }
 }
 
-// Keeps a ring of stages full with cp.async.
+// Keeps a ring of stages full with cp.async. A thread copies one piece of every 16th row.
 class StageRing {
  public:
   __device__ StageRing(const TileJob& job, const Tile& tile, uint8_t* memory)
-      : job_(job), tile_(tile), memory_(memory), rows_(blockDim.x / 2) {
+      : memory_(SharedAddress(memory)),
+        place_(memory_ + Stage::Place(threadIdx.x / 8, threadIdx.x % 8)),
+        left_(job.stages * job.order.segments) {
+    const auto source = [&](const WideOperand& from, int row, int rows) {
+      return from.values + (int64_t{tile.batch} * rows + min(row, rows - 1)) * from.pitch +
+             threadIdx.x % 8 * 16;
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sources_[i] = source(job.a, tile.m + threadIdx.x / 8 + 16 * i, job.m);
+      sources_[i + 4] = source(job.b, tile.n + threadIdx.x / 8 + 16 * i, job.n);
+    }
     for (int index = 0; index < kTileStages - 1; ++index) Request(index);
   }
 
   // All threads have finished with the stage before it.
   template <bool ForWgmma>
-  __device__ Stage Take(int index) const {
+  __device__ Stage Take(unsigned index) {
     WaitForCopies<kTileStages - 2>();
     if constexpr (ForWgmma) FenceAsyncProxy();
     __syncthreads();
     Request(index + kTileStages - 1);
-    const uint32_t a = SharedAddress(Slot(index));
-    return {a, a + rows_ * kStageBytes};
+    return {memory_ + Slot(index), memory_ + Slot(index) + kOperandBytes};
   }
 
  private:
-  __device__ uint8_t* Slot(int index) const {
-    return memory_ + index % kTileStages * (rows_ + kTileColumns) * kStageBytes;
+  __device__ static uint32_t Slot(unsigned index) {
+    return index % kTileStages * 2 * kOperandBytes;
   }
 
-  __device__ void Request(int index) const {
-    if (index < job_.a.pitch / kStageBytes) {
-      RequestRows(job_.a, index, tile_.m, rows_, job_.m, Slot(index));
-      RequestRows(job_.b, index, tile_.n, kTileColumns, job_.n, Slot(index) + rows_ * kStageBytes);
+  __device__ void Request(unsigned index) {
+    if (left_-- > 0) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place_ + Slot(index) +
+                                                                       16 * i * kStageBytes),
+                     "l"(sources_[i])
+                     : "memory");
+        sources_[i] += kStageBytes;
+      }
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
-  __device__ void RequestRows(const WideOperand& from, int index, int first, int count, int all,
-                              uint8_t* to) const {
-    const int piece = threadIdx.x % 8;
-    const uint8_t* start = from.values + int64_t{tile_.batch} * all * from.pitch +
-                           (int64_t{index} * kStageBytes + 16 * piece);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = threadIdx.x / 8 + i * (blockDim.x / 8);
-      const uint32_t line = min(first + row, all - 1);
-      if (row < count)
-        Copy<16>(to + Stage::Place(row, piece), start + uint64_t{line} * from.pitch, true);
-    }
-  }
-
-  const TileJob& job_;
-  Tile tile_;
-  uint8_t* memory_;
-  int rows_;
+  uint32_t memory_;
+  uint32_t place_;
+  int left_;  // stages that have not been requested
+  const uint8_t* sources_[8];
 };
 
 template <typename Method>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(kTileThreads, Method::kBlocks)
     TileKernel(const __grid_constant__ TileJob job, const Tiling tiling) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the period of the swizzle
   const Tile tile = tiling[blockIdx.x];
   const int thread = threadIdx.x;
   const Lane lane = {tile.batch, tile.m + thread / 32 * 16 + thread % 32 / 4,
                      tile.n + thread % 4 * 2};
+  uint32_t* corner = reinterpret_cast<uint32_t*>(job.sums) +
+                     (int64_t{lane.batch} * job.m + lane.m) * job.n + lane.n;
   const auto sum_at = [&](int i) -> uint32_t& {
-    return reinterpret_cast<uint32_t*>(
-        job.sums)[(int64_t{lane.batch} * job.m + lane.Row(i)) * job.n + lane.Column(i)];
+    return corner[Lane{}.Row(i) * int64_t{job.n} + Lane{}.Column(i)];
   };
   uint32_t wanted = 0;
-#pragma unroll 1
+#pragma unroll
   for (int i = 0; i < kLaneOutputs; ++i) {
     if (lane.Row(i) < job.m && lane.Column(i) < job.n &&
-        (!job.only_unproven || sum_at(i) == kUnproven))
+        (!Method::kTakesUnproven || sum_at(i) == kUnproven))
       wanted |= 1U << i;
   }
   Method method(job, lane, wanted);
@@ -209,19 +234,23 @@ __global__ void __launch_bounds__(256)
     for (int i = 0; i < kLaneOutputs; ++i) totals[i] = lane.Acc(job, i);
   }
   if (__syncthreads_or((wanted & ~method.hopeless) != 0) != 0) {
-    const StageRing ring(job, tile, memory);
-    const int stages = job.a.pitch / kStageBytes / job.order.segments;
+    StageRing ring(job, tile, memory);
+    const int stages = job.stages;
 #pragma unroll 1
     for (int segment = 0; segment < job.order.segments; ++segment) {
+      LaneScales scales;
+      if (job.promotion.block != 0) scales.Load(job, lane, segment);
       method.Begin(segment);
 #pragma unroll 1
       for (int index = segment * stages; index < (segment + 1) * stages; ++index)
         method.Add(ring.Take<Method::kWgmma>(index), index);
       float partials[kLaneOutputs];
       method.End(segment, partials);
-      JoinSegment(job, lane, segment, partials, totals);
+      JoinSegment(job, scales, segment, partials, totals);
     }
   }
+  // Or the compiler keeps all 32 addresses and conditions in registers through the loop.
+  asm volatile("" : "+l"(corner), "+r"(wanted));
   if ((wanted & method.hopeless) != 0) *job.unproven = 1;
 #pragma unroll
   for (int i = 0; i < kLaneOutputs; ++i) {
@@ -232,24 +261,19 @@ __global__ void __launch_bounds__(256)
 
 template <typename Method>
 void LaunchTiles(const TileJob& job, cudaStream_t stream) {
-  // The taller tile reads less, but a small product needs the shorter one to fill the card.
-  const Output shape = {job.batches, job.m, job.n};
-  const bool tall =
-      job.m > 64 && Tiling(shape, 128, kTileColumns).count >= 2 * CurrentCard().multiprocessors;
-  const int rows = tall ? 128 : 64;
-  const Tiling tiling(shape, rows, kTileColumns);
-  constexpr int kMostBytes = kTileStages * (128 + kTileColumns) * kStageBytes;
-  Check(cudaFuncSetAttribute(TileKernel<Method>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kMostBytes),
-        "reserving shared memory");
-  TileKernel<Method>
-      <<<tiling.count, 2 * rows, kTileStages*(rows + kTileColumns) * kStageBytes, stream>>>(job,
-                                                                                            tiling);
+  const Tiling tiling({job.batches, job.m, job.n}, kTileSide, kTileSide);
+  constexpr int kBytes = kTileStages * 2 * kOperandBytes;
+  Check(
+      cudaFuncSetAttribute(TileKernel<Method>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
+      "reserving shared memory");
+  TileKernel<Method><<<tiling.count, kTileThreads, kBytes, stream>>>(job, tiling);
   Check(cudaGetLastError(), "launching the emulation");
 }
 
 // What the methods share that leave the whole sum to one of the card's instructions.
 struct NativeMethod {
+  static constexpr int kBlocks = 3;
+  static constexpr bool kTakesUnproven = false;
   static constexpr uint32_t hopeless = 0;
 
   __device__ NativeMethod(const TileJob& job, const Lane& lane, uint32_t /*wanted*/)

@@ -1,213 +1,122 @@
 // Copies an operand into the form that the tile kernels take, and measures its rows on the way.
-#include <cuda_fp16.h>
-
-#include "engine/jobs.h"
-#include "store.cuh"
+#include "engine/widen_run.cuh"
 
 namespace fpemu::cuda {
 namespace {
 
 constexpr int kWidenThreads = 128;  // a block takes one row
-constexpr int kRun = 8;             // the positions that a thread takes at a time
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Decode, by moving the code's fields to where an f32 has them.
-class Decoder {
+// A run as it has been loaded.
+struct Loaded {
+  int first = 0;  // see CarefulRun
+  int length = 0;
+  int position = 0;
+  bool whole = false;  // `words` and `scale` hold the run
+  uint4 words = {};
+  uint32_t scale = 0;
+};
+
+template <int Bits>
+class RunReader {
  public:
-  explicit Decoder(const FloatFormat& format)
-      : sign_(SignBit(format)),
-        magnitudes_((1U << MagnitudeBits(format)) - 1),
-        largest_(MaxFiniteCode(format)),
-        infinity_(format.specials == Specials::kIeee ? OverflowCode(format, false) : ~0U),
-        negative_zero_(format.specials == Specials::kNanAtNegativeZero ? sign_ : ~0U),
-        shift_(23 - format.mantissa_bits),
-        least_(format.has_zero ? 0 : 1U << 22),
-        factor_(static_cast<float>(PowerOfTwo(127 - format.bias))),
-        smallest_normal_(static_cast<float>(PowerOfTwo(MinExponent(format)))) {}
+  __device__ RunReader(const Widening& job, int batch, int row)
+      : job_(job),
+        batch_(batch),
+        row_(row),
+        codes_(job.from.codes.At(batch, row, 0)),
+        scales_(job.from.scales.At(batch, row, 0)) {}
 
-  __device__ float operator()(uint32_t code) const {
-    const uint32_t magnitude = code & magnitudes_;
-    float size = __uint_as_float(max(magnitude << shift_, least_)) * factor_;
-    if (magnitude > largest_ || code == negative_zero_)
-      size = __uint_as_float(magnitude == infinity_ ? 0x7F800000 : 0x7FFFFFFF);
-    return (code & sign_) != 0 ? -size : size;
+  __device__ Loaded Load(unsigned position) const {
+    Loaded run = Locate(position);
+    if (!job_.in_runs || run.position + kRun > run.length) return run;
+    const unsigned k = run.first + run.position;
+    const Axis& columns = job_.from.codes.placement.column;
+    const int64_t stride = columns.modes[0].stride;
+    using Item = std::conditional_t<Bits == 16, uint16_t, uint8_t>;
+    const uint8_t* items = codes_ + OffsetOf(columns, Bits == 4 ? k / 2 : k) * sizeof(Item);
+    const auto address = reinterpret_cast<uintptr_t>(items);
+    if (stride == 1 && address % Bits == 0) {
+      if constexpr (Bits == 4) run.words.x = *reinterpret_cast<const uint32_t*>(items);
+      if constexpr (Bits == 8)
+        reinterpret_cast<uint2&>(run.words) = *reinterpret_cast<const uint2*>(items);
+      if constexpr (Bits == 16) run.words = *reinterpret_cast<const uint4*>(items);
+    } else {
+      if (address % sizeof(Item) != 0) return run;
+      uint32_t words[4] = {};
+#pragma unroll
+      for (int byte = 0; byte < Bits; byte += sizeof(Item))
+        words[byte / 4] |= uint32_t{*reinterpret_cast<const Item*>(items + byte * stride)}
+                           << byte % 4 * 8;
+      run.words = {words[0], words[1], words[2], words[3]};
+    }
+    if (job_.block_shift != 0)
+      run.scale = scales_[OffsetOf(job_.from.scales.placement.column, k >> job_.block_shift)];
+    run.whole = true;
+    return run;
   }
 
-  // Subnormals count with the exponent of the smallest normal number.
-  __device__ float Nominal(float value) const { return fmaxf(fabsf(value), smallest_normal_); }
+  __device__ Run Convert(const Loaded& loaded) const {
+    if (loaded.length == 0) return {};
+    const float scale = job_.block_shift == 0 ? 1 : job_.scale(loaded.scale);
+    // Within this range, bf16 holds any element of up to 8 bits times its scale.
+    if (loaded.whole && scale < 0x1p60F && (scale > 0x1p-60F || scale == 0)) {
+      if (Bits == 8 && job_.to.storage == Storage::kBytes) return {loaded.words};
+      if constexpr (Bits == 4) {
+        if (job_.to.storage == Storage::kBf16) return QuickFp4Run(job_, loaded.words.x, scale);
+      }
+      Run run;
+      if (QuickRun<Bits>(job_, loaded.words, scale, run)) return run;
+    }
+    return CarefulRun(job_, batch_, row_, loaded.first, loaded.length, loaded.position);
+  }
 
  private:
-  uint32_t sign_, magnitudes_, largest_, infinity_, negative_zero_;
-  int shift_;
-  uint32_t least_;
-  float factor_, smallest_normal_;
-};
-
-struct Widening {
-  RawOperand from;
-  Order order;
-  WideOperand to;
-  Decoder element;
-  Decoder scale;
-  int code_bits;
-  int block_shift;       // 0: no scales
-  int widened_mantissa;  // 0: the reading does not widen
-  bool in_runs;          // the elements of a run lie side by side, and share their scale
-};
-
-struct Run {
-  uint32_t codes[kRun] = {};
-  float scales[kRun];
-};
-
-__device__ inline uint32_t LoadCode(const Region& region, int batch, int row, int column) {
-  const uint8_t* item = region.At(batch, row, column);
-  return region.item_bytes == 1 ? item[0] : item[0] | item[1] << 8;
-}
-
-// The code, and the scale's code in the upper half.
-__device__ __noinline__ uint32_t ElementAt(const Widening& job, int batch, int row, int64_t k) {
-  const int pair = job.code_bits == 4 ? 1 : 0;
-  const uint32_t item = LoadCode(job.from.codes, batch, row, k >> pair);
-  const uint32_t code = pair == 1 ? item >> k % 2 * 4 & 15 : item;
-  if (job.block_shift == 0) return code;
-  return code | LoadCode(job.from.scales, batch, row, k >> job.block_shift) << 16;
-}
-
-__device__ __noinline__ int64_t SourceOf(const Path& path, int position, int length) {
-  return position < path.Positions(length) ? path.Source(position, length) : length;
-}
-
-// False, with nothing read, if the items are not aligned.
-__device__ bool ReadAligned(const Widening& job, int batch, int row, int k, Run& run) {
-  const int bits = job.code_bits;
-  const uint8_t* items = job.from.codes.At(batch, row, bits == 4 ? k / 2 : k);
-  if ((reinterpret_cast<uintptr_t>(items) & (bits - 1)) != 0) return false;
-  const float scale =
-      job.block_shift == 0 ? 1 : job.scale(*job.from.scales.At(batch, row, k >> job.block_shift));
-  const auto unpack = [&]<int Words>(std::array<uint32_t, Words> words) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      run.codes[i] = words[i * Words / kRun] >> (4 * Words * i % 32) & ((1U << 4 * Words) - 1);
-      run.scales[i] = scale;
+  // Axis::Offset, in 32 bits.
+  __device__ static int64_t OffsetOf(const Axis& axis, unsigned index) {
+    if (axis.rank == 1) return index * axis.modes[0].stride;
+    int64_t offset = 0;
+#pragma unroll 1
+    for (int i = 0; i + 1 < axis.rank; ++i) {
+      const auto shape = static_cast<unsigned>(axis.modes[i].shape);
+      offset += index % shape * axis.modes[i].stride;
+      index /= shape;
     }
-  };
-  if (bits == 4) {
-    unpack.operator()<1>({*reinterpret_cast<const uint32_t*>(items)});
-  } else if (bits == 8) {
-    const uint2 words = *reinterpret_cast<const uint2*>(items);
-    unpack.operator()<2>({words.x, words.y});
-  } else {
-    const uint4 words = *reinterpret_cast<const uint4*>(items);
-    unpack.operator()<4>({words.x, words.y, words.z, words.w});
+    return offset + index * axis.modes[axis.rank - 1].stride;
   }
-  return true;
-}
 
-__device__ Run ReadRun(const Widening& job, int batch, int row, unsigned position) {
-  const Order& order = job.order;
-  int64_t first = 0;  // of the slice
-  if (order.length < order.k) {
-    const unsigned segment = position / order.segment_positions;
-    position %= order.segment_positions;
-    first = (segment + int64_t{position / order.slice_positions} * order.segments) * order.length;
-    position %= order.slice_positions;
+  __device__ Loaded Locate(unsigned position) const {
+    const Order& order = job_.order;
+    if (position >= order.positions()) return {};
+    int64_t first = 0;
+    if (order.length < order.k) {
+      const unsigned segment = position / order.segment_positions;
+      position %= order.segment_positions;
+      first = (segment + int64_t{position / order.slice_positions} * order.segments) * order.length;
+      position %= order.slice_positions;
+    }
+    if (order.step != order.step_positions) {
+      const unsigned within = position % order.step_positions;
+      if (within >= order.step) return {};
+      position = position / order.step_positions * order.step + within;
+    }
+    if (first >= order.k) return {};
+    return {static_cast<int>(first), min(order.length, static_cast<int>(order.k - first)),
+            static_cast<int>(position)};
   }
-  int length = max(min(int64_t{order.length}, order.k - first), int64_t{0});
-  if (order.step != order.step_positions) {
-    const unsigned within = position % order.step_positions;
-    if (within >= order.step) length = 0;
-    position = position / order.step_positions * order.step + within;
-  }
-  Run run;
-  if (job.in_runs && position + kRun <= length &&
-      ReadAligned(job, batch, row, first + position, run))
-    return run;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    run.scales[i] = 1;
-    const int64_t k = length == 0 ? 0 : SourceOf(order.path, position + i, length);
-    if (k >= length) continue;
-    const uint32_t both = ElementAt(job, batch, row, first + k);
-    run.codes[i] = both & 0xFFFF;
-    if (job.block_shift != 0) run.scales[i] = job.scale(both >> 16);
-  }
-  return run;
-}
 
-// Of some elements. Sums are rounded up, so the bounds that rest on them hold.
-struct Size {
-  float squares = 0;
-  float quantum = kInfinity;
-
-  __device__ void Add(const Size& other) {
-    squares = __fadd_ru(squares, other.squares);
-    quantum = fminf(quantum, other.quantum);
-  }
-  __device__ void AddLanes(int lanes) {
-    for (int distance = 1; distance < lanes; distance *= 2)
-      Add({__shfl_xor_sync(~0U, squares, distance), __shfl_xor_sync(~0U, quantum, distance)});
-  }
-  __device__ float Spread() const { return __fdiv_ru(__fsqrt_ru(squares), quantum); }
+  const Widening& job_;
+  int batch_;
+  int row_;
+  const uint8_t* codes_;
+  const uint8_t* scales_;
 };
-
-__device__ float LowestBit(float size) {
-  const uint32_t bits = __float_as_uint(size);
-  return (bits & 0x7FFFFF) == 0 ? size : size - __uint_as_float(bits & (bits - 1));
-}
-
-__device__ uint32_t Narrowed(bool to_f16, float low, float high) {
-  return to_f16 ? CastPair<false>(low, high) : CastPair<true>(low, high);
-}
-
-__device__ float HalfOf(bool of_f16, uint32_t pair, int half) {
-  const uint32_t code = half == 0 ? pair & 0xFFFF : pair >> 16;
-  return of_f16 ? __half2float(__ushort_as_half(code)) : __uint_as_float(code << 16);
-}
 
 // What a thread has learned of its row.
 struct Measures {
   Size size;
-  float step_spread = 0;
-  bool has_nan = false;
-  bool is_rounded = false;
+  float step_spread = 0;  // squared
+  uint32_t oddities = 0;
 };
-
-// Returns the run's 16-bit numbers.
-template <bool Measuring>
-__device__ uint4 Convert(const Widening& job, const Run& run, Size& size, Measures& row,
-                         uint32_t& non_zero) {
-  const bool stores_f16 = job.to.storage == Storage::kF16;
-  const bool widens_to_f16 = job.widened_mantissa == 10;
-  uint32_t pairs[kRun / 2];
-#pragma unroll
-  for (int i = 0; i < kRun; i += 2) {
-    const float elements[] = {job.element(run.codes[i]), job.element(run.codes[i + 1])};
-    float values[] = {elements[0] * run.scales[i], elements[1] * run.scales[i + 1]};
-    if (job.widened_mantissa != 0) {
-      const uint32_t pair = Narrowed(widens_to_f16, values[0], values[1]);
-      values[0] = HalfOf(widens_to_f16, pair, 0);
-      values[1] = HalfOf(widens_to_f16, pair, 1);
-    }
-    pairs[i / 2] = Narrowed(stores_f16, values[0], values[1]);
-#pragma unroll
-    for (int h = 0; Measuring && h < 2; ++h) {
-      const float magnitude = fabsf(values[h]);
-      row.has_nan |= isnan(magnitude);
-      row.is_rounded |= (magnitude == kInfinity && fabsf(elements[h]) != kInfinity) ||
-                        (!isnan(magnitude) && HalfOf(stores_f16, pairs[i / 2], h) != values[h]);
-      if (!(magnitude > 0 && magnitude < kInfinity)) continue;
-      const float nominal =
-          job.widened_mantissa != 0
-              ? fmaxf(magnitude, widens_to_f16 ? 0x1p-14F : 0x1p-126F)
-              : job.element.Nominal(elements[h]) * job.scale.Nominal(run.scales[i + h]);
-      size.squares = __fmaf_ru(nominal, nominal, size.squares);
-      size.quantum = fminf(size.quantum, LowestBit(magnitude));
-      non_zero |= 1U << (i + h);
-    }
-  }
-  return {pairs[0], pairs[1], pairs[2], pairs[3]};
-}
 
 // Non-negative floats are ordered as their bits are.
 __device__ void Raise(float* bound, float value) {
@@ -215,92 +124,112 @@ __device__ void Raise(float* bound, float value) {
 }
 
 __device__ void WriteSize(const WideOperand& to, Measures row) {
-  __shared__ Size sizes[kWidenThreads / 32];
-  __shared__ float step_spreads[kWidenThreads / 32];
+  __shared__ uint4 by_warp[kWidenThreads / 32];
   row.size.AddLanes(32);
-  const int step_spread = __reduce_max_sync(~0U, __float_as_int(row.step_spread));
-  if (threadIdx.x % 32 == 0) {
-    sizes[threadIdx.x / 32] = row.size;
-    step_spreads[threadIdx.x / 32] = __int_as_float(step_spread);
-  }
-  const bool has_nan = __syncthreads_or(row.has_nan) != 0;
-  const bool is_rounded = __syncthreads_or(row.is_rounded) != 0;
+  row.step_spread = __int_as_float(__reduce_max_sync(~0U, __float_as_int(row.step_spread)));
+  row.oddities = __reduce_or_sync(~0U, row.oddities);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = std::bit_cast<uint4>(row);
+  __syncthreads();
   if (threadIdx.x != 0) return;
-  Size all;
-  for (int warp = 0; warp < kWidenThreads / 32; ++warp) {
-    all.Add(sizes[warp]);
-    row.step_spread = fmaxf(row.step_spread, step_spreads[warp]);
+  for (int warp = 1; warp < kWidenThreads / 32; ++warp) {
+    const auto other = std::bit_cast<Measures>(by_warp[warp]);
+    row.size.Add(other.size);
+    row.step_spread = fmaxf(row.step_spread, other.step_spread);
+    row.oddities |= other.oddities;
   }
-  const RowSize size = {__fsqrt_ru(all.squares), all.quantum, all.Spread(),
-                        row.step_spread,         has_nan,     is_rounded};
+  const RowSize size = {__fsqrt_ru(row.size.squares),
+                        row.size.quantum,
+                        row.size.Spread(),
+                        __fsqrt_ru(row.step_spread),
+                        (row.oddities & kHasNan) != 0,
+                        (row.oddities & kHasInfinity) != 0,
+                        (row.oddities & kIsRounded) != 0};
   to.sizes[blockIdx.x] = size;
   if (to.largest == nullptr) return;
   Raise(&to.largest->row, size.is_moderate() ? size.spread : kInfinity);
   Raise(&to.largest->step, size.step_spread);
 }
 
-template <bool Measuring>
-__global__ void __launch_bounds__(kWidenThreads) WidenKernel(const __grid_constant__ Widening job) {
-  const int batch = blockIdx.x / job.from.codes.rows;
-  const int row = blockIdx.x % job.from.codes.rows;
+template <int Bits>
+__global__ void __launch_bounds__(kWidenThreads, 6)
+    WidenKernel(const __grid_constant__ Widening job) {
+  const RunReader<Bits> reader(job, blockIdx.x / job.from.codes.rows,
+                               blockIdx.x % job.from.codes.rows);
   const int positions = job.order.positions();
-  uint8_t* const values = job.to.values + int64_t{blockIdx.x} * job.to.pitch;
-  Measures measures;
+  uint8_t* const values = job.values + int64_t{blockIdx.x} * job.to.pitch;
+  Measures row;
+  Loaded next = reader.Load(kRun * threadIdx.x);
 #pragma unroll 1
   for (int first = 0; first < positions; first += kRun * kWidenThreads) {
     const int position = first + kRun * threadIdx.x;
-    Size size;
-    uint32_t group = 0;
-    if (position < positions) {
-      const Run run = ReadRun(job, batch, row, position);
-      if (!Measuring && job.to.storage == Storage::kBytes) {
-        const uint32_t* codes = run.codes;
-        *reinterpret_cast<uint2*>(values + position) = {
-            codes[0] | codes[1] << 8 | codes[2] << 16 | codes[3] << 24,
-            codes[4] | codes[5] << 8 | codes[6] << 16 | codes[7] << 24};
-        continue;
+    const Loaded loaded = next;
+    next = reader.Load(position + kRun * kWidenThreads);
+    Run run = reader.Convert(loaded);
+    if (position < positions && job.values != nullptr) {
+      if (job.to.storage == Storage::kBytes) {
+        *reinterpret_cast<uint2*>(values + position) = {run.stored.x, run.stored.y};
+      } else {
+        *reinterpret_cast<uint4*>(values + int64_t{2} * position) = run.stored;
       }
-      *reinterpret_cast<uint4*>(values + int64_t{2} * position) =
-          Convert<Measuring>(job, run, size, measures, group);
-      if (group != 0)
-        group |= (__float_as_uint(job.scale.Nominal(run.scales[0])) & 0x7F800000) - 0x3F800000;
     }
-    if constexpr (Measuring) {
-      const uint32_t next = __shfl_down_sync(~0U, group, 1);
-      if (job.to.groups != nullptr && position < positions && threadIdx.x % 2 == 0) {
-        job.to.groups[(int64_t{blockIdx.x} * positions + position) / kGroupSize] =
-            group | (next & 0xFF800000) | (next & 0xFF) << 8;
-      }
-      measures.size.Add(size);
-      size.AddLanes(kUsualStep / kRun);
-      measures.step_spread = fmaxf(measures.step_spread, size.Spread());
+    row.size.Add(run.size);
+    row.oddities |= run.oddities;
+    if (Bits != 4 || job.to.sizes == nullptr) continue;
+    const uint32_t second = __shfl_down_sync(~0U, run.group, 1);
+    if (job.to.groups != nullptr && position < positions && threadIdx.x % 2 == 0) {
+      job.to.groups[(int64_t{blockIdx.x} * positions + position) / kGroupSize] =
+          run.group | (second & 0xFF800000) | (second & 0xFF) << 8;
     }
+    // The quantum of a moderate row is a normal power of two, so this is its inverse.
+    run.size.AddLanes(kUsualStep / kRun);
+    const float inverse = __int_as_float(max(0x7F000000 - __float_as_int(run.size.quantum), 0));
+    row.step_spread = fmaxf(row.step_spread, run.size.squares * inverse * inverse);
   }
-  if constexpr (Measuring) WriteSize(job.to, measures);
+  if (job.to.sizes != nullptr) WriteSize(job.to, row);
+}
+
+__global__ void SpreadScalesKernel(const __grid_constant__ SumsJob job, const Order order,
+                                   int operand, float* to) {
+  const int rows = operand == 0 ? job.m : job.n;
+  const int64_t tiles = InWholeTiles(rows) / kTileSide;
+  const int64_t block = blockIdx.x / tiles;
+  const int row = blockIdx.x % tiles * kTileSide + threadIdx.x;
+  to[int64_t{blockIdx.x} * kTileSide + threadIdx.x] = job.FloatScale(
+      operand, block / order.segments, min(row, rows - 1), block % order.segments * order.length);
 }
 
 }  // namespace
 
-void Widen(const Reading& reading, const RawOperand& from, int batches, const Order& order,
-           const WideOperand& to, cudaStream_t stream) {
+void Widen(const SumsJob& job, int operand, const RawOperand& from, const Order& order,
+           const WideOperand& to, uint8_t* values, cudaStream_t stream) {
+  if (to.float_scales != nullptr) {
+    const int64_t tiles = InWholeTiles(from.codes.rows) / kTileSide * job.batches * order.segments;
+    SpreadScalesKernel<<<Blocks(tiles), kTileSide, 0, stream>>>(job, order, operand,
+                                                                to.float_scales);
+  }
+  const Reading& reading = operand == 0 ? job.datapath.a : job.datapath.b;
   const BlockFormat& format = reading.format;
   const Axis& columns = from.codes.placement.column;
-  const Widening job = {.from = from,
-                        .order = order,
-                        .to = to,
-                        .element = Decoder(format.element),
-                        .scale = Decoder(format.scaled() ? format.scale : kE8M0),
-                        .code_bits = 8 * format.item_bytes() / format.elements_per_item(),
-                        .block_shift = format.scaled() ? BitWidth(format.block) - 1 : 0,
-                        .widened_mantissa = reading.mode == Reading::Mode::kWidened
-                                                ? reading.widened.mantissa_bits
-                                                : 0,
-                        .in_runs = order.path.k_width == 0 && order.path.k_residue == 0 &&
-                                   (order.length == order.k || order.length % kRun == 0) &&
-                                   columns.modes[0].stride == 1 &&
-                                   (columns.rank == 1 || columns.modes[0].shape % kRun == 0)};
-  const auto kernel = to.sizes != nullptr ? WidenKernel<true> : WidenKernel<false>;
-  kernel<<<Blocks(int64_t{batches} * from.codes.rows), kWidenThreads, 0, stream>>>(job);
+  const bool widens = reading.mode == Reading::Mode::kWidened;
+  const bool may_round = widens && (reading.widened == kF16 || format.element == kF16);
+  const Widening widening = {.from = from,
+                             .order = order,
+                             .to = to,
+                             .values = values,
+                             .element = Decoder(format.element),
+                             .scale = Decoder(format.scaled() ? format.scale : kE8M0),
+                             .code_bits = 8 * format.item_bytes() / format.elements_per_item(),
+                             .block_shift = format.scaled() ? BitWidth(format.block) - 1 : 0,
+                             .widened_mantissa = widens ? reading.widened.mantissa_bits : 0,
+                             .in_runs = order.path.k_width == 0 && order.path.k_residue == 0 &&
+                                        !(may_round && to.sizes != nullptr) &&
+                                        (order.length == order.k || order.length % kRun == 0) &&
+                                        (columns.rank == 1 || columns.modes[0].shape % kRun == 0)};
+  const auto kernel = widening.code_bits == 4   ? WidenKernel<4>
+                      : widening.code_bits == 8 ? WidenKernel<8>
+                                                : WidenKernel<16>;
+  if (values != nullptr || to.sizes != nullptr)
+    kernel<<<Blocks(int64_t{job.batches} * from.codes.rows), kWidenThreads, 0, stream>>>(widening);
   Check(cudaGetLastError(), "widening an operand");
 }
 

@@ -21,6 +21,17 @@ std::vector<int64_t> Members(const std::vector<char>& flags) {
   return members;
 }
 
+// Returns how many outputs of the line are bad.
+int64_t AddBadColumns(std::span<const uint8_t> marks, char* columns) {
+  int64_t count = 0;
+  for (size_t c = 0; c < marks.size(); ++c) {
+    const auto bad = static_cast<char>((marks[c] & judge::kOutOfBound) / judge::kOutOfBound);
+    columns[c] |= bad;
+    count += bad;
+  }
+  return count;
+}
+
 std::string DescribeAxis(const std::vector<int64_t>& indices, int64_t size, const char* one,
                          const char* many) {
   if (std::ssize(indices) == size) return fmt::format("every {}", one);
@@ -46,11 +57,7 @@ Geometry::Geometry(const Problem& problem, std::span<const uint8_t> marks)
   char* columns = has_column_.data();
   for (int64_t line = 0; line < batch_ * m_; ++line) {
     const int64_t before = count_;
-    for (int64_t c = 0; c < n_; ++c) {
-      const char bad = (marks[line * n_ + c] & judge::kOutOfBound) != 0 ? 1 : 0;
-      columns[c] |= bad;
-      count_ += bad;
-    }
+    count_ += AddBadColumns(marks.subspan(line * n_, n_), columns);
     if (count_ > before) has_line_[line] = batches[line / m_] = rows[line % m_] = 1;
     if (count_ > before && before == 0) first_ = {line / m_, line % m_};
     if (line + 1 == (first_.batch + 1) * m_)

@@ -44,30 +44,81 @@ bool OnlyLosesProducts(const Witnesses& witnesses, const rules::Stretch& cells, 
   });
 }
 
+// The rules of one lookup, tried in order until the work is spent.
+class RuleSifter {
+ public:
+  RuleSifter(const Witnesses& witnesses, const Lookup& lookup, const rules::Rules& rules,
+             AlongK along_k, int64_t work)
+      : witnesses_(witnesses),
+        lookup_(lookup),
+        rules_(rules),
+        parts_(witnesses, along_k, lookup.span),
+        work_(work),
+        tried_(rules.size()) {}
+
+  // Tries every so many rules ahead of Run, with that share of the work. Threads may each take a
+  // `hand`. It changes nothing in what Run finds.
+  void TryAhead(size_t hand, size_t hands) {
+    // Such a lookup keeps the rows that it has decoded, so a rule's work depends on those before
+    // it.
+    if (lookup_.moves_both()) return;
+    Misreader misreader(witnesses_, lookup_, parts_.cell);
+    int64_t left = work_ / static_cast<int64_t>(hands);
+    for (size_t i = hand; i < rules_.size() && left > 0; i += hands) left -= Try(i, misreader).work;
+  }
+
+  Faults Run() {
+    constexpr size_t kMostFound = 8;
+    const Model& model = witnesses_.model();
+    Misreader misreader(witnesses_, lookup_, parts_.cell);
+    std::vector<Position> bad;
+    for (const Witnesses::Witness& witness : witnesses_.all()) bad.push_back(witness.at);
+    Faults faults;
+    int64_t spent = 0;
+    for (size_t i = 0; i < rules_.size(); ++i) {
+      if (spent > work_ || faults.size() == kMostFound || parts_.stretches.empty()) break;
+      const auto& [cells, work] = Try(i, misreader);
+      spent += work;
+      if (!cells || (!cells->whole() && OnlyLosesProducts(witnesses_, *cells, parts_.cell)))
+        continue;
+      const rules::Stretch stretch = cells->Times(parts_.cell);
+      Fault fault = RuleFault(model, lookup_, rules_[i], stretch);
+      if (AddMap(model, lookup_, rules_[i], stretch, bad, fault))
+        faults.push_back(std::move(fault));
+    }
+    return faults;
+  }
+
+ private:
+  struct Tried {
+    std::optional<rules::Stretch> cells;
+    int64_t work = 0;
+  };
+
+  const Tried& Try(size_t i, Misreader& misreader) {
+    std::optional<Tried>& known = tried_[i];
+    if (known) return *known;
+    int64_t work = 0;
+    const std::optional<rules::Stretch> cells = witnesses_.Sift(
+        parts_.stretches,
+        [&](size_t witness, Changes& changes) { return misreader(rules_[i], witness, changes); },
+        work);
+    return known.emplace(Tried{cells, work + misreader.TakeWork()});
+  }
+
+  const Witnesses& witnesses_;
+  const Lookup& lookup_;
+  const rules::Rules& rules_;
+  Parts parts_;
+  int64_t work_;
+  std::vector<std::optional<Tried>> tried_;
+};
+
 }  // namespace
 
 Faults SiftRules(const Witnesses& witnesses, const Lookup& lookup, const rules::Rules& rules,
                  AlongK along_k, int64_t work) {
-  constexpr size_t kMostFound = 8;
-  const Model& model = witnesses.model();
-  const Parts parts(witnesses, along_k, lookup.span);
-  Misreader misreader(witnesses, lookup, parts.cell);
-  std::vector<Position> bad;
-  for (const Witnesses::Witness& witness : witnesses.all()) bad.push_back(witness.at);
-  Faults faults;
-  int64_t spent = 0;
-  for (const rules::Rule& rule : rules) {
-    if (spent > work || faults.size() == kMostFound || parts.stretches.empty()) break;
-    const std::optional<rules::Stretch> cells = witnesses.Sift(
-        parts.stretches,
-        [&](size_t witness, Changes& changes) { return misreader(rule, witness, changes); }, spent);
-    spent += misreader.TakeWork();
-    if (!cells || (!cells->whole() && OnlyLosesProducts(witnesses, *cells, parts.cell))) continue;
-    const rules::Stretch stretch = cells->Times(parts.cell);
-    Fault fault = RuleFault(model, lookup, rule, stretch);
-    if (AddMap(model, lookup, rule, stretch, bad, fault)) faults.push_back(std::move(fault));
-  }
-  return faults;
+  return RuleSifter(witnesses, lookup, rules, along_k, work).Run();
 }
 
 Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work,
@@ -82,16 +133,34 @@ Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work,
   const auto share = [](const Lookup& lookup) { return std::exp2(-lookup.bits); };
   double shares = 0;
   for (const Lookup& lookup : lookups) shares += share(lookup);
+  std::erase_if(lookups, [&](const Lookup& lookup) {
+    const auto reads = [&](size_t operand) {
+      return lookup.StoredIn(witnesses.model(), operand).name() == tensor;
+    };
+    return tensor && std::ranges::none_of(lookup.target.operands, reads);
+  });
+  std::vector<rules::Rules> slips(lookups.size());
+  ParallelFor(std::ssize(lookups),
+              [&](int64_t i, int /*thread*/) { slips[i] = rules::Slips(*lookups[i].site); });
+  std::vector<RuleSifter> sifters;
+  std::vector<std::array<size_t, 3>> hands;  // the lookup, the hand, and how many hands it has
+  for (size_t i = 0; i < lookups.size(); ++i) {
+    constexpr double kLeastShare = 0.01;
+    const double own = std::max(kLeastShare, share(lookups[i]) / shares);
+    sifters.emplace_back(witnesses, lookups[i], slips[i], along_k,
+                         static_cast<int64_t>(own * static_cast<double>(work)));
+    // A lookup with more than one thread's share of the work would keep the others waiting.
+    const auto count = static_cast<size_t>(std::ceil(own * ThreadCount()));
+    for (size_t hand = 0; ThreadCount() > 2 && hand < count; ++hand)
+      hands.push_back({i, hand, count});
+  }
+  ParallelFor(std::ssize(hands), [&](int64_t i, int /*thread*/) {
+    sifters[hands[i][0]].TryAhead(hands[i][1], hands[i][2]);
+  });
   std::vector<Faults> found(lookups.size());
   ParallelFor(std::ssize(lookups), [&](int64_t i, int /*thread*/) {
-    constexpr double kLeastShare = 0.01;
-    const auto reads = [&](size_t operand) {
-      return lookups[i].StoredIn(witnesses.model(), operand).name() == tensor;
-    };
-    if (tensor && std::ranges::none_of(lookups[i].target.operands, reads)) return;
-    const double own = std::max(kLeastShare, share(lookups[i]) / shares);
-    found[i] = SiftRules(witnesses, lookups[i], rules::Slips(*lookups[i].site), along_k,
-                         static_cast<int64_t>(own * static_cast<double>(work)));
+    found[i] = sifters[i].Run();
+    slips[i] = {};
   });
   Faults faults;
   for (Faults& some : found) std::ranges::move(some, std::back_inserter(faults));

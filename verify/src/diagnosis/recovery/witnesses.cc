@@ -5,6 +5,8 @@
 
 #include "fpemu/emu/reference.h"
 
+#include "fpemu/formats/parallel.h"
+
 namespace fpemu::diagnosis {
 namespace {
 
@@ -77,16 +79,25 @@ Witnesses::Witnesses(const Model& model, const judge::Bound& bound, std::span<co
   const judge::Bound own = bound.With(epilogue_, model.slack);
   const FloatFormat& format = model.problem.out_format;
   std::map<rules::Index, std::shared_ptr<const ModelRow>> rows;
+  const auto index_of = [](size_t operand, const Position& at) {
+    return rules::Index{static_cast<int64_t>(operand), at.batch, operand == 0 ? at.row : at.column};
+  };
+  for (const Position& at : bad) {
+    for (size_t operand = 0; operand < model.operands.size(); ++operand)
+      rows[index_of(operand, at)];
+  }
+  ParallelFor(std::ssize(rows), [&](int64_t i, int /*thread*/) {
+    auto& [index, row] = *std::next(rows.begin(), i);
+    row = std::make_shared<const ModelRow>(model.Row(index[0], index[1], index[2]));
+  });
   for (const Position& at : bad) {
     Witness witness = {.at = at, .inputs = model.InputsAt(at)};
     witness.inputs.alpha = RoundTo(epilogue_.alpha, witness.inputs.alpha);
     witness.got = Decode(format, judge::OutputAt(model.problem, at));
     judge::PerBranch errors = {};
     for (size_t operand = 0; operand < model.operands.size(); ++operand) {
-      const int64_t row = operand == 0 ? at.row : at.column;
-      std::shared_ptr<const ModelRow>& kept = rows[{static_cast<int64_t>(operand), at.batch, row}];
-      if (!kept) kept = std::make_shared<const ModelRow>(model.Row(operand, at.batch, row));
-      witness.rows[operand] = kept;
+      const std::shared_ptr<const ModelRow>& kept = witness.rows[operand] =
+          rows.at(index_of(operand, at));
       if (operand == 0) continue;
       const Eigen::ArrayXd products = AsArray(witness.rows[0]->values) * AsArray(kept->values);
       const double acc = operand == 1 ? AccAt(model.problem, at) : 0;

@@ -7,6 +7,7 @@
 
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/names.h"
+#include "fpemu/formats/parallel.h"
 #include "text.h"
 
 namespace fpemu::judge {
@@ -18,14 +19,24 @@ bool HasLostLines(const Comparison& comparison) {
   const Problem& problem = comparison.problem();
   std::vector<int64_t> in_row(problem.batch * problem.m);
   std::vector<int64_t> in_column(problem.batch * problem.n);
+  const auto for_each_zero = [&](int64_t line, const auto& visit) {
+    const OutputLine out(problem, {line / problem.m, line % problem.m});
+    const std::span<const uint8_t> marks = comparison.marks().subspan(line * problem.n, problem.n);
+    const uint32_t magnitude = SignBit(problem.out_format) - 1;
+    for (int64_t c = 0; c < problem.n; ++c) {
+      if ((marks[c] & kOutOfBound) != 0 && (out[c] & magnitude) == 0) visit(c);
+    }
+  };
+  ParallelRuns(std::ssize(in_row), 1 + (1 << 15) / problem.n,
+               [&](int64_t first, int64_t end, int /*thread*/) {
+                 for (int64_t line = first; line < end; ++line)
+                   for_each_zero(line, [&](int64_t /*column*/) { ++in_row[line]; });
+               });
   int64_t zeros = 0;
-  for (int64_t i = 0; i < problem.outputs(); ++i) {
-    if ((comparison.marks()[i] & kOutOfBound) == 0) continue;
-    const Position at = comparison.PositionOf(i);
-    if ((OutputAt(problem, at) & (SignBit(problem.out_format) - 1)) != 0) continue;
-    ++zeros;
-    ++in_row[at.batch * problem.m + at.row];
-    ++in_column[at.batch * problem.n + at.column];
+  for (int64_t line = 0; line < std::ssize(in_row); ++line) {
+    zeros += in_row[line];
+    if (in_row[line] > 0)
+      for_each_zero(line, [&](int64_t c) { ++in_column[line / problem.m * problem.n + c]; });
   }
   const auto mostly = [](const std::vector<int64_t>& counts, int64_t length) {
     return length >= kShortestLine && 4 * std::ranges::max(counts) >= 3 * length;

@@ -52,6 +52,9 @@ bool Allows(const Bound& bound, const EpilogueInputs& inputs, const PerBranch& t
          Allowed(bound, inputs, totals).Contains(got);
 }
 
+// Each thread counts on cache lines of its own.
+struct alignas(128) ThreadsResult : BoundResult {};
+
 class WindowCheck {
  public:
   WindowCheck(Comparison& comparison, const Bound& bound, const Rows& rows, const Window& window,
@@ -84,7 +87,7 @@ class WindowCheck {
 
   // The rows of the shorter side are decoded once and held; those of the other pass by in groups
   // that stay in a core's cache.
-  void ClearSuspects(int64_t batch, std::vector<BoundResult>& results) {
+  void ClearSuspects(int64_t batch, std::vector<ThreadsResult>& results) {
     const Range held = a_is_held_ ? window_.rows : window_.columns;
     const Range passing = a_is_held_ ? window_.columns : window_.rows;
     const int64_t band = std::max<int64_t>(1, (int64_t{1} << 23) / problem_.k);
@@ -168,7 +171,7 @@ class WindowCheck {
 BoundResult ApplyBound(Comparison& comparison, const Bound& bound, uint8_t excused,
                        std::optional<double> total_per_root) {
   const Rows rows(comparison.problem());
-  std::vector<BoundResult> results(ThreadCount());
+  std::vector<ThreadsResult> results(ThreadCount());
   comparison.ForEachWindow(
       "applying the error bound", [&](const Window& window, const WindowSums& sums) {
         WindowCheck check(comparison, bound, rows, window, sums, total_per_root);

@@ -23,7 +23,7 @@ struct Piece {
 // What a stage hands on. Inside a MoE layer, each row has a line for each of its slots.
 struct Lines {
   Lines() = default;
-  Lines(int64_t count, int64_t width) : count(count), width(width), values(count * width) {}
+  Lines(int64_t count, int64_t width);  // of zeros
 
   std::span<float> operator[](int64_t line) {
     return std::span(values).subspan(line * width, width);
