@@ -12,7 +12,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/float_pack.h"
+#include "cpu/packing/float_pack.h"
 #include "cpu/simd-inl.h"
 
 #if FPEMU_HAS_SIMD

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cpu/certify.h"
-#include "cpu/fp4_stage-inl.h"
+#include "cpu/fp4/fp4_stage-inl.h"
 
 #if FPEMU_HAS_SIMD
 HWY_BEFORE_NAMESPACE();

@@ -12,7 +12,7 @@
 #include <cstring>
 
 #include "cpu/aligning.h"
-#include "cpu/half_pack-inl.h"
+#include "cpu/cut/half_pack-inl.h"
 
 #if FPEMU_HAS_SIMD
 HWY_BEFORE_NAMESPACE();

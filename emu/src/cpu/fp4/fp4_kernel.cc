@@ -3,14 +3,14 @@
 // plain sum gives the same result. kernel.h defines tile, chunk, panel, lead, grid and quantum;
 // fp4_pack-inl.h defines duo.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/fp4_kernel.cc"
+#define HWY_TARGET_INCLUDE "cpu/fp4/fp4_kernel.cc"
 #include <hwy/foreach_target.h>
 
 #include <bit>
 #include <numeric>
 
-#include "cpu/fp4_tile-inl.h"
-#include "cpu/fp4_vector-inl.h"
+#include "cpu/fp4/fp4_tile-inl.h"
+#include "cpu/fp4/fp4_vector-inl.h"
 #include "fpemu/formats/float_environment.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,9 +1,9 @@
 // A SIMD version of FloatPacker (float_pack.h) for formats of at most 8 bits that are contiguous
 // along K. With few rows in the other operand, decoding is most of a product's time.
-#include "cpu/float_pack.h"
+#include "cpu/packing/float_pack.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/byte_pack.cc"
+#define HWY_TARGET_INCLUDE "cpu/packing/byte_pack.cc"
 #include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 

@@ -1,4 +1,4 @@
-#include "cpu/float_pack.h"
+#include "cpu/packing/float_pack.h"
 
 #include <algorithm>
 #include <bit>

@@ -9,7 +9,7 @@
 
 #include <limits>
 
-#include "cpu/fp4_pack-inl.h"
+#include "cpu/fp4/fp4_pack-inl.h"
 
 #if FPEMU_HAS_SIMD
 HWY_BEFORE_NAMESPACE();

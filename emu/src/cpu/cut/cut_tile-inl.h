@@ -20,7 +20,7 @@
 
 #include <cstring>
 
-#include "cpu/cut_pack-inl.h"
+#include "cpu/cut/cut_pack-inl.h"
 
 #if FPEMU_HAS_SIMD
 HWY_BEFORE_NAMESPACE();

@@ -15,7 +15,7 @@
 #include <limits>
 
 #include "cpu/aligning.h"
-#include "cpu/float_pack.h"
+#include "cpu/packing/float_pack.h"
 #include "cpu/simd-inl.h"
 
 #if FPEMU_HAS_SIMD

@@ -1,7 +1,7 @@
 // The kernel for what the faster ones give up: infinite inputs, and exponents near or beyond the
 // ends of f32. kernel.h defines tile, chunk and panel.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/wide_kernel.cc"
+#define HWY_TARGET_INCLUDE "cpu/wide/wide_kernel.cc"
 #include <hwy/foreach_target.h>
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 #include "cpu/aligning.h"
 #include "cpu/certify.h"
-#include "cpu/wide_step-inl.h"
+#include "cpu/wide/wide_step-inl.h"
 #include "fpemu/emu/row_reader.h"
 
 HWY_BEFORE_NAMESPACE();

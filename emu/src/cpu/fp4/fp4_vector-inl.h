@@ -13,7 +13,7 @@
 #include <cmath>
 #include <vector>
 
-#include "cpu/fp4_stage-inl.h"
+#include "cpu/fp4/fp4_stage-inl.h"
 #include "gather.h"
 
 #if FPEMU_HAS_SIMD

@@ -2,10 +2,10 @@
 // faster cut_kernel.cc does not apply: T with an f16 accumulator, H, R, R8, W, X4 and X8. kernel.h
 // defines tile, chunk and panel.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/aligned_kernel.cc"
+#define HWY_TARGET_INCLUDE "cpu/aligned/aligned_kernel.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/aligned_step-inl.h"
+#include "cpu/aligned/aligned_step-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fpemu::cpu::HWY_NAMESPACE {

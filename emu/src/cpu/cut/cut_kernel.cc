@@ -2,11 +2,11 @@
 // do. T cuts each product toward zero, hence the name. A tile is a strip (up to 8 rows of A)
 // against a panel (one row of B in each lane); cut_tile-inl.h explains the method.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/cut_kernel.cc"
+#define HWY_TARGET_INCLUDE "cpu/cut/cut_kernel.cc"
 #include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
-#include "cpu/cut_tile-inl.h"
+#include "cpu/cut/cut_tile-inl.h"
 #include "fpemu/formats/float_environment.h"
 
 HWY_BEFORE_NAMESPACE();

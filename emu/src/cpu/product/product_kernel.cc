@@ -1,6 +1,6 @@
 // An ordinary matrix product: in f32 for the unit `fp32`, and in doubles for `exact`.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/product_kernel.cc"
+#define HWY_TARGET_INCLUDE "cpu/product/product_kernel.cc"
 #include <hwy/foreach_target.h>
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "cpu/certify.h"
-#include "cpu/float_pack.h"
+#include "cpu/packing/float_pack.h"
 #include "cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
