@@ -186,6 +186,8 @@ void RegisterAll() {
                                 {"b_layout", "aiter_data_16x16"},
                                 {"sfb_layout", "aiter_scale"}};
   const std::vector<Shape> large = {{1024, 4096, 7168}};
+  Register("call_nvfp4", large, {}, {"gaussian"}, fp4_units);
+  Register("call_mxfp4", large, {{"a_format", "mxfp4"}}, {"gaussian"}, fp4_units);
   Register("process_nvfp4", large, {}, {"gaussian"}, fp4_units, Measure<ProcessSeconds>);
   Register("process_mxfp4", large, {{"a_format", "mxfp4"}}, {"gaussian"}, fp4_units,
            Measure<ProcessSeconds>);

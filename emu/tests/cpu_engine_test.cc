@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <set>
 
 #include "cases.h"
+#include "cpu/fp4/amx.h"
 #include "fpemu/emu/engine.h"
 #include "fpemu/emu/generate.h"
 
@@ -208,6 +210,81 @@ TEST_CASE("FP4 step sums on both sides of what an f32 and an int32 hold") {
     }
     CheckEveryTarget(input);
   }
+}
+
+// Only the target with VNNI uses AMX.
+bool RunsAmx() {
+  const bool runs =
+      hwy::SupportedAndGeneratedTargets().front() <= HWY_AVX3_DL && cpu::amx::Available();
+  if (!runs) testing::Skip("no AMX");
+  return runs;
+}
+
+// CheckEveryTarget on `blackwell` and `exact`. Returns the fewer squares that AMX summed for
+// either.
+int64_t SquaresInChecking(Case input) {
+  int64_t fewest = std::numeric_limits<int64_t>::max();
+  input.settings.Set("out_dtype", "f32");
+  for (const char* unit : {"blackwell", "exact"}) {
+    input.settings.Set("unit", unit);
+    const int64_t before = cpu::amx::SquaresSummed();
+    CheckEveryTarget(input);
+    fewest = std::min(fewest, cpu::amx::SquaresSummed() - before);
+  }
+  return fewest;
+}
+
+TEST_CASE("AMX sums every square of ordinary FP4, and changes no bit of any other") {
+  if (!RunsAmx()) return;
+  std::mt19937 random(31);
+  for (const char* format : {"nvfp4", "mxfp4", "mxfp4_block16"}) {
+    // Two squares down, three across, and three chunks.
+    CHECK(SquaresInChecking(MakeCase({1, 70, 77, 1120}, "gaussian", {{"a_format", format}})) == 18);
+    for (const Profile& profile : Profiles()) {
+      const std::string name(profile.name);
+      CAPTURE(name);
+      Case input = MakeCase({2, 33, 40, 1632}, name, {{"a_format", format}});
+      SquaresInChecking(input);
+      input.settings.Set("k_slice", "608").Set("k_ways", "2");
+      input.tensors["acc"] = RandomFloats({33, 40}, -10, 15, random);
+      SquaresInChecking(input);
+      SquaresInChecking(MakeCase({1, 32, 33, 576}, name,
+                                 {{"a_format", format},
+                                  {"a_layout", "transposed"},
+                                  {"b_layout", "transposed"},
+                                  {"sfb_layout", "blocked_128x4"}}));
+    }
+  }
+}
+
+TEST_CASE("both sides of each condition of AMX") {
+  if (!RunsAmx()) return;
+  std::mt19937 random(37);
+  // Whether AMX took part. Most products are large and of one sign, and a few keep low bits alive.
+  const auto check = [&](const char* format, int64_t k, const std::function<int(int64_t)>& scale) {
+    Case input = WithScales(32, format, k, scale);
+    for (const char* name : {"a", "b"}) {
+      Tensor& codes = input.tensors.at(name);
+      std::vector<uint8_t> bytes(codes.items());
+      for (uint8_t& pair : bytes) pair = random() % 4 == 0 ? 0x71 : 0x77;
+      codes = CopyTensor(codes.dtype, codes.shape, bytes);
+    }
+    return SquaresInChecking(input) > 0;
+  };
+  std::set<bool> spreads, chunks, lowest, highest;
+  for (int i = 0; i < 32; ++i) {
+    CAPTURE(i);
+    // Sums that f32 holds for all of K, for a chunk, for a step, and not at all.
+    spreads.insert(check("nvfp4", 1088, [&](int64_t j) { return j % 4 == 0 ? 0x39 : 0x31 + i; }));
+    // An accumulator that is too large for a later chunk's terms, or too fine for its scales.
+    chunks.insert(
+        check("mxfp4", 1024, [&](int64_t j) { return 120 + (j / 16 == i % 2 ? i / 2 : 0); }));
+    // AMX flushes subnormals, and overflows where the doubles of `exact` do not.
+    lowest.insert(check("mxfp4", 128, [&](int64_t j) { return 50 + i + j % 2; }));
+    highest.insert(check("mxfp4", 128, [&](int64_t j) { return 170 + i + j % 2; }));
+  }
+  CHECK(chunks.contains(true));
+  for (const std::set<bool>& sides : {spreads, lowest, highest}) CHECK(sides.size() == 2);
 }
 
 TEST_CASE("a step of zeros leaves a small accumulator alone beside large factors") {

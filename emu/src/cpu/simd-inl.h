@@ -77,14 +77,13 @@ HWY_INLINE Ints LowWords(Doubles lower, Doubles upper) {
 // 0 4 1 5 2 6 3 7.
 constexpr int PieceSlot(int r) { return (r % 4 * kLanes / 4 + r / 4) * 16; }
 
-// Transposes a piece, whose vector i is load(i): lane r of words[i] becomes bytes 4i to 4i + 3 of
-// row r, for i from 0 to 3.
-template <typename LoadVector>
-HWY_INLINE void TransposePiece(const LoadVector& load, Ints* words) {
-  const auto low01 = BitCast(kI64, InterleaveLower(kI32, load(0), load(1)));
-  const auto high01 = BitCast(kI64, InterleaveUpper(kI32, load(0), load(1)));
-  const auto low23 = BitCast(kI64, InterleaveLower(kI32, load(2), load(3)));
-  const auto high23 = BitCast(kI64, InterleaveUpper(kI32, load(2), load(3)));
+// Transposes the four vectors of a piece in place: lane r of words[i] becomes bytes 4i to 4i + 3 of
+// row r.
+HWY_INLINE void TransposePiece(Ints* words) {
+  const auto low01 = BitCast(kI64, InterleaveLower(kI32, words[0], words[1]));
+  const auto high01 = BitCast(kI64, InterleaveUpper(kI32, words[0], words[1]));
+  const auto low23 = BitCast(kI64, InterleaveLower(kI32, words[2], words[3]));
+  const auto high23 = BitCast(kI64, InterleaveUpper(kI32, words[2], words[3]));
   words[0] = BitCast(kI32, InterleaveLower(kI64, low01, low23));
   words[1] = BitCast(kI32, InterleaveUpper(kI64, low01, low23));
   words[2] = BitCast(kI32, InterleaveLower(kI64, high01, high23));
@@ -92,8 +91,9 @@ HWY_INLINE void TransposePiece(const LoadVector& load, Ints* words) {
 }
 
 HWY_INLINE void LoadWords(const uint8_t* piece, Ints* words) {
-  TransposePiece([&](int i) HWY_ATTR { return BitCast(kI32, Load(kU8, piece + i * 4 * kLanes)); },
-                 words);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) words[i] = BitCast(kI32, Load(kU8, piece + i * 4 * kLanes));
+  TransposePiece(words);
 }
 
 // 16 bytes at `offset` from each of the rows 0, 4, 8 and so on, as many as `d` holds.
@@ -110,8 +110,9 @@ HWY_INLINE hn::Vec<D> LoadEveryFourth(D d, const uint8_t* const* rows, int64_t o
 
 // LoadWords for a piece that still lies in its rows.
 HWY_INLINE void LoadWords(const uint8_t* const* rows, int64_t offset, Ints* words) {
-  TransposePiece(
-      [&](int i) HWY_ATTR { return BitCast(kI32, LoadEveryFourth(kU8, rows + i, offset)); }, words);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) words[i] = BitCast(kI32, LoadEveryFourth(kU8, rows + i, offset));
+  TransposePiece(words);
 }
 
 // a.low * b.low + a.high * b.high, for the two 16-bit halves of each lane.

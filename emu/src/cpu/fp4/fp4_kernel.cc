@@ -1,7 +1,7 @@
 // The kernel for FP4 times FP4, under algorithm G or as the exact sum. Aligning every term as G
 // does is slow and often drops no bits, so this file decides for each tile of outputs whether a
 // plain sum gives the same result. kernel.h defines tile, chunk, panel, lead, grid and quantum;
-// fp4_pack-inl.h defines duo.
+// fp4_pack-inl.h defines duo, and fp4_amx-inl.h square.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/fp4/fp4_kernel.cc"
 #include <hwy/foreach_target.h>
@@ -9,6 +9,7 @@
 #include <bit>
 #include <numeric>
 
+#include "cpu/fp4/fp4_amx-inl.h"
 #include "cpu/fp4/fp4_tile-inl.h"
 #include "cpu/fp4/fp4_vector-inl.h"
 #include "fpemu/formats/float_environment.h"
@@ -19,8 +20,24 @@ namespace {
 
 #if FPEMU_HAS_SIMD
 
-// Packs a block's operands, and calls visit(tile, a_panel, b_panels, r, c) for each tile and chunk.
-// The tile's first output is in row r and column c of the block.
+// What is known about one chunk of the products of a panel of A with two panels of B.
+struct ChunkBounds {
+  ChunkBounds(const Fp4Panel& a, const Fp4Panel* b)
+      : quantum(a.lowest_quantum + std::min(b[0].lowest_quantum, b[1].lowest_quantum)),
+        highest(a.highest_exponent + std::max(b[0].highest_exponent, b[1].highest_exponent)),
+        growth(a.largest_norm * std::max(b[0].largest_norm, b[1].largest_norm)) {}
+
+  int quantum;    // every product is a multiple of 2^quantum
+  int highest;    // the largest nominal exponent
+  double growth;  // by the Cauchy-Schwarz inequality, no sum of an output's products is larger
+};
+
+// Whether f32 holds every multiple of 2^quantum up to `bound`. The quantum must not be subnormal.
+bool FitsF32(double bound, int quantum) {
+  return quantum >= -126 && bound < PowerOfTwo(std::min(quantum + 24, 127));
+}
+
+// Packs a block's operands, and goes through its outputs for each chunk.
 template <int Duos>
 class Fp4Tiles {
  public:
@@ -30,24 +47,42 @@ class Fp4Tiles {
         a_(block.a, Fp4Packer::Role::kA),
         b_(block.b, Fp4Packer::Role::kB),
         a_panels_(scratch.Get<Fp4Panel>(1, RoundUp(block.a.rows.count, kLanes) / kLanes)),
-        b_panels_(scratch.Get<Fp4Panel>(2, kTilePanels)) {}
+        b_panels_(scratch.Get<Fp4Panel>(2, kTilePanels)),
+        squares_(block, step == kUsualStep && block.doubts == nullptr, scratch) {}
 
+  // Calls visit_square(square, a_panels, b_panels, r, c) for each square that AMX can sum. Unless
+  // that returns true, calls visit(tile, a_panel, b_panels, r, c) for each tile. The first output
+  // is in row r and column c of the block.
+  //
   // Not inlined, so that no arithmetic moves across a change of rounding mode around it.
-  template <typename Visit>
-  HWY_NOINLINE void ForEach(const Visit& visit) {
+  template <typename VisitSquare, typename Visit>
+  HWY_NOINLINE void ForEach(const VisitSquare& visit_square, const Visit& visit) {
     const int64_t rows = block_.a.rows.count;
+    StagedChunk staged;
     for (const Range& chunk : Chunks(block_, chunk_)) {
       a_.Select(chunk);
       b_.Select(chunk);
-      steps_ += a_.steps();
-      for (int64_t r = 0; r < rows; r += kLanes) a_.Pack(r, a_panels_[r / kLanes]);
+      const int steps = a_.steps();
+      steps_ += steps;
+      for (int64_t p = 0; p * kLanes < rows; ++p) {
+        a_.Pack(p * kLanes, staged, a_panels_[p]);
+        squares_.WidenA(staged, a_panels_[p], steps, p);
+      }
       for (int64_t c = 0; c < block_.b.rows.count; c += kTileColumns) {
-        for (int p = 0; p < kTilePanels; ++p) b_.Pack(c + p * kLanes, b_panels_[p]);
-        for (int64_t r = 0; r < rows; r += kTileRows) {
-          const Fp4Panel& a = a_panels_[r / kLanes];
-          visit(
-              Fp4Tile<Duos>(a, static_cast<int>(r % kLanes), b_panels_, a_.steps(), block_.stride),
-              a, b_panels_, r, c);
+        for (int p = 0; p < kTilePanels; ++p) {
+          b_.Pack(c + p * kLanes, staged, b_panels_[p]);
+          squares_.WidenB(staged, b_panels_[p], steps, p);
+        }
+        for (int64_t top = 0; top < rows; top += kSquareRows) {
+          const auto use = [&](const auto& square) {
+            return visit_square(square, a_panels_ + top / kLanes, b_panels_, top, c);
+          };
+          if (squares_.Offer(a_panels_, top / kLanes, b_panels_, steps, use)) continue;
+          for (int64_t r = top; r < std::min(rows, top + kSquareRows); r += kTileRows) {
+            const Fp4Panel& a = a_panels_[r / kLanes];
+            visit(Fp4Tile<Duos>(a, static_cast<int>(r % kLanes), b_panels_, steps, block_.stride),
+                  a, b_panels_, r, c);
+          }
         }
       }
     }
@@ -65,6 +100,7 @@ class Fp4Tiles {
   Fp4Packer b_;
   Fp4Panel* a_panels_;
   Fp4Panel* b_panels_;
+  Fp4Squares squares_;
   int64_t steps_ = 0;
 };
 
@@ -76,30 +112,36 @@ class TileState {
         quantum_(from_zero ? kNoQuantum : -kNoQuantum) {}
 
   // Whether aligning drops no bits in this chunk, so that each step is just C = RZ32(C + the step's
-  // exact sum), where RZ32 cuts to f32. Also updates the bounds to hold after the chunk.
+  // exact sum), where RZ32 cuts to f32.
   //
   // Every term is a multiple of 2^quantum. C starts as a multiple of 2^quantum_, and after any step
   // it is a multiple of the smaller of these two powers. There are two cases:
   //   - The scales set the lead. The grid divides the terms and C if `highest` is at most F above
   //     both exponents.
   //   - C sets the lead. The grid never cuts C, and divides the terms while
-  //     |C| < 2^(quantum + F + 1). By the Cauchy-Schwarz inequality, |C| grows by at most the
-  //     product of the two rows' norms.
+  //     |C| < 2^(quantum + F + 1).
   // Under these conditions no sum needs more than 50 bits, so doubles add exactly.
-  bool AlignmentCutsNothing(int grid_bits, const Fp4Panel& a, const Fp4Panel* b, const float* sums,
+  bool AlignmentCutsNothing(int grid_bits, const ChunkBounds& chunk, const float* sums,
                             int64_t stride) {
-    const int quantum = a.lowest_quantum + std::min(b[0].lowest_quantum, b[1].lowest_quantum);
-    const int highest = a.highest_exponent + std::max(b[0].highest_exponent, b[1].highest_exponent);
-    const double growth = a.largest_norm * std::max(b[0].largest_norm, b[1].largest_norm);
     const auto holds = [&] {
-      return quantum >= -149 && highest - grid_bits <= std::min(quantum, quantum_) &&
-             bound_ + growth < PowerOfTwo(std::min(quantum + grid_bits + 1, 127));
+      return chunk.quantum >= -149 &&
+             chunk.highest - grid_bits <= std::min(chunk.quantum, quantum_) &&
+             bound_ + chunk.growth < PowerOfTwo(std::min(chunk.quantum + grid_bits + 1, 127));
     };
-    if (!holds()) Tighten(sums, stride);
-    const bool result = holds();
-    bound_ += growth;
-    quantum_ = std::min(quantum, quantum_);
-    return result;
+    if (holds()) return true;
+    Tighten(sums, stride);
+    return holds();
+  }
+
+  // Whether RZ32 drops no bits either, so that the chunk's steps may be added in any way.
+  bool StaysExact(const ChunkBounds& chunk) const {
+    return FitsF32(bound_ + chunk.growth, std::min(chunk.quantum, quantum_));
+  }
+
+  // Makes the bounds hold after the chunk.
+  void Advance(const ChunkBounds& chunk) {
+    bound_ += chunk.growth;
+    quantum_ = std::min(chunk.quantum, quantum_);
   }
 
  private:
@@ -144,8 +186,17 @@ class Fp4Kernel : public Kernel {
     auto* totals = scratch.Get<double>(0, size);
     std::copy_n(block.sums, size, totals);
     Fp4Tiles<Duos> tiles(block, kUsualStep, scratch);
-    tiles.ForEach([&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/,
-                      int64_t r, int64_t c) { tile.AddSteps(totals + r * block.stride + c); });
+    tiles.ForEach(
+        [&](const auto& square, const Fp4Panel* a, const Fp4Panel* b, int64_t r, int64_t c) {
+          const ChunkBounds upper(a[0], b);
+          const ChunkBounds lower(a[1], b);
+          if (std::max(upper.growth, lower.growth) >= 0x1p127) return false;
+          square.AddTo(totals + r * block.stride + c, FitsF32(upper.growth, upper.quantum) &&
+                                                          FitsF32(lower.growth, lower.quantum));
+          return true;
+        },
+        [&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/, int64_t r,
+            int64_t c) { tile.AddSteps(totals + r * block.stride + c); });
     Certify(block, totals, tiles.a_sizes(), tiles.b_sizes(), tiles.steps() * kGroups);
   }
 
@@ -157,10 +208,11 @@ class Fp4Kernel : public Kernel {
     std::copy_n(block.sums, size, totals);
     std::transform(totals, sizes, sizes, [](double sum) { return std::abs(sum); });
     Fp4Tiles<Duos> tiles(block, kUsualStep, scratch);
-    tiles.ForEach([&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/,
+    tiles.ForEach([](const auto&... /*square*/) { return false; },
+                  [&](const Fp4Tile<Duos>& tile, const Fp4Panel& /*a*/, const Fp4Panel* /*b*/,
                       int64_t r, int64_t c) {
-      tile.AddTerms(totals + r * block.stride + c, sizes + r * block.stride + c);
-    });
+                    tile.AddTerms(totals + r * block.stride + c, sizes + r * block.stride + c);
+                  });
     CertifyBySizes(block, totals, sizes, tiles.steps() * kGroups);
   }
 
@@ -172,11 +224,35 @@ class Fp4Kernel : public Kernel {
     Fp4Tiles<Duos> tiles(block, datapath_.step, scratch);
     const bool usual = datapath_.step == kUsualStep;
     const FloatEnvironment environment(FE_TOWARDZERO);
+    const auto state_at = [&](int64_t r, int64_t c) -> TileState& {
+      return states[c / kTileColumns * down + r / kTileRows];
+    };
     tiles.ForEach(
+        [&](const auto& square, const Fp4Panel* a, const Fp4Panel* b, int64_t r, int64_t c) {
+          float* sums = block.sums + r * block.stride + c;
+          const ChunkBounds chunks[] = {{a[0], b}, {a[1], b}};
+          bool exact = true;
+          for (int i = 0; i < kSquareRows; i += kTileRows) {
+            TileState& state = state_at(r + i, c);
+            if (!state.AlignmentCutsNothing(datapath_.grid_bits, chunks[i / kLanes],
+                                            sums + i * block.stride, block.stride)) {
+              return false;
+            }
+            exact = exact && state.StaysExact(chunks[i / kLanes]);
+          }
+          square.AddTo(sums, exact);
+          for (int i = 0; i < kSquareRows; i += kTileRows)
+            state_at(r + i, c).Advance(chunks[i / kLanes]);
+          return true;
+        },
         [&](const Fp4Tile<Duos>& tile, const Fp4Panel& a, const Fp4Panel* b, int64_t r, int64_t c) {
           float* sums = block.sums + r * block.stride + c;
-          TileState& state = states[c / kTileColumns * down + r / kTileRows];
-          if (state.AlignmentCutsNothing(datapath_.grid_bits, a, b, sums, block.stride)) {
+          const ChunkBounds chunk(a, b);
+          TileState& state = state_at(r, c);
+          const bool plain =
+              state.AlignmentCutsNothing(datapath_.grid_bits, chunk, sums, block.stride);
+          state.Advance(chunk);
+          if (plain) {
             usual ? tile.CutSteps(sums) : tile.CutLongSteps(sums);
           } else if (usual) {
             tile.template AlignSteps<kGroups>(datapath_, sums);

@@ -108,8 +108,8 @@ class Fp4Packer {
 
   void Select(Range elements) { runs_ = {operand_, elements}; }
 
-  void Pack(int64_t first_row, Fp4Panel& panel) {
-    StagedChunk chunk;
+  // Leaves the panel's codes in `chunk`.
+  void Pack(int64_t first_row, StagedChunk& chunk, Fp4Panel& panel) {
     stager_.Stage(runs_, first_row, chunk);
     if (format_ == kNvfp4) return Convert<true, 16>(chunk, first_row, panel);
     if (format_ == kMxfp4) return Convert<false, 32>(chunk, first_row, panel);

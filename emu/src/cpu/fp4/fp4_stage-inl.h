@@ -132,6 +132,11 @@ struct StagedChunk {
     }
   }
 
+  // The 16 bytes of codes that are piece number `index` of row r.
+  HWY_INLINE const uint8_t* Piece(int index, int r) const {
+    return rows != nullptr ? rows[r] + offsets[index] : codes + index * 16 * kLanes + PieceSlot(r);
+  }
+
   // The step's scale bytes, from the lowest byte of each lane up.
   template <int BlockSize>
   HWY_INLINE Ints Scales(int step) const {
