@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 add_executable(fpemu ${sources})
-target_link_libraries(fpemu PRIVATE fpemu::gpu fpemu::verify CLI11::CLI11)
+set_source_files_properties(src/highway_timer.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(fpemu PRIVATE fpemu::gpu fpemu::verify CLI11::CLI11 hwy::hwy)
 target_compile_definitions(fpemu PRIVATE FPEMU_VERSION="${PROJECT_VERSION}")
 fpemu_options(fpemu)
 set_target_properties(fpemu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
