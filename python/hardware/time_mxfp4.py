@@ -64,7 +64,9 @@ def microseconds(work: Callable[[], object]) -> float:
     sweep = torch.zeros(1 << 27, device="cuda")
     clear = sweep.zero_ if "FPEMU_BENCH_DIRTY_L2" in os.environ else sweep.sum
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(25)]
+    clear()  # the first launch of a kernel waits for the GPU
     work()
+    torch.cuda._sleep(50_000_000)  # cycles in which Python gets ahead, so its time does not count
     for start, end in events:
         clear()
         start.record()

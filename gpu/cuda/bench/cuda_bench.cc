@@ -207,6 +207,7 @@ void RegisterAll() {
   Register("gemv", gemv, {{"out_dtype", "f16"}});
   Register("gemv_swizzled", gemv, nvfp4);
   Register("gemm", {{1, 128, 7168, 16384}, {1, 128, 4096, 7168}, {1, 128, 7168, 2048}}, nvfp4);
+  Register("gemm", {{1, 16, 7168, 16384}, {1, 16, 4096, 7168}, {1, 16, 7168, 2048}}, nvfp4);
   Register("dual",
            {{1, 256, 4096, 7168}, {1, 512, 4096, 7168}, {1, 256, 3072, 4096}, {1, 512, 3072, 7168}},
            nvfp4);

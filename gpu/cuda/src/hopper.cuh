@@ -76,6 +76,42 @@ __device__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+// A barrier for all threads of a cluster that have not ended. It publishes no stores, so it need
+// not wait for any.
+__device__ inline void MeetCluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// After the next MeetCluster, other blocks may use the barriers that this thread has initialised.
+__device__ inline void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's block number `rank`.
+__device__ inline uint32_t InBlock(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores into another block. `barrier`, which is in that block too, counts the bytes.
+__device__ inline void Send(uint32_t to, const float4& four, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+      "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(barrier)
+      : "memory");
+}
+
+// Until the phase of this parity is over, in which other blocks have sent.
+__device__ inline void WaitForSenders(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred over;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 over, [%0], %1;\n"
+      "@!over bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
 // Four matrices of 8 x 8 numbers of 16 bits. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool Transposed>
 __device__ void StoreMatrices(uint32_t row, const uint4& pairs) {

@@ -38,7 +38,7 @@ struct Product {
   ScaleRule rule;
   // A lane reads one row of B for each half of each of its fragments. To reach row i from row 0,
   // add steps[bit] for each set bit of i: row 5 is at steps[0] + steps[2]. In a dual GEMM, steps[0]
-  // leads from the gate's matrix to `up`, which has the same layout.
+  // leads from the gate's matrix to `up`, which has the same layout. Gemv sets steps of its own.
   RowStep steps[3];
   Rows b;
   Rows a;
@@ -64,6 +64,7 @@ struct WarpTile {
   constexpr bool operator==(const WarpTile&) const = default;
 };
 inline constexpr WarpTile kSmallTile = {16, 16};
+inline constexpr WarpTile kWideTile = {16, 32};  // only for NVFP4
 inline constexpr WarpTile kLargeTile = {32, 64};
 // Quantizing A takes more time and registers than widening it, so that kernel has its own tiles.
 inline constexpr WarpTile kQuantizingTiles[] = {{8, 32}, {16, 32}, {16, 64}};
@@ -78,14 +79,27 @@ struct Dense {
   int64_t batch_stride = 0;
 };
 
-// Hopper only. A block makes tile_m x kWgmmaTileN outputs.
+// Hopper only. With f16, a block makes tile_m x kWgmmaTileN outputs.
 inline constexpr int kWgmmaTileN = 128;
-inline constexpr int kWgmmaFp4Tiles[] = {64, 128, 256};
 inline constexpr int kWgmmaF16Tiles[] = {64, 128, 192, 256};
-inline constexpr int kWgmmaLargestSplit = 128;  // of tile_m
-// With 2 `ways`, the two warpgroups take turns along K on half as many columns. The launch is
-// cooperative.
-void WgmmaFp4(const Product& product, int tile_m, int ways, Scratch& scratch);
+
+// The outputs of a block with FP4. It has a warpgroup for each 64 columns, and the `ways` blocks of
+// a cluster take turns along K. A paired tile has two warpgroups that take those turns, and no
+// cluster.
+struct Fp4Tile {
+  int m;
+  int n;
+  int most_ways;
+
+  constexpr bool paired() const { return n == 64; }
+  constexpr int fewest_ways() const { return paired() ? 2 : 1; }
+};
+inline constexpr Fp4Tile kWgmmaFp4Tiles[] = {
+    {64, 64, 2}, {128, 64, 2}, {128, 128, 3}, {128, 192, 2}, {256, 128, 2}};
+// The launch is cooperative.
+void WgmmaFp4(const Product& product, int tile_m, int tile_n, int ways, Scratch& scratch);
+// How many clusters of that many blocks the current device runs at once.
+int WgmmaClusters(int blocks);
 // With `b_transposed`, B is K x N.
 void WgmmaF16(const Dense& a, const Dense& b, bool b_transposed, int k, const Output& out,
               int tile_m, cudaStream_t stream);

@@ -94,6 +94,22 @@ __device__ uint32_t LoadBytes(const uint8_t* from, bool inside) {
 
 #undef FPEMU_LOAD_IF
 
+// With no condition.
+__device__ inline uint4 LoadWords(const uint8_t* from) {
+  uint4 words;
+  asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
+template <int Bytes>
+__device__ uint32_t LoadBytes(const uint8_t* from) {
+  uint32_t bytes;
+  asm volatile("ld.global.nc.u%2 %0, [%1];" : "=r"(bytes) : "l"(from), "n"(8 * Bytes));
+  return bytes;
+}
+
 __device__ inline uint32_t Word(const uint4& words, int j) {
   return j == 0 ? words.x : j == 1 ? words.y : j == 2 ? words.z : words.w;
 }
@@ -142,14 +158,24 @@ struct Fp4Reader {
     return kScales == 1 ? piece.scales : piece.scales >> (8 * half) & 0xFF;
   }
 
-  // For each 16 elements. A ue4m3 comes times 2^118, the most that bf16 has room for.
+  // For each 16 elements.
   __device__ static Scale ScaleOf(const Piece& piece, const ScaleRule& = {}) {
     if constexpr (E8m0) return {WidenE8m0(ScaleByte(piece, 0)), WidenE8m0(ScaleByte(piece, 1))};
     const uint32_t bytes = Permute(piece.scales, 0, 0x4140) & Twice(0x7F);
     const uint32_t nan_exponents = ((bytes + Twice(1)) & Twice(0x80)) * 0xFF;
-    const uint32_t values = Multiply(bytes << 4 | nan_exponents, Bf16Power(120));
-    const uint32_t both = Multiply(values, Bf16Power(126 - kShortfall));
-    return {Permute(both, 0, 0x1010), Permute(both, 0, 0x3232)};
+    return FromPlaced(bytes << 4 | nan_exponents);
+  }
+
+  // From two ue4m3 in bits 10 to 4 of each half. They come times 2^118, the most that bf16 has room
+  // for.
+  __device__ static Scale FromPlaced(uint32_t placed) {
+    const uint32_t both = Multiply(Multiply(placed, Bf16Power(120)), Bf16Power(126 - kShortfall));
+    Scale scale;  // in this form, which a multiplication can take as part of its operand
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+        "mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+        : "=r"(scale.x), "=r"(scale.y)
+        : "r"(both));
+    return scale;
   }
 
   // With its exponent and mantissa at bits 8 to 6, an e2m1 code is a bf16 of 2^-126 times its
@@ -164,9 +190,12 @@ struct Fp4Reader {
   }
 
   // Only the multiplication by an e8m0 can round, and it does so as ReadFactor does.
-  __device__ static uint2 Widen(const Piece& piece, const Scale& scale, int q) {
-    const uint2 tiny = Tiny(piece, q);
+  __device__ static uint2 Scaled(uint2 tiny, const Scale& scale, int q) {
     return Multiply(E8m0 ? Multiply(tiny, Bf16Power(126)) : tiny, q < 4 ? scale.x : scale.y);
+  }
+
+  __device__ static uint2 Widen(const Piece& piece, const Scale& scale, int q) {
+    return Scaled(Tiny(piece, q), scale, q);
   }
 
   __device__ static Place Advance(const Rows& rows, const Place& place, uint32_t first) {
@@ -185,8 +214,11 @@ struct ModerateMxfp4Reader : Mxfp4Reader {
   __device__ static Scale ScaleOf(const Piece& piece, const ScaleRule& = {}) {
     return {Twice((piece.scales + 126) << 7)};
   }
+  __device__ static uint2 Scaled(uint2 tiny, const Scale& scale, int) {
+    return Multiply(tiny, scale.x);
+  }
   __device__ static uint2 Widen(const Piece& piece, const Scale& scale, int q) {
-    return Multiply(Tiny(piece, q), scale.x);
+    return Scaled(Tiny(piece, q), scale, q);
   }
 };
 

@@ -1,4 +1,6 @@
 // Every production kernel, under every schedule, against the CPU engine on its declared arithmetic.
+#include <map>
+
 #include "fpemu/emu/path.h"
 #include "fpemu/emu/random.h"
 #include "fpemu/formats/layout.h"
@@ -19,13 +21,14 @@ void CheckEverySchedule(const Case& input) {
   const Problem problem = Resolve(input);
   cudaStream_t stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  std::map<Metadata, Tensor> expected;  // many schedules share an arithmetic
   for (const Schedule& schedule :
        AllSchedules(floats, OperandsOf(floats, a_recipe), CurrentCard())) {
     const auto out = PoisonedOutput(problem);
     const KernelInfo kernel = LaunchScheduled(on_device, out.get(), stream, schedule, a_recipe);
-    const std::string difference =
-        Difference(Download(problem, out.get(), stream),
-                   Emulate(problem, kernel.arithmetic, *MakeCpuEngine()));
+    const auto [entry, first] = expected.try_emplace(SettingsOf(kernel.arithmetic).values());
+    if (first) entry->second = Emulate(problem, kernel.arithmetic, *MakeCpuEngine());
+    const std::string difference = Difference(Download(problem, out.get(), stream), entry->second);
     CHECK_MESSAGE(difference.empty(), NameOf(schedule), ", K = ", problem.k, ": ", difference);
   }
   cudaStreamDestroy(stream);
@@ -50,6 +53,7 @@ TEST_CASE("the GEMV gives the exact sum") {
   if (!HasGpu()) return;
   CheckShapes({{3, 257, 1, 5152}, {1, 1, 1, 16}, {2, 1, 70, 1040}}, {});
   CheckShapes({{2, 130, 1, 2080}}, kSwizzled);
+  CheckShapes({{1, 20001, 1, 544}}, kSwizzled);  // so many blocks that none fetches ahead
 }
 
 TEST_CASE("the NVFP4 GEMM has its declared bits") {
@@ -61,6 +65,7 @@ TEST_CASE("the NVFP4 GEMM has its declared bits") {
 TEST_CASE("the dual GEMM has its declared bits") {
   if (!HasGpu()) return;
   CheckShapes({{2, 131, 77, 736}}, kSwizzled, true);
+  CheckShapes({{1, 70, 104, 416}}, {}, true);  // rows of the output that can be stored whole
   CheckShapes({{1, 9, 64, 256}}, kPreshuffled, true);
   CheckShapes({{1, 33, 21, 72}}, kMatmul, true);
 }
@@ -90,6 +95,19 @@ TEST_CASE("a block goes on to further parts of A, and to further gated tiles") {
   for (Metadata settings : {kSwizzled, kPreshuffled}) {
     settings["out_dtype"] = "bf16";
     CheckEverySchedule(MakeCase({2, 1500, 784, 1216}, "outliers", settings, true));
+  }
+}
+
+TEST_CASE("every ue4m3 scale of B gives the declared bits, wherever it lies along K") {
+  if (!HasGpu()) return;
+  for (const int64_t m : {1, 40}) {
+    Case input = MakeCase({1, m, 256 * 3, 1056}, "gaussian", {{"out_dtype", "f32"}});
+    Tensor& scales = input.tensors.at("sfb");
+    std::vector<uint8_t> codes(scales.bytes().begin(), scales.bytes().end());
+    const int64_t blocks = scales.shape.back();
+    for (int64_t row = 0; row < 256 * 3; ++row) codes[row * blocks + row * 7 % blocks] = row % 256;
+    scales = CopyTensor(scales.dtype, scales.shape, codes);
+    CheckEverySchedule(input);
   }
 }
 
@@ -189,11 +207,14 @@ TEST_CASE("kernels apply alphas, bias and every activation") {
   AddFloats(matmul, "alpha", {});
   CheckEverySchedule(matmul);
   for (const char* activation : {"silu", "silu_clamped", "swiglu_oai"}) {
-    Case input = MakeCase({1, 70, 50, 256}, "outliers", {{"activation", activation}}, true);
+    Case input = MakeCase({1, 70, 48, 256}, "outliers", {{"activation", activation}}, true);
     AddFloats(input, "alpha1", {70, 1}, 0.1F);
-    AddFloats(input, "alpha2", {50}, 0.1F);
+    AddFloats(input, "alpha2", {48}, 0.1F);
+    input.settings.Set("out_dtype", "bf16");
+    CheckEverySchedule(input);
+    input.settings.Set("out_dtype", "f32");
     AddFloats(input, "alpha", {});
-    AddFloats(input, "bias", {50});
+    AddFloats(input, "bias", {48});
     CheckEverySchedule(input);
   }
 }
@@ -211,6 +232,7 @@ TEST_CASE("the fused gate has the definition's bits over the whole range of f32"
                  {"sfa", scales},
                  {"sfb1", scales},
                  {"sfb2", scales}}};
+  std::mt19937 engine(2);
   for (const char* slope : {"1", "1.702", "20", "1e6", "1e-9"}) {
     Random random(1, 0);
     std::vector<float> gates(kSide * kSide);
@@ -222,9 +244,15 @@ TEST_CASE("the fused gate has the definition's bits over the whole range of f32"
     std::ranges::copy(std::array{0.0F, -0.0F, INFINITY, -INFINITY, NAN}, gates.begin());
     input.tensors["alpha1"] = CopyTensor(DType::kF32, {kSide, kSide}, gates);
     input.settings.Set("activation_slope", slope);
-    const KernelRun run = RunKernel(input, "cuda");
-    CHECK(Difference(run.out, Emulate(Resolve(input), run.kernel.arithmetic, *MakeCpuEngine())) ==
-          "");
+    // A 16-bit output takes a quicker way. The other factor spreads its values over the format.
+    const int highest = *slope == '2' ? 130 : 20;
+    input.tensors["alpha2"] = RandomFloats({kSide, kSide}, -highest, highest, engine);
+    for (const char* dtype : {"f32", "f16", "bf16"}) {
+      input.settings.Set("out_dtype", dtype);
+      const KernelRun run = RunKernel(input, "cuda");
+      CHECK(Difference(run.out, Emulate(Resolve(input), run.kernel.arithmetic, *MakeCpuEngine())) ==
+            "");
+    }
   }
 }
 

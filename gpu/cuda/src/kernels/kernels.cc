@@ -138,7 +138,8 @@ KernelInfo LaunchScheduled(const Problem& problem, void* out, Stream stream,
   SetRowSteps(b_rows, product.steps);
   if (schedule.family == kGemv) Gemv(product, schedule.ways, stream);
   if (schedule.family == kMma) MmaGemm(product, schedule.tile, schedule.ways, stream);
-  if (schedule.family == kWgmma) WgmmaFp4(product, schedule.tile.m, schedule.ways, scratch);
+  if (schedule.family == kWgmma)
+    WgmmaFp4(product, schedule.tile.m, schedule.tile.n, schedule.ways, scratch);
   return info;
 }
 

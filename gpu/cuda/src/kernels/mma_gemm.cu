@@ -204,6 +204,8 @@ void LaunchQuantizing(const Product& product, WarpTile tile, int ways, cudaStrea
 void MmaGemm(const Product& product, WarpTile tile, int ways, cudaStream_t stream) {
   switch (product.operands) {
     case Operands::kNvfp4:
+      if (tile == kWideTile)
+        return Launch<Nvfp4Reader, Nvfp4Reader, kWideTile.m, kWideTile.n>(product, ways, stream);
       return LaunchAlike<Nvfp4Reader>(product, tile, ways, stream);
     case Operands::kMxfp4:
       return LaunchAlike<Mxfp4Reader>(product, tile, ways, stream);

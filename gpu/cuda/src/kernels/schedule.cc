@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <span>
 
 #include "fpemu/formats/error.h"
 
@@ -44,7 +43,8 @@ Schedule MmaSchedule(const Problem& problem, Operands operands, const Card& card
   const auto fills = [&](WarpTile tile) {
     return 3 * Tiles(problem, tile.m, tile.n) >= 2 * card.multiprocessors;
   };
-  WarpTile tile = problem.m > kSmallTile.m && fills(kLargeTile) ? kLargeTile : kSmallTile;
+  WarpTile tile = operands == Operands::kNvfp4 && fills(kWideTile) ? kWideTile : kSmallTile;
+  if (problem.m > kSmallTile.m && fills(kLargeTile)) tile = kLargeTile;
   if (operands == Operands::kBf16ByMxfp4) {
     tile = kQuantizingTiles[0];
     for (const WarpTile larger : kQuantizingTiles) {
@@ -57,25 +57,40 @@ Schedule MmaSchedule(const Problem& problem, Operands operands, const Card& card
           Ways(Tiles(problem, tile.m, tile.n), 16 * card.multiprocessors, useful, tile.MaxWarps())};
 }
 
-std::vector<Schedule> WgmmaSchedules(Operands operands, int most_ways = 2) {
+std::vector<Schedule> WgmmaSchedules(Operands operands, bool splits) {
   std::vector<Schedule> all;
-  const bool f16 = operands == Operands::kF16;
-  for (const int m : f16 ? std::span<const int>(kWgmmaF16Tiles) : kWgmmaFp4Tiles) {
-    for (int ways = 1; ways <= (f16 || m > kWgmmaLargestSplit ? 1 : most_ways); ++ways) {
-      all.push_back({kWgmma, {m, kWgmmaTileN / ways}, ways});
-    }
+  if (operands == Operands::kF16) {
+    for (const int m : kWgmmaF16Tiles) all.push_back({kWgmma, {m, kWgmmaTileN}});
+    return all;
+  }
+  for (const Fp4Tile& tile : kWgmmaFp4Tiles) {
+    for (int ways = tile.fewest_ways(); ways <= (splits ? tile.most_ways : 1); ++ways)
+      all.push_back({kWgmma, {tile.m, tile.n}, ways});
   }
   return all;
 }
 
-// The one that the busiest multiprocessor finishes first. The costs of a turn are fitted to an
-// H100: below a certain tile, fetching or widening B takes longer than multiplying.
-Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& card, int most_ways) {
-  return std::ranges::min(WgmmaSchedules(operands, most_ways), {}, [&](const Schedule& schedule) {
+// The cycles that a block takes for an FP4 tile, fitted to an H100. For each 64 columns, a turn
+// takes 4 cycles for each row on the tensor cores, but widening B takes longer below 256 rows. A
+// pair of warpgroups is also held up by fetching twice as much of A.
+int64_t Fp4Cycles(const Problem& problem, const Schedule& schedule, bool paired) {
+  const auto [m, n] = schedule.tile;
+  const int ways = schedule.ways;
+  const int turn = paired ? 600 + 6 * m : n / 64 * std::max(4 * m + 6, 555);
+  const int exchange = ways == 1 ? 0 : paired ? 400 : 1300 + m * n * (ways - 1) / ways * 2 / 9;
+  const int epilogue = m * n / (paired ? 1 : ways) / (problem.dual() ? 5 : 16);
+  return CeilDiv(problem.k, 128 * ways) * turn + exchange + epilogue;
+}
+
+// The one that the busiest multiprocessor finishes first.
+Schedule WgmmaSchedule(const Problem& problem, Operands operands, const Card& card, bool splits) {
+  return std::ranges::min(WgmmaSchedules(operands, splits), {}, [&](const Schedule& schedule) {
     const auto [m, n] = schedule.tile;
-    const int turn = operands == Operands::kF16 ? m + 40 : std::max(m + 384, 3 * m);
-    return CeilDiv(Tiles(problem, m, n), card.multiprocessors) * turn *
-           (schedule.ways == 1 ? 100 : 58);
+    const bool paired = Fp4Tile{m, n}.paired();
+    const int at_once =
+        paired || schedule.ways == 1 ? card.multiprocessors : WgmmaClusters(schedule.ways);
+    const int64_t each = operands == Operands::kF16 ? m + 40 : Fp4Cycles(problem, schedule, paired);
+    return static_cast<double>(CeilDiv(Tiles(problem, m, n), at_once)) * each;
   });
 }
 
@@ -85,12 +100,12 @@ Schedule ChooseSchedule(const Problem& problem, Operands operands, const Card& c
                         const KernelOptions& options) {
   const bool wgmma = !options.portable && SuitsWgmma(problem, operands, card);
   if (options.uniform) {  // tiles change no bit, but ways and families do
-    if (wgmma) return WgmmaSchedule(problem, operands, card, 1);
+    if (wgmma) return WgmmaSchedule(problem, operands, card, false);
     return {kMma, MmaSchedule(problem, operands, card).tile};
   }
   if (SuitsGemv(problem, operands)) return GemvSchedule(problem, card);
   if (wgmma && (problem.m > 32 || operands == Operands::kF16)) {
-    return WgmmaSchedule(problem, operands, card, 2);
+    return WgmmaSchedule(problem, operands, card, true);
   }
   return MmaSchedule(problem, operands, card);
 }
@@ -100,13 +115,15 @@ std::vector<Schedule> AllSchedules(const Problem& problem, Operands operands, co
   for (int ways = 1; ways <= kGemvWarps && SuitsGemv(problem, operands); ways *= 2) {
     all.push_back({kGemv, {}, ways});
   }
-  constexpr WarpTile kAlike[] = {kSmallTile, kLargeTile};
-  for (const WarpTile tile :
-       operands == Operands::kBf16ByMxfp4 ? std::span<const WarpTile>(kQuantizingTiles) : kAlike) {
+  std::vector<WarpTile> tiles = {kSmallTile, kLargeTile};
+  if (operands == Operands::kNvfp4) tiles.push_back(kWideTile);
+  if (operands == Operands::kBf16ByMxfp4)
+    tiles.assign(std::begin(kQuantizingTiles), std::end(kQuantizingTiles));
+  for (const WarpTile tile : tiles) {
     for (int ways = 1; ways <= tile.MaxWarps(); ways *= 2) all.push_back({kMma, tile, ways});
   }
   if (!SuitsWgmma(problem, operands, card)) return all;
-  for (const Schedule& schedule : WgmmaSchedules(operands)) all.push_back(schedule);
+  for (const Schedule& schedule : WgmmaSchedules(operands, true)) all.push_back(schedule);
   return all;
 }
 

@@ -1,9 +1,11 @@
 // From the sums of a warp of the wgmma kernel to the output.
 #pragma once
 
-#include <utility>
+#include <algorithm>
 
 #include "hopper.cuh"
+#include "kernels/quick_gate.cuh"
+#include "kernels/wgmma_ways.cuh"
 #include "rows.cuh"
 #include "store.cuh"
 #include "tiles.cuh"
@@ -12,7 +14,7 @@ namespace fpemu::cuda {
 
 // A warp's own shared memory, through which its results pass on their way out.
 union Exit {
-  float4 sums[4][32];
+  Band sums;
   uint4 codes[4][32];
   uint4 strip[8][16];  // for WriteWideA
 };
@@ -36,93 +38,103 @@ __device__ inline void StoreEight(const Output& out, int batch, int m, int n, co
   *reinterpret_cast<uint4*>(static_cast<uint16_t*>(to.data) + to.Offset(batch, m, 0) + n) = codes;
 }
 
-// With K split two ways, two warps hold partial sums of the same outputs. They swap halves through
-// shared memory, so that each has the totals of half the rows in the first half of `sums`.
-// Afterwards a warp may reuse `other`, since no other warp reads that memory.
 template <int N>
-__device__ void AddWays(float (&sums)[N], int warp, int lane, Exit* own, const Exit* other) {
-  const auto meet = [&] { asm volatile("bar.sync %0, 64;" ::"r"(1 + warp % 4) : "memory"); };
-  float* back = sums + N / 2;
-  if (warp >= 4) {
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) std::swap(sums[i], back[i]);
-  }
-  meet();
-#pragma unroll
-  for (int i = 0; i < N / 2; i += 4) {
-    own[i / 16].sums[i / 4 % 4][lane] = {back[i], back[i + 1], back[i + 2], back[i + 3]};
-  }
-  meet();
-#pragma unroll
-  for (int i = 0; i < N / 2; i += 4) {
-    const float4 more = other[i / 16].sums[i / 4 % 4][lane];
-    sums[i] += more.x, sums[i + 1] += more.y, sums[i + 2] += more.z, sums[i + 3] += more.w;
-  }
-  __syncwarp();
-}
-
-template <int N>
-__device__ void StoreWhole(const Output& out, const Tile& tile, int end, int lane,
-                           const float (&sums)[N], Exit& exit) {
+__device__ void StoreWhole(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
+                           Exit& exit) {
+  constexpr int kTogether = std::min(N / 8, 4);
   const int line = lane / 16 * 16 + lane % 8 * 2 + lane / 8 % 2;
 #pragma unroll
-  for (int first = 0; first < N / 8; first += 4) {
-    if (tile.m + 16 * first >= end) return;
+  for (int first = 0; first < N / 8; first += kTogether) {
+    if (tile.m + 16 * first >= out.m) return;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) StoreTurned(out, sums + 8 * (first + i), exit.codes[i][line]);
+    for (int i = 0; i < kTogether; ++i)
+      StoreTurned(out, sums + 8 * (first + i), exit.codes[i][line]);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kTogether; ++i) {
       const int m = tile.m + 16 * (first + i) + lane / 2;
       const uint4 codes = exit.codes[i][lane];
-      if (m < end) StoreEight(out, tile.batch, m, tile.n + lane % 2 * 8, codes);
+      if (m < out.m) StoreEight(out, tile.batch, m, tile.n + lane % 2 * 8, codes);
     }
     __syncwarp();
   }
 }
 
-// Calls store(m, some) for each 32 rows. Registers cannot be indexed, so the sums pass through
-// shared memory to one copy of the epilogue.
-template <int N, typename Store>
-__device__ void ForEachBand(int begin, int end, int lane, const float (&sums)[N], Exit& exit,
-                            Store store) {
-#pragma unroll 1
-  for (int band = 0; band < CeilDiv(end - begin, 32); ++band) {
-#pragma unroll
-    for (int i = 0; i < N; i += 4) {
-      if (i / 16 == band)
-        exit.sums[i / 4 % 4][lane] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    }
-    alignas(16) float some[16];
-#pragma unroll
-    for (int f = 0; f < 4; ++f) reinterpret_cast<float4*>(some)[f] = exit.sums[f][lane];
-    store(begin + 32 * band, some);
-  }
-  __syncwarp();
+// The bands of a tile that lie inside the output, where a lane has N sums.
+template <int N>
+__device__ int BandsOf(const Output& out, const Tile& tile) {
+  return min(N / 16, (out.m - tile.m - 1) / 32 + 1);
 }
 
-// The first `rows` rows, a multiple of 32.
-template <int N>
-__device__ void StoreTile(const Output& out, const Tile& tile, int rows, int lane,
-                          const float (&sums)[N], Exit& exit) {
-  const int end = min(out.m, tile.m + rows);
+// A block's place in its cluster. With several ways, a warp's sums have gone to the inboxes.
+struct Way {
+  int index = 0;
+  int count = 1;
+  const Band* inbox = nullptr;
+};
+
+// Calls store(m, totals) for each band that this warp finishes. Registers cannot be indexed, so
+// even with one way the sums pass through shared memory to one copy of the epilogue.
+template <int N, typename Store>
+__device__ void ForEachBand(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
+                            Exit& exit, const Way& way, Store store) {
+  const int bands = BandsOf<N>(out, tile);
+#pragma unroll 1
+  for (int band = way.index; band < bands; band += way.count) {
+    if (way.count == 1)
+      ForEachFour(sums, band, [&](int f, float4 four) { exit.sums[f][lane] = four; });
+    alignas(16) float totals[16];
+    AddBands(way.count == 1 ? &exit.sums : way.inbox + band - way.index, way.count, lane,
+             reinterpret_cast<float4*>(totals));
+    __syncwarp();
+    store(tile.m + 32 * band, totals);
+    __syncwarp();
+  }
+}
+
+// StoreWhole for one band of the dual GEMM.
+__device__ inline void StoreGated(const Output& out, const Tile& tile, int lane,
+                                  const float (&sums)[16], Exit& exit) {
+  float gates[8];
+  float ups[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    gates[i] = sums[i / 2 * 4 + i % 2], ups[i] = sums[i / 2 * 4 + i % 2 + 2];
+  if (out.alpha1.data != nullptr || out.alpha2.data != nullptr) {
+    const Corner<true> corner = CornerOf<true>(out, tile.batch, tile.m, tile.n, lane);
+    float alphas[2][8];
+    corner.Read(out.alpha1, 1, alphas[0]);
+    corner.Read(out.alpha2, 1, alphas[1]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gates[i] *= alphas[0][i], ups[i] *= alphas[1][i];
+  }
+  const uint4 codes = GatedCodes(out, gates, ups);
+  __syncwarp();
+  StoreMatrices<true>(SharedAddress(&exit.codes[0][lane]), codes);
+  __syncwarp();
+  if (tile.m + lane < out.m)
+    StoreEight(out, tile.batch, tile.m + lane, tile.n, exit.codes[0][lane]);
+}
+
+template <bool MayBeDual, int N>
+__device__ void StoreTile(const Output& out, const Tile& tile, int lane, const float (&sums)[N],
+                          Exit& exit, const Way& way) {
+  const bool dual = MayBeDual && out.epilogue.dual;
   const bool whole = StoresWhole(out, tile);
-  if (whole && !out.epilogue.dual) [[likely]]
-    return StoreWhole(out, tile, end, lane, sums, exit);
-  if (!out.epilogue.dual) {
-    return ForEachBand(tile.m, end, lane, sums, exit, [&](int m, float(&some)[16]) {
-      StoreValues(out, CornerOf<false>(out, tile.batch, m, tile.n, lane), some);
+  if (whole && !dual && way.count == 1) [[likely]]
+    return StoreWhole(out, tile, lane, sums, exit);
+  if (whole && dual) {
+    return ForEachBand(out, tile, lane, sums, exit, way, [&](int m, float(&totals)[16]) {
+      StoreGated(out, {tile.batch, m, tile.n}, lane, totals, exit);
     });
   }
-  ForEachBand(tile.m, end, lane, sums, exit, [&](int m, float(&some)[16]) {
-    const Corner<true> corner = CornerOf<true>(out, tile.batch, m, tile.n, lane);
-    float values[8];
-    ApplyGate(out, corner, some, values);
-    if (!whole) return StoreValues(out, corner, values);
-    __syncwarp();
-    StoreTurned(out, values, exit.codes[0][lane]);
-    __syncwarp();
-    if (m + lane < end) StoreEight(out, tile.batch, m + lane, tile.n, exit.codes[0][lane]);
+  ForEachBand(out, tile, lane, sums, exit, way, [&](int m, float(&totals)[16]) {
+    if (whole) return StoreWhole(out, {tile.batch, m, tile.n}, lane, totals, exit);
+    if constexpr (MayBeDual) {
+      StoreFragments(out, tile.batch, m, tile.n, lane, totals);
+    } else {
+      StoreValues(out, CornerOf<false>(out, tile.batch, m, tile.n, lane), totals);
+    }
   });
 }
 

@@ -43,10 +43,15 @@ __device__ void WriteWideA(const Product& p, const WideA& to, int warp, int warp
     // stmatrix puts the pairs of a quad side by side. Each quad's are shuffled over the banks.
     WithQuickest<Reader>(Reader::IsModerate(turn.piece), [&]<typename Quick>(Quick) {
       const Scale scale = Quick::ScaleOf(turn.piece, p.rule);
+      // The pairs of elements (0, 2) and (1, 3), as RegisterSide makes them.
+      const auto crossed = [&](int q) {
+        const uint2 pairs = Restored<Reader, Extra>(Quick::Widen(turn.piece, scale, q));
+        return uint2{Permute(pairs.x, pairs.y, 0x5410), Permute(pairs.x, pairs.y, 0x7632)};
+      };
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const uint2 low = Restored<Reader, Extra>(Quick::Widen(turn.piece, scale, 2 * j));
-        const uint2 high = Restored<Reader, Extra>(Quick::Widen(turn.piece, scale, 2 * j + 1));
+        const uint2 low = crossed(2 * j);
+        const uint2 high = crossed(2 * j + 1);
         StoreMatrices<false>(SharedAddress(&strip[lane % 8][(4 * j + lane / 8) ^ lane % 8]),
                              {low.x, low.y, high.x, high.y});
       }
