@@ -148,6 +148,7 @@ Tensor Transposed(Tensor matrices) {
 
 std::vector<double> Values(const Tensor& tensor) {
   const Tensor flat = Contiguous(tensor);
+  if (tensor.dtype == DType::kF32) return PlainValues<float>(flat);
   if (const std::optional<FloatFormat>& format = Info(tensor.dtype).format) {
     const int bytes = flat.item_bytes();
     const int64_t items = flat.items();

@@ -68,21 +68,21 @@ class HiddenMemory : public Engine, public Resident {
     return survey;
   }
 
-  OutputSet Misses(const Problem& hidden, const Arithmetic& arithmetic,
-                   const Window& window) override {
+  Missed Misses(const Problem& hidden, const Arithmetic& arithmetic,
+                const Window& window) override {
     const Problem problem = Readable(hidden);
     std::vector<uint32_t> codes(window.size());
     cpu_->Run(problem, arithmetic, window, codes);
-    OutputSet misses(CeilDiv(window.size(), 32));
+    std::vector<int64_t> misses;
     for (int64_t i = 0; i < window.size(); ++i) {
       if (!SameOutput(problem.out_format, codes[i], WrittenAt(problem, window, i)))
-        misses[i / 32] |= 1U << i % 32;
+        misses.push_back(i);
     }
-    return misses;
+    return {std::ssize(misses), misses};
   }
 
-  bool IsQuick(const Problem& /*problem*/, const Arithmetic& /*arithmetic*/) override {
-    return false;
+  bool IsQuick(const Problem& /*problem*/, const Arithmetic& arithmetic) override {
+    return arithmetic.unit->name == "blackwell";
   }
 
   int64_t largest_copy = 0;

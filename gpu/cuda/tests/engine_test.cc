@@ -211,6 +211,24 @@ TEST_CASE("exact sums are right where doubles round") {
   }
 }
 
+TEST_CASE("exact sums are right where a long sum grows and then cancels") {
+  if (!HasGpu()) return;
+  for (const char* format : {"bf16", "f16"}) {
+    // The second half of K takes back what the first has added, but for a few products.
+    Case input = MakeCase({1, 64, 64, 4096}, "adversarial", {{"a_format", format}});
+    for (const std::string name : {"a", "b"}) {
+      Tensor& tensor = input.tensors.at(name);
+      std::vector<uint16_t> codes(tensor.items());
+      std::memcpy(codes.data(), tensor.data, tensor.byte_count());
+      for (size_t i = 0; i < codes.size(); ++i) {
+        if (i % 4096 >= 2050) codes[i] = codes[i - 2048] ^ (name == "a" ? 0x8000 : 0);
+      }
+      tensor = CopyTensor(tensor.dtype, tensor.shape, codes);
+    }
+    CheckEngine(input);
+  }
+}
+
 TEST_CASE("the engine promotes float scales, and takes epilogues in steps") {
   if (!HasGpu(75)) return;
   const std::vector<Metadata> variants = {{},

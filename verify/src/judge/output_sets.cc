@@ -38,8 +38,6 @@ int64_t CountBits(std::span<const uint32_t> words) {
 
 }  // namespace
 
-int64_t CountOf(const OutputSet& set) { return CountBits(set); }
-
 std::vector<int64_t> IndicesAt(const OutputSet& set, std::vector<int64_t> ranks, bool within) {
   if (set.empty() || ranks.empty()) return ranks;
   constexpr int64_t kStretch = 128;  // words
@@ -49,7 +47,7 @@ std::vector<int64_t> IndicesAt(const OutputSet& set, std::vector<int64_t> ranks,
   };
   // How many are wanted before each stretch.
   std::vector<int64_t> starts(1 + std::ssize(set) / kStretch);
-  ParallelRuns(std::ssize(starts) - 1, 128, [&](int64_t first, int64_t end, int /*thread*/) {
+  ParallelRuns(std::ssize(starts) - 1, 512, [&](int64_t first, int64_t end, int /*thread*/) {
     for (int64_t i = first; i < end; ++i) starts[i + 1] = wanted_in(i * kStretch, kStretch);
   });
   std::partial_sum(starts.begin(), starts.end(), starts.begin());

@@ -11,8 +11,6 @@ namespace fpemu::judge {
 // Which of `available` things are taken, in rising order, to have up to `count` from all over.
 std::vector<int64_t> SpreadRanks(int64_t available, int64_t count);
 
-int64_t CountOf(const OutputSet& set);
-
 // The indices of the outputs that have these rising ranks among those in the set or, if not
 // `within`, among the others. Of the set {3, 8, 9}, the ranks 0 and 2 are the outputs 3 and 9.
 std::vector<int64_t> IndicesAt(const OutputSet& set, std::vector<int64_t> ranks, bool within);

@@ -20,9 +20,10 @@ OutputTally Comparison::SurveyOnDevice() {
 }
 
 Comparison::Misses Comparison::MissesOnDevice(const Arithmetic& arithmetic, const Window& window) {
-  const OutputSet missed = resident_->Misses(problem_, arithmetic, window);
-  Misses misses = {CountOf(missed)};
-  for (const int64_t i : FirstOf(missed, Misses::kMostListed)) {
+  Missed missed = resident_->Misses(problem_, arithmetic, window);
+  missed.examples.resize(std::min(std::ssize(missed.examples), Misses::kMostListed));
+  Misses misses = {missed.count};
+  for (const int64_t i : missed.examples) {
     Position& at = misses.first.emplace_back(window.LineStart(i / window.columns.count));
     at.column += i % window.columns.count;
   }

@@ -30,10 +30,18 @@ constexpr uint32_t Cast(const FloatFormat& format, float value,
   return Encode(format, value, rounding, saturates ? Overflow::kSaturate : Overflow::kToSpecial);
 }
 
-constexpr float RoundTo(const FloatFormat& format, float value) {
-  if (IsF32(format)) return value;
+// An epilogue has dozens of these. Inlined in device code, they would take most of its compiling.
+#ifdef __CUDA_ARCH__
+[[gnu::noinline]]
+#endif
+constexpr float
+RoundToNarrow(const FloatFormat& format, float value) {
   if (format.padding_bits != 0) return static_cast<float>(Decode(format, Encode(format, value)));
   return static_cast<float>(Decode(format, Cast(format, value)));
+}
+
+constexpr float RoundTo(const FloatFormat& format, float value) {
+  return IsF32(format) ? value : RoundToNarrow(format, value);
 }
 
 inline constexpr double kLog2E = 0x1.71547652b82fep0;

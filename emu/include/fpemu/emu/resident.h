@@ -30,6 +30,12 @@ struct Survey {
   Matrix exact_sums;  // of the first branch, on the device
 };
 
+// Some of a window's outputs.
+struct Missed {
+  int64_t count = 0;
+  std::vector<int64_t> examples;  // in rising order; there is one at least, unless the count is 0
+};
+
 // One row of a matrix on the device, and where its items go on the host.
 struct Strand {
   const uint8_t* first = nullptr;
@@ -39,7 +45,8 @@ struct Strand {
   uint8_t* to = nullptr;
 };
 
-// What an engine offers if it can read tensors that are `on_device`. Its Run reads them too.
+// What an engine offers if it can read tensors that are `on_device`. Its Run reads them too, and
+// several threads may call it at once.
 class Resident {
  public:
   virtual ~Resident() = default;
@@ -52,8 +59,8 @@ class Resident {
   // only the host takes.
   virtual Survey Compare(const Problem& problem, const Arithmetic& exact) = 0;
   // The outputs of the window whose bits the arithmetic does not give.
-  virtual OutputSet Misses(const Problem& problem, const Arithmetic& arithmetic,
-                           const Window& window) = 0;
+  virtual Missed Misses(const Problem& problem, const Arithmetic& arithmetic,
+                        const Window& window) = 0;
   // Whether the arithmetic runs on tensor cores, so that a corner is not worth trying first.
   virtual bool IsQuick(const Problem& problem, const Arithmetic& arithmetic) = 0;
 };

@@ -28,17 +28,10 @@ __device__ uint32_t WrittenCode(const Output& out, unsigned index) {
 // With the format as a constant, decoding and casting take a few instructions each.
 __device__ Grade GradeAt(const Compared& compared, unsigned index, const FloatFormat& format) {
   const uint32_t code = WrittenCode(compared.out, index);
-  const float exact = __uint_as_float(compared.emulated[index]);
+  const float exact = compared.emulated[index];
   return compared.out.epilogue.rounding == Rounding::kNearestEven
              ? Grade(format, Rounding::kNearestEven, code, exact)
              : Grade(format, Rounding::kTowardZero, code, exact);
-}
-
-// Returns whether any of the warp's outputs is a member.
-__device__ bool WriteMembers(uint32_t* set, unsigned index, bool member) {
-  const uint32_t word = __ballot_sync(~0U, member);
-  if (index % 32 == 0) set[index / 32] = word;
-  return word != 0;
 }
 
 // Every thread gets the result, which does not depend on the order in which threads run.
@@ -83,7 +76,8 @@ __global__ void __launch_bounds__(kCompareThreads)
       if (grade.finite && grade.ulps != 0)
         atomicAdd(&counts[BucketOf(grade.ulps)][grade.toward_zero], 1);
     }
-    WriteMembers(inexact, index, differs);
+    const uint32_t word = __ballot_sync(~0U, differs);
+    if (index % 32 == 0) inexact[index / 32] = word;
   });
   own = OfBlock(own, [](ChunkGrades x, const ChunkGrades& y) {
     x.sums.Add(y.sums);
@@ -132,22 +126,25 @@ __global__ void __launch_bounds__(kCompareThreads)
       if (threadIdx.x == 0) output = {};
     } else if (found.index % kCompareThreads == threadIdx.x) {
       output = {found.index, WrittenCode(compared.out, found.index),
-                __uint_as_float(compared.emulated[found.index])};
+                compared.emulated[found.index]};
       badness[found.index % kChunk] = -1;
     }
   }
 }
 
+template <int MantissaBits>
 __global__ void __launch_bounds__(kCompareThreads)
-    MissKernel(const __grid_constant__ Compared compared, uint32_t* misses, int* any) {
-  bool seen = false;
+    MissKernel(const __grid_constant__ Compared compared, ChunkMisses* chunks) {
+  constexpr FloatFormat kFormat = MantissaBits == 23 ? kF32 : MantissaBits == 10 ? kF16 : kBf16;
+  const auto join = [](const ChunkMisses& x, const ChunkMisses& y) {
+    return ChunkMisses{x.count + y.count, min(x.first, y.first)};
+  };
+  ChunkMisses own;
   ForEachOutput(compared, blockIdx.x, [&](unsigned index, bool inside) {
-    seen |= WriteMembers(
-        misses, index,
-        inside && !SameOutput(compared.out.epilogue.output, WrittenCode(compared.out, index),
-                              compared.emulated[index]));
+    if (inside && !GradeAt(compared, index, kFormat).equal) own = join(own, {1, index});
   });
-  if (seen && threadIdx.x % 32 == 0) *any = 1;
+  own = OfBlock(own, join);
+  if (threadIdx.x == 0) chunks[blockIdx.x] = own;
 }
 
 __global__ void GatherKernel(const Strand* strands) {
@@ -179,8 +176,12 @@ void FindWorst(const Compared& compared, const std::array<int, kWorstKept>& chun
   Check(cudaGetLastError(), "comparing the outputs");
 }
 
-void FindMisses(const Compared& compared, uint32_t* misses, int* any, cudaStream_t stream) {
-  MissKernel<<<ChunksOf(compared), kCompareThreads, 0, stream>>>(compared, misses, any);
+void FindMisses(const Compared& compared, ChunkMisses* chunks, cudaStream_t stream) {
+  const FloatFormat& format = compared.out.epilogue.output;
+  const auto kernel = format == kF32   ? MissKernel<23>
+                      : format == kF16 ? MissKernel<10>
+                                       : MissKernel<7>;
+  kernel<<<ChunksOf(compared), kCompareThreads, 0, stream>>>(compared, chunks);
   Check(cudaGetLastError(), "comparing the outputs");
 }
 

@@ -145,8 +145,8 @@ void AlignedSums(const TileJob& job, cudaStream_t stream);
 inline constexpr int kChunk = 4096;
 
 struct Compared {
-  Output out;                          // what the kernel wrote
-  const uint32_t* emulated = nullptr;  // row-major: codes for FindMisses, else f32 before the cast
+  Output out;                       // what the kernel wrote
+  const float* emulated = nullptr;  // row-major, before the cast
 };
 
 struct ChunkGrades {
@@ -154,15 +154,20 @@ struct ChunkGrades {
   double worst = -1;  // the Badness of the worst inexact output
 };
 
-// `ulps` starts as zeros, and is left without the distance 0. The sets are OutputSets of whole
+// `ulps` starts as zeros, and is left without the distance 0. `inexact` is an OutputSet of whole
 // chunks.
 void GradeChunks(const Compared& compared, ChunkGrades* chunks, UlpCounts* ulps, uint32_t* inexact,
                  cudaStream_t stream);
 // Writes kWorstKept outputs for each chunk.
 void FindWorst(const Compared& compared, const std::array<int, kWorstKept>& chunks, int count,
                Survey::Output* worst, cudaStream_t stream);
-// Sets *any if the set is not empty.
-void FindMisses(const Compared& compared, uint32_t* misses, int* any, cudaStream_t stream);
+
+struct ChunkMisses {
+  unsigned count = 0;
+  unsigned first = ~0U;
+};
+
+void FindMisses(const Compared& compared, ChunkMisses* chunks, cudaStream_t stream);
 
 // The strands, and their `to`, are on the device.
 void GatherStrands(const Strand* strands, int count, cudaStream_t stream);

@@ -154,7 +154,10 @@ class TrueSums {
  protected:
   // The outputs that the error of the lane's largest rows could move to another f32.
   __device__ uint32_t Doubtful() const {
-    const double error = job_.order.segment_positions * 0x1p-52 * largest_bound_;
+    // A partial sum is at most one between two stages, plus the sizes of a stage's products.
+    const double between = fmin(largest_sum_, double{largest_bound_});
+    const double error =
+        0x1p-52 * (job_.order.segment_positions * between + kStageBytes * double{largest_bound_});
     uint32_t doubtful = 0;
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i) {
@@ -172,6 +175,7 @@ class TrueSums {
   bool whole_steps_ = true;     // f32 holds the sum of each 64 products, for all the warp's outputs
   bool finite_columns_ = true;  // of all the warp's outputs
   float largest_bound_ = 0;
+  double largest_sum_ = std::numeric_limits<double>::infinity();  // between two stages
   double sums_[kLaneOutputs];
 };
 
@@ -232,10 +236,16 @@ struct InDoubles : TrueSums {
       AddWith(stage, 1,
               [&](uint32_t pair, int half) { return Widened(job_.b.storage, pair, half); });
     }
+    // The upper words of finite doubles are ordered as floats with their bits are.
+#pragma unroll
+    for (const double sum : sums_)
+      largest_word_ = fmaxf(largest_word_, fabsf(__int_as_float(__double2hiint(sum))));
   }
 
   __device__ void End(int segment, float (&partials)[kLaneOutputs]) {
+    largest_sum_ = __hiloint2double(__float_as_int(largest_word_) + 1, 0);
     if (finite_columns_ && job_.b.storage == Storage::kF16) {
+      largest_sum_ *= 0x1p112;
 #pragma unroll
       for (double& sum : sums_) sum *= 0x1p112;
     }
@@ -288,6 +298,8 @@ struct InDoubles : TrueSums {
     }
 #endif
   }
+
+  float largest_word_ = 0;
 };
 
 }  // namespace

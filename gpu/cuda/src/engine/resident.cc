@@ -35,13 +35,6 @@ std::vector<T> CopyBack(const T* on_device, int64_t count) {
   return {items, items + count};
 }
 
-template <typename T>
-T* Zeroed(Scratch& scratch) {
-  T* item = scratch.Take<T>(1);
-  Check(cudaMemsetAsync(item, 0, sizeof(T), scratch.stream()), "comparing the outputs");
-  return item;
-}
-
 void RequireComparable(const Problem& problem, const Arithmetic& arithmetic) {
   const Tensor& out = problem.out.value().tensor;
   if (problem.outputs() > kMostOutputs || !CanLaunchEmulation(problem, arithmetic) ||
@@ -49,6 +42,12 @@ void RequireComparable(const Problem& problem, const Arithmetic& arithmetic) {
     throw NeedsHost();
   }
   RequireIndexable(problem);
+}
+
+Epilogue Uncast(Epilogue epilogue) {
+  epilogue.output = kF32;
+  epilogue.rounding = Rounding::kNearestEven;
+  return epilogue;
 }
 
 // What the kernel wrote in a window.
@@ -152,18 +151,16 @@ Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
   float* values = sums.front();
   if (problem.dual() || problem.alpha || problem.bias || plan.epilogue.intermediates) {
     values = scratch.Take<float>(all.size());
-    Epilogue uncast = plan.epilogue;
-    uncast.output = kF32;
     FinishSums(sums.front(), sums.back(),
                {FloatsOf(on_device.scale_a, all), FloatsOf(on_device.scale_b, all)},
-               OutputOf(on_device, uncast, all, InOrder(all, values)), nullptr);
+               OutputOf(on_device, Uncast(plan.epilogue), all, InOrder(all, values)), nullptr);
   }
 
-  const Compared compared = {WrittenOf(on_device, plan.epilogue, all),
-                             reinterpret_cast<const uint32_t*>(values)};
+  const Compared compared = {WrittenOf(on_device, plan.epilogue, all), values};
   const int64_t count = CeilDiv(all.size(), kChunk);
   auto* grades = scratch.Take<ChunkGrades>(count);
-  auto* ulps = Zeroed<UlpCounts>(scratch);
+  auto* ulps = scratch.Take<UlpCounts>(1);
+  Check(cudaMemsetAsync(ulps, 0, sizeof(UlpCounts), nullptr), "comparing the outputs");
   auto* inexact = scratch.Take<uint32_t>(count * kChunk / 32);
   GradeChunks(compared, grades, ulps, inexact, nullptr);
   const std::vector<ChunkGrades> chunks = CopyBack(grades, count);
@@ -183,19 +180,26 @@ Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
   return survey;
 }
 
-OutputSet CudaResident::Misses(const Problem& problem, const Arithmetic& arithmetic,
-                               const Window& window) {
+Missed CudaResident::Misses(const Problem& problem, const Arithmetic& arithmetic,
+                            const Window& window) {
   RequireComparable(problem, arithmetic);
   UseDevice(index_);
   const Plan plan = MakePlan(problem, arithmetic);
   Scratch scratch(nullptr);
   const Problem on_device = OnDevice(problem, window, scratch);
-  auto* codes = scratch.Take<uint32_t>(window.size());
-  EmulateWindow(on_device, plan, window, InOrder(window, codes), nullptr);
-  auto* misses = scratch.Take<uint32_t>(CeilDiv(window.size(), kChunk) * kChunk / 32);
-  int* any = Zeroed<int>(scratch);
-  FindMisses({WrittenOf(on_device, plan.epilogue, window), codes}, misses, any, nullptr);
-  return CopyBack(any, 1).front() == 0 ? OutputSet() : CopyBack(misses, CeilDiv(window.size(), 32));
+  auto* values = scratch.Take<float>(window.size());
+  Plan uncast = plan;
+  uncast.epilogue = Uncast(plan.epilogue);
+  EmulateWindow(on_device, uncast, window, InOrder(window, values), nullptr);
+  const int64_t count = CeilDiv(window.size(), kChunk);
+  auto* chunks = scratch.Take<ChunkMisses>(count);
+  FindMisses({WrittenOf(on_device, plan.epilogue, window), values}, chunks, nullptr);
+  Missed missed;
+  for (const ChunkMisses& chunk : CopyBack(chunks, count)) {
+    missed.count += chunk.count;
+    if (chunk.count > 0) missed.examples.push_back(chunk.first);
+  }
+  return missed;
 }
 
 bool CudaResident::IsQuick(const Problem& problem, const Arithmetic& arithmetic) {

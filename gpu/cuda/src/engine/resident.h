@@ -15,8 +15,8 @@ class CudaResident : public Resident {
   Tensor ToHost(const Tensor& tensor) override;
   void Gather(std::span<const Strand> strands) override;
   Survey Compare(const Problem& problem, const Arithmetic& exact) override;
-  OutputSet Misses(const Problem& problem, const Arithmetic& arithmetic,
-                   const Window& window) override;
+  Missed Misses(const Problem& problem, const Arithmetic& arithmetic,
+                const Window& window) override;
   bool IsQuick(const Problem& problem, const Arithmetic& arithmetic) override;
 
   // The problem with all that the window needs on the device, for as long as `scratch` lives.

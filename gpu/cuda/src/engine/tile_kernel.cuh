@@ -102,11 +102,6 @@ __device__ inline float Part(const float4& four, int i) {
   return i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w;
 }
 
-__device__ __noinline__ inline float JoinNarrow(const Path& path, int segment, float total,
-                                                float partial) {
-  return Join(path, segment, total, partial);
-}
-
 // A segment's float scales for a lane's rows and columns. They are loaded before the segment is
 // summed.
 struct LaneScales {
@@ -149,7 +144,7 @@ __device__ inline void JoinSegment(const TileJob& job, const LaneScales& scales,
   } else {
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i)
-      totals[i] = JoinNarrow(job.path, segment, totals[i], partials[i]);
+      totals[i] = Join(job.path, segment, totals[i], partials[i]);
   }
 }
 

@@ -59,12 +59,10 @@ class RuleSifter {
   // Tries every so many rules ahead of Run, with that share of the work. Threads may each take a
   // `hand`. It changes nothing in what Run finds.
   void TryAhead(size_t hand, size_t hands) {
-    // Such a lookup keeps the rows that it has decoded, so a rule's work depends on those before
-    // it.
-    if (lookup_.moves_both()) return;
     Misreader misreader(witnesses_, lookup_, parts_.cell);
     int64_t left = work_ / static_cast<int64_t>(hands);
-    for (size_t i = hand; i < rules_.size() && left > 0; i += hands) left -= Try(i, misreader).work;
+    for (size_t i = hand; i < rules_.size() && left >= 0; i += hands)
+      left -= Try(i, misreader).work;
   }
 
   Faults Run() {
@@ -149,10 +147,14 @@ Faults SiftSlips(const Witnesses& witnesses, AlongK along_k, int64_t work,
     const double own = std::max(kLeastShare, share(lookups[i]) / shares);
     sifters.emplace_back(witnesses, lookups[i], slips[i], along_k,
                          static_cast<int64_t>(own * static_cast<double>(work)));
-    // A lookup with more than one thread's share of the work would keep the others waiting.
-    const auto count = static_cast<size_t>(std::ceil(own * ThreadCount()));
-    for (size_t hand = 0; ThreadCount() > 2 && hand < count; ++hand)
-      hands.push_back({i, hand, count});
+    // A lookup with more than one thread's share of the work would keep the others waiting. One
+    // that moves both codes and scales keeps the rows that it has decoded, so a rule's work depends
+    // on the rules before it. It stays in one hand, which goes first.
+    if (ThreadCount() <= 2) continue;
+    if (lookups[i].moves_both()) hands.insert(hands.begin(), {i, 0, 1});
+    const size_t count =
+        lookups[i].moves_both() ? 0 : static_cast<size_t>(std::ceil(2 * own * ThreadCount()));
+    for (size_t hand = 0; hand < count; ++hand) hands.push_back({i, hand, count});
   }
   ParallelFor(std::ssize(hands), [&](int64_t i, int /*thread*/) {
     sifters[hands[i][0]].TryAhead(hands[i][1], hands[i][2]);
