@@ -20,13 +20,19 @@ _FLOATS = {
 _TF32 = 11  # a tensor map's type that rounds what it loads
 
 
-def _tensor_in(value: Any, address: int, depth: int = 2) -> Any:
+def tensor_in(value: Any, address: int, depth: int = 2) -> Any:
     """Triton takes any object with `data_ptr()`. Only the tensor that it wraps has an extent."""
     if isinstance(value, torch.Tensor):
         return value if value.data_ptr() == address else None
     parts = getattr(value, "__dict__", {}).values() if depth > 0 else ()
-    found = (_tensor_in(part, address, depth - 1) for part in parts)
+    found = (tensor_in(part, address, depth - 1) for part in parts)
     return next((tensor for tensor in found if tensor is not None), None)
+
+
+def extent_of(tensor: Any) -> int:
+    """The bytes from its first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * int(tensor.element_size()) if tensor.numel() > 0 else 0
 
 
 class Packer:
@@ -55,13 +61,10 @@ class Packer:
         """The kernel may reach a tensor from its first element to its last, and no further."""
         if value is None or isinstance(value, int):
             return value or 0
-        tensor = _tensor_in(value, value.data_ptr())
+        tensor = tensor_in(value, value.data_ptr())
         if tensor is None or tensor.device.type != "cpu":
             raise Error(f'"{name}" must be a PyTorch tensor on the CPU, as the kernel is simulated')
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        size = (last + 1) * tensor.element_size() if tensor.numel() > 0 else 0
+        size = extent_of(tensor)
         if size > 0 and tensor.data_ptr() == 0:
             raise Error(
                 f'"{name}" is a {type(tensor).__name__} that wraps its data. Give the plain tensor.'

@@ -1,7 +1,7 @@
 """Takes the place of Triton's CUDA driver: Triton compiles as usual, and fpemu runs the PTX."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,42 +24,57 @@ _FIRST_DEVICE = 1000
 _MOST_THREADS = 1024
 # Few, so that a persistent kernel's loop runs more than once.
 _MULTIPROCESSORS = 8
+# After the grid, a launcher gets the stream, the function, two kinds of metadata and two hooks.
+BEFORE_ARGUMENTS = 6
 
 
-class _Launcher:
-    def __init__(self, source: Any, metadata: Any) -> None:
-        self._signature: dict[str, Any] = source.signature
-        self._metadata = metadata
-        files = get_cache_manager(metadata.hash).get_group(f"{source.name[:150]}.json") or {}
-        paths = [path for name, path in files.items() if name.endswith(".ptx")]
-        if not paths:
-            raise Error(f"Triton kept no PTX for {metadata.name}. Unset TRITON_STORE_BINARY_ONLY.")
-        ptx = Path(paths[0]).read_text(encoding="utf-8", errors="replace")
+def ptx_of(source: Any, metadata: Any) -> str:
+    files = get_cache_manager(metadata.hash).get_group(f"{source.name[:150]}.json") or {}
+    paths = [path for name, path in files.items() if name.endswith(".ptx")]
+    if not paths:
+        raise Error(f"Triton kept no PTX for {metadata.name}. Unset TRITON_STORE_BINARY_ONLY.")
+    return Path(paths[0]).read_text(encoding="utf-8", errors="replace")
+
+
+class Compiled:
+    """A kernel as Triton has compiled it."""
+
+    def __init__(self, ptx: str, signature: dict[str, Any], metadata: Any) -> None:
+        self._signature, self._metadata = signature, metadata
         with plain_errors():
             self._kernel = _core.PtxKernel(
                 ptx, metadata.name, metadata.target.arch, metadata.enable_fp_fusion
             )
 
-    def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
+    def run(self, simulation: Simulation, grid: Sequence[int], values: Sequence[Any]) -> None:
         __tracebackhide__ = True
-        driver, metadata = triton.runtime.driver.active, self._metadata
-        if not isinstance(driver, _Driver):
-            raise Error(f"{metadata.name} was compiled inside `simulating`, and runs only there")
-        if driver.only_compiles or x * y * z == 0:
-            return
+        metadata, (x, y, z) = self._metadata, grid
         launch = _core.Launch()
         launch.grid, launch.block = (x * metadata.num_ctas, y, z), (32 * metadata.num_warps, 1, 1)
         launch.cluster, launch.shared_bytes = metadata.num_ctas, metadata.shared
         packer = Packer(launch, metadata.tensordesc_meta)
-        # Before the arguments come the stream, the function, two kinds of metadata and two hooks.
-        for (name, kind), value in zip(self._signature.items(), rest[6:], strict=True):
+        for (name, kind), value in zip(self._signature.items(), values, strict=True):
             packer.add(str(name), kind, value)
         for size in (metadata.global_scratch_size, metadata.profile_scratch_size):
             scratch = torch.zeros(size * math.prod(launch.grid), dtype=torch.uint8)
             packer.add("Triton's scratch memory", "*u8", scratch)
-        for name, tensor in driver.simulation.exposed.items():
+        for name, tensor in simulation.exposed.items():
             packer.address_of(name, tensor)
-        driver.simulation.run(metadata.name, self._kernel, launch)
+        simulation.run(metadata.name, self._kernel, launch)
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self._name = metadata.name
+        self._compiled = Compiled(ptx_of(source, metadata), source.signature, metadata)
+
+    def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
+        __tracebackhide__ = True
+        driver = triton.runtime.driver.active
+        if not isinstance(driver, _Driver):
+            raise Error(f"{self._name} was compiled inside `simulating`, and runs only there")
+        if not driver.only_compiles and x * y * z != 0:
+            self._compiled.run(driver.simulation, (x, y, z), rest[BEFORE_ARGUMENTS:])
 
 
 class _Driver:
@@ -88,7 +103,6 @@ class _Driver:
         return torch.device("cpu")
 
     def get_device_properties(self, _device: object) -> dict[str, int]:
-
         return {
             "max_shared_mem": _core.shared_limit(self.simulation.capability),
             "multiprocessor_count": _MULTIPROCESSORS,
