@@ -17,7 +17,7 @@ class Fault:
     """What a kernel did wrong, and where in its source."""
 
     id: str
-    """out-of-bounds, misaligned, uninitialized, race or deadlock."""
+    """out-of-bounds, misaligned, uninitialized, race, deadlock or assertion."""
     text: str
     file: str
     line: int
@@ -40,6 +40,7 @@ class Simulation:
     card: str
     capability: int
     most_instructions: int
+    whole_storages: bool = False
     launches: list[str] = field(default_factory=list)
     """The kernels' names."""
     instructions: int = 0
@@ -79,21 +80,26 @@ simulations: list[Simulation] = []
 
 
 @contextmanager
-def simulating(card: str, *, most_instructions: int | None = None) -> Iterator[Simulation]:
+def simulating(
+    card: str, *, most_instructions: int | None = None, whole_storages: bool = False
+) -> Iterator[Simulation]:
     """Compiles Triton and Gluon launches for `card`, and runs their PTX on CPU tensors.
 
     Args:
         card: An NVIDIA card of sm_80 or later, such as "h100", "b200" or "rtx5090".
         most_instructions: A block that runs more warp instructions is taken for an endless loop.
+        whole_storages: A kernel may reach all the storage that an argument is a view of. This is
+            for launchers that pass a slice of a padded tensor, and whose kernels fill the padding.
 
     Raises:
-        KernelFault: A launch went out of bounds, raced, deadlocked or stored an undefined value.
+        KernelFault: A launch went out of bounds, raced, deadlocked, stored an undefined value or
+            failed an assertion.
         Error: A kernel has an instruction that the simulator does not cover.
     """
     with plain_errors():
         capability = _core.capability_of(card)
     limit = _core.Launch().most_instructions if most_instructions is None else most_instructions
-    simulation = Simulation(card, capability, limit)
+    simulation = Simulation(card, capability, limit, whole_storages)
     try:
         driver = importlib.import_module("._triton_driver", __package__)
     except ImportError as error:

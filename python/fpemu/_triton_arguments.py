@@ -36,9 +36,15 @@ def extent_of(tensor: Any) -> int:
 
 
 class Packer:
-    def __init__(self, launch: _core.Launch, descriptors: Sequence[dict[str, Any]] | None) -> None:
+    def __init__(
+        self,
+        launch: _core.Launch,
+        descriptors: Sequence[dict[str, Any]] | None,
+        whole_storages: bool,
+    ) -> None:
         """`descriptors` say how each tensor descriptor is compiled. Before sm_90 there are none."""
         self._launch = launch
+        self._whole_storages = whole_storages
         self._descriptors = iter(descriptors or ())
         self._tensors: list[Any] = []  # which must outlive the launch
 
@@ -70,6 +76,10 @@ class Packer:
                 f'"{name}" is a {type(tensor).__name__} that wraps its data. Give the plain tensor.'
             )
         self._tensors.append(tensor)
+        if self._whole_storages and size > 0:
+            storage = tensor.untyped_storage()
+            offset: int = tensor.data_ptr() - storage.data_ptr()
+            return self._launch.add_buffer(name, storage.data_ptr(), storage.nbytes()) + offset
         return self._launch.add_buffer(name, tensor.data_ptr(), size)
 
     def _add_descriptor(self, name: str, kind: str, descriptor: Any) -> None:

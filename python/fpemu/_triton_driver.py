@@ -52,7 +52,7 @@ class Compiled:
         launch = _core.Launch()
         launch.grid, launch.block = (x * metadata.num_ctas, y, z), (32 * metadata.num_warps, 1, 1)
         launch.cluster, launch.shared_bytes = metadata.num_ctas, metadata.shared
-        packer = Packer(launch, metadata.tensordesc_meta)
+        packer = Packer(launch, metadata.tensordesc_meta, simulation.whole_storages)
         for (name, kind), value in zip(self._signature.items(), values, strict=True):
             packer.add(str(name), kind, value)
         for size in (metadata.global_scratch_size, metadata.profile_scratch_size):

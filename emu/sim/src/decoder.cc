@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "fpemu/formats/error.h"
 
@@ -23,6 +24,12 @@ const Row& RowOf(const Decoder& decoder) {
     }
   }
   decoder.Refuse("this instruction is not covered");
+}
+
+bool NamesOneOf(const std::vector<Term>& terms, const std::set<std::string>& names) {
+  return std::ranges::any_of(terms, [&](const Term& term) {
+    return names.contains(term.name) || NamesOneOf(term.parts, names);
+  });
 }
 
 }  // namespace
@@ -166,6 +173,7 @@ Program Decode(Function source, std::string name, int capability) {
     Fail("{} has more than {} instructions", name, kMostInstructions);
   Program program = {std::move(name), capability, std::move(source)};
   Names names(program);
+  std::set<std::string> deferred;
   for (const Statement& statement : program.source.statements) {
     try {
       Decoder decoder(statement, program, names);
@@ -173,6 +181,10 @@ Program Decode(Function source, std::string name, int capability) {
       Instruction instruction = {.run = row.decode(decoder), .has_effects = row.has_effects};
       if (!decoder.left().empty())
         decoder.Refuse(fmt::format(".{} is not covered", decoder.left().front()));
+      instruction.settles = !decoder.defers();
+      if (decoder.defers()) {
+        for (const Term& result : statement.operands[0].parts) deferred.insert(result.name);
+      }
       if (statement.guard) {
         instruction.guard = names.SlotOf(*statement.guard);
         instruction.guard_negated = statement.guard->negated;
@@ -182,6 +194,11 @@ Program Decode(Function source, std::string name, int capability) {
       Fail("cannot simulate {} (line {} of the PTX): {}",
            program.Describe(program.instructions.size()), statement.ptx_line, error.what());
     }
+  }
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    const Statement& own = program.source.statements[i];
+    program.instructions[i].settles &=
+        NamesOneOf(own.operands, deferred) || (own.guard && deferred.contains(own.guard->name));
   }
   return program;
 }

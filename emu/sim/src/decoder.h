@@ -13,8 +13,7 @@ namespace fpemu::sim {
 struct Address {
   Slot base = 0;
   uint64_t offset = 0;
-  uint64_t window =
-      0;  // of the state space that the address is an offset into; 0 for a generic one
+  uint64_t window = 0;  // of the state space that it is an offset into; 0 for a generic address
 };
 
 // The slots, labels and variables of a kernel.
@@ -25,6 +24,10 @@ class Names {
   Slot SlotOf(const Term& term);
   Slot Constant(uint64_t value);
   uint32_t LabelOf(const Term& term) const;
+  // The same number for the same list.
+  uint32_t NumberOf(const std::vector<Slot>& slots) {
+    return lists_.try_emplace(slots, lists_.size()).first->second;
+  }
 
  private:
   void PlaceVariables();
@@ -34,6 +37,7 @@ class Names {
   Program& program_;
   std::map<std::string, Slot> slots_;
   std::map<std::string, uint32_t> labels_;
+  std::map<std::vector<Slot>, uint32_t> lists_;
   std::map<std::string, uint64_t> addresses_;  // of variables; short ones for shared memory
 };
 
@@ -63,6 +67,9 @@ class Decoder {
   // simulator's memory does not have. Returns the space's window, as in Address.
   uint64_t TakeSpace();
   void NeedCapability(bool has) const;
+  // The instruction leaves its first operand to the warp's Deferred, and settles that itself.
+  void DeferResults() { defers_ = true; }
+  bool defers() const { return defers_; }
   [[noreturn]] void Refuse(std::string_view why) const;
 
   size_t operands() const { return statement_.operands.size(); }
@@ -85,6 +92,7 @@ class Decoder {
   Program& program_;
   Names& names_;
   std::vector<std::string> left_;
+  bool defers_ = false;
 };
 
 struct Row {

@@ -36,6 +36,7 @@ struct Instruction {
   std::optional<Slot> guard;
   bool guard_negated = false;
   bool has_effects = false;  // beyond registers, so its guard must be defined
+  bool settles = false;      // it names a register whose value may be deferred
 };
 
 // What a slot holds when a warp starts.

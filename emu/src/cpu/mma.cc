@@ -87,14 +87,15 @@ void PointAt(Operand& operand, const BlockFormat& format, const TileView& tile, 
 
 using Factors = std::array<Unpacked, kLongStep>;
 
-Factors FactorsOf(const Operand& operand, const Reading& reading, int row, int k) {
+Factors FactorsOf(const Operand& operand, const Reading& reading, int row, int first, int k) {
   const BlockFormat& format = operand.format;
   const int per_item = format.elements_per_item();
   Factors factors;
-  for (int i = 0; i < k; ++i) {
+  for (int i = first; i < first + k; ++i) {
     const uint32_t item = operand.codes.At(0, row, i / per_item);
-    factors[i] = ReadFactor(reading, per_item == 2 ? item >> (i % 2 * 4) & 15 : item,
-                            format.scaled() ? operand.scales.At(0, row, i / format.block) : 0);
+    factors[i - first] =
+        ReadFactor(reading, per_item == 2 ? item >> (i % 2 * 4) & 15 : item,
+                   format.scaled() ? operand.scales.At(0, row, i / format.block) : 0);
   }
   return factors;
 }
@@ -139,7 +140,8 @@ Mma::Mma(const MmaForm& form)
       choice_(RequireChoice(form)),
       fast_(std::make_shared<FastPath>(FastPath{cpu::MakeKernel(choice_.datapath, {})})) {}
 
-void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace& workspace) const {
+void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace& workspace,
+              int repeats) const {
   const int m = form_.m;
   const int n = form_.n;
   const int k = form_.k;
@@ -147,13 +149,12 @@ void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace
     Fail("the accumulator has {} codes, not {} x {}", accumulator.size(), m, n);
   const FloatEnvironment environment;
   Workspace::Buffers& own = *workspace.buffers_;
-  PointAt(own.a, form_.a, a, m, k);
-  PointAt(own.b, form_.b, b, n, k);
+  PointAt(own.a, form_.a, a, m, k * repeats);
+  PointAt(own.b, form_.b, b, n, k * repeats);
 
   cpu::Block& block = own.block;
   block.a = {&own.a, 0, {0, m}};
   block.b = {&own.b, 0, {0, n}};
-  block.slices.assign(1, {0, k});
   block.from_zero = false;
   block.stride = cpu::RoundUp(n, cpu::kColumnMultiple);
   const int64_t size = cpu::RoundUp(m, cpu::kRowMultiple) * block.stride;
@@ -166,7 +167,13 @@ void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace
     for (int column = 0; !in_f32 && column < n; ++column)
       sums[column] = static_cast<float>(Decode(form_.accumulator, accumulator[row * n + column]));
   }
-  if (fast_->kernel) fast_->kernel->Accumulate(block, own.for_kernel);
+  // Instructions can share a call only if each one ends where a step of the unit does.
+  const bool joins = k % datapath().step == 0 && datapath().algorithm != Algorithm::kExact;
+  const int length = joins ? k * repeats : k;
+  for (int first = 0; fast_->kernel && first < k * repeats; first += length) {
+    block.slices.assign(1, {first, length});
+    fast_->kernel->Accumulate(block, own.for_kernel);
+  }
 
   for (int row = 0; row < m; ++row) {
     const float* sums = block.sums + row * block.stride;
@@ -179,10 +186,11 @@ void Mma::Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace
     for (int column = 0; column < n; ++column) {
       uint32_t& code = accumulator[row * n + column];
       const float sum = sums[column];
-      code = fast_->kernel && !std::isnan(sum)
-                 ? Cast(form_.accumulator, sum)
-                 : RunSteps(datapath(), FactorsOf(own.a, datapath().a, row, k),
-                            FactorsOf(own.b, datapath().b, column, k), 0, k, code);
+      const bool proven = fast_->kernel && !std::isnan(sum);
+      if (proven) code = Cast(form_.accumulator, sum);
+      for (int first = 0; !proven && first < k * repeats; first += k)
+        code = RunSteps(datapath(), FactorsOf(own.a, datapath().a, row, first, k),
+                        FactorsOf(own.b, datapath().b, column, first, k), 0, k, code);
     }
   }
 }

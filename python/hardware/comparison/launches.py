@@ -40,6 +40,7 @@ class Launch:
     before: list[bytes]
     after: dict[int, bytes]
     """The storages that the kernel changed."""
+    whole_storages: bool
 
     def differences(self) -> list[str]:
         """Simulates the launch from the memory that it met, and compares every byte."""
@@ -54,14 +55,17 @@ class Launch:
                 return storages[value.storage][value.start : value.start + value.size]
             return value
 
-        with fpemu.simulating(f"sm{self.metadata.target.arch}") as simulation:
+        card = f"sm{self.metadata.target.arch}"
+        with fpemu.simulating(card, whole_storages=self.whole_storages) as simulation:
             kernel = Compiled(self.ptx, self.signature, self.metadata)
             kernel.run(simulation, self.grid, restored(self.values))
         found = []
         for i, storage in enumerate(storages):
             recorded = np.frombuffer(self.after.get(i, self.before[i]), np.uint8)
             if len(wrong := np.flatnonzero(recorded != storage.numpy())):
-                found.append(f"{len(wrong)} of {len(recorded)} bytes of storage {i}, from {wrong[0]}")
+                found.append(
+                    f"{len(wrong)} of {len(recorded)} bytes of storage {i}, from {wrong[0]}"
+                )
         return found
 
 
@@ -95,7 +99,7 @@ class _Memory:
 
 
 @contextmanager
-def recording() -> Iterator[list[Launch]]:
+def recording(whole_storages: bool) -> Iterator[list[Launch]]:
     """The first launch of each kernel that is compiled inside, on a card or in the simulator."""
     launches: list[Launch] = []
     driver = triton.runtime.driver.active
@@ -105,6 +109,9 @@ def recording() -> Iterator[list[Launch]]:
         def __init__(self, source: Any, metadata: Any) -> None:
             self._launcher = launcher_class(source, metadata)
             self._source, self._metadata, self._is_new = source, metadata, True
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._launcher, name)
 
         def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
             if not self._is_new or x * y * z == 0:
@@ -119,7 +126,8 @@ def recording() -> Iterator[list[Launch]]:
             metadata = SimpleNamespace(**{key: getattr(self._metadata, key) for key in _METADATA})
             metadata.target = SimpleNamespace(arch=self._metadata.target.arch)
             ptx = ptx_of(self._source, self._metadata)
-            launches.append(Launch(ptx, signature, metadata, (x, y, z), values, before, after))
+            call = ptx, signature, metadata, (x, y, z), values
+            launches.append(Launch(*call, before, after, whole_storages))
 
     with patch.object(driver, "launcher_cls", Recorder):
         yield launches

@@ -3,7 +3,7 @@
 import subprocess
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +23,9 @@ from .records import ProgramRecord, WorkloadRecord, digest
 from .tensors import Tensors, device
 
 CAPABILITY = 90
+# Their launchers pass slices of padded tensors, whose padding the kernels write on purpose.
+_FILL_PADDING = {"vllm.moe_routing_and_experts"}
+_run_tuned = Autotuner.run
 Workload = Callable[[Tensors], Any]
 
 
@@ -39,26 +42,28 @@ def workloads(has_card: bool) -> dict[str, Workload]:
 
 
 @contextmanager
-def simulating_libraries(card: str) -> Iterator[Any]:
-    """Their launchers insist on CUDA tensors, and select the device that those are on."""
-    with (
-        fpemu.simulating(card) as simulation,
-        patch.object(torch.Tensor, "is_cuda", True),
-        patch.object(torch.accelerator, "device_index", lambda _: ExitStack()),
-    ):
-        yield simulation
+def simulating_workload(name: str, card: str) -> Iterator[fpemu.Simulation]:
+    """Libraries' launchers insist on CUDA tensors, and select the device that those are on."""
+    with ExitStack() as stack:
+        if name.startswith(("vllm", "torchao")):
+            stack.enter_context(patch.object(torch.Tensor, "is_cuda", True))
+            stack.enter_context(patch.object(torch.accelerator, "device_index", nullcontext))
+        yield stack.enter_context(fpemu.simulating(card, whole_storages=name in _FILL_PADDING))
+
+
+def _with_first_config(tuner: Any, *arguments: Any, **keywords: Any) -> Any:
+    tuner.configs = tuner.configs[:1]
+    return _run_tuned(tuner, *arguments, **keywords)
 
 
 def record_workload(name: str, dry: bool) -> WorkloadRecord:
     record = WorkloadRecord()
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device()))
-    prune = Autotuner.prune_configs
     with ExitStack() as stack:
         if dry:
-            is_plain = name.startswith("inductor")
-            stack.enter_context((fpemu.simulating if is_plain else simulating_libraries)("h100"))
-        stack.enter_context(patch.object(Autotuner, "prune_configs", lambda *x: prune(*x)[:1]))
-        record.launches = stack.enter_context(recording())
+            stack.enter_context(simulating_workload(name, "h100"))
+        stack.enter_context(patch.object(Autotuner, "run", _with_first_config))
+        record.launches = stack.enter_context(recording(name in _FILL_PADDING))
         try:
             out = workloads(not dry)[name](Tensors())
             record.digest = digest(out.cpu().numpy()) if name.startswith("own") else ""

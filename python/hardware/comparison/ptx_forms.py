@@ -73,7 +73,9 @@ def _floats() -> Iterator[Form]:
 
 
 def _integers() -> Iterator[Form]:
-    yield from _alike([("add", "sub", "mul.lo", "mul.hi", "div", "rem", "min", "max")], 2, *INTEGERS)
+    yield from _alike(
+        [("add", "sub", "mul.lo", "mul.hi", "div", "rem", "min", "max")], 2, *INTEGERS
+    )
     yield from _alike([("mad.lo", "mad.hi")], 3, *INTEGERS)
     yield from _alike([("add", "min", "max")], 2, "u16x2", "s16x2")
     yield from _alike([("add.sat", "sub.sat", "min.relu", "max.relu")], 2, "s32")
@@ -82,6 +84,12 @@ def _integers() -> Iterator[Form]:
     for name, wide in zip(INTEGERS, INTEGERS[2:], strict=False):
         yield from _forms([f"mul.wide.{name}"], wide, name, name)
         yield from _forms([f"mad.wide.{name}"], wide, name, name, wide)
+    for name in INTEGERS[2:]:
+        for first, second in (("add", "addc"), ("sub", "subc")):
+            text = f"{first}.cc.{name} $d, $0, $1; {second}.cc.{name} $d, $d, $2; "
+            yield from _forms([text, f"{second}.{name} $d, $d, $1;"], name, name, name, name)
+        text = f"mad.lo.cc.{name} $d, $0, $1, $2; madc.hi.cc.{name} $d, $0, $1, $d; "
+        yield from _forms([text, f"madc.lo.{name} $d, $1, $2, $d;"], name, name, name, name)
     yield from _forms(["dp4a", (".u32", ".s32"), (".u32", ".s32")], "b32", "b32", "b32", "b32")
 
 
@@ -155,7 +163,9 @@ def _conversions() -> Iterator[Form]:
         yield from convert([ROUNDINGS], half, "f64")
         yield from convert([ROUNDINGS], half, other)
         yield from convert([], "f64", half)
-        yield from convert([(".rn", ".rz"), (".relu", ".satfinite", ".relu.satfinite")], half, "f32")
+        yield from convert(
+            [(".rn", ".rz"), (".relu", ".satfinite", ".relu.satfinite")], half, "f32"
+        )
         limits = ("", ".satfinite")
         pair = f"{half}x2"
         yield from _forms(["cvt", (".rn", ".rz"), RELU, limits, f".{pair}.f32"], pair, "f32", "f32")

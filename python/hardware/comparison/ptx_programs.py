@@ -65,7 +65,9 @@ class _Writer:
 
     def register(self, kind: str) -> str:
         self.registers += 1
-        return f"%{'p' if kind == 'pred' else {16: 'h', 32: 'r', 64: 'd'}[BITS[kind]]}{self.registers}"
+        return (
+            f"%{'p' if kind == 'pred' else {16: 'h', 32: 'r', 64: 'd'}[BITS[kind]]}{self.registers}"
+        )
 
     def load(self, kind: str) -> tuple[str, int]:
         """Volatile, so that ptxas cannot see that two operands are the same."""

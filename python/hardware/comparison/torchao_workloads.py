@@ -34,7 +34,8 @@ def blockwise_backward(t: Tensors) -> None:
 
 def blockwise_inference(t: Tensors) -> None:
     own = _torchao("kernel.blockwise_quantization")
-    a, sfa = own.fp8_blockwise_act_quant(t.bf16(40, 256))
+    with patch.object(torch.utils._triton, "has_triton", lambda: True):
+        a, sfa = own.fp8_blockwise_act_quant(t.bf16(40, 256))
     b, sfb = own.fp8_blockwise_weight_quant(t.bf16(128, 256))
     own.fp8_blockwise_weight_dequant(b, sfb)
     own.blockwise_fp8_gemm(a, sfa, b, sfb)
@@ -48,8 +49,8 @@ def rowwise_scales(t: Tensors) -> None:
 
 
 def scales_by_expert(t: Tensors) -> None:
+    """The rowwise twin is left out: in torchao 0.18 its blocks overwrite each other's outputs."""
     own = _torchao("prototype.moe_training.kernels.jagged_float8_scales")
-    own.triton_fp8_per_group_rowwise_scales(t.bf16(128, 256), t.listed(48, 160, 256))
     own.triton_fp8_per_group_colwise_scales(t.bf16(256, 128), t.listed(48, 160, 256))
 
 

@@ -10,7 +10,7 @@ import math
 import sys
 from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -36,6 +36,7 @@ _NAMES: dict[str, Any] = {
     "KVQuantMode": enum.IntEnum("KVQuantMode", _QUANT_MODES, start=0),  # type: ignore[misc]
     "get_max_shared_memory_bytes": lambda *_: 99 * 1024,
     "num_compute_units": lambda *_: 3,
+    "scalar_types": SimpleNamespace(float4_e2m1f=SimpleNamespace(max=lambda: 6.0)),
     "use_tensor_descriptor": bool,
     "_get_matmul_config": lambda *given: given[-1],
 }
@@ -79,7 +80,7 @@ def _importer() -> _Importer:
         raise ImportError("install python/corpus/requirements.txt, with --no-deps")
     importer = _Importer(Path(spec.origin).parent)
     sys.meta_path.insert(0, importer)
-    sys.path.append(str(importer.folder / "third_party"))
+    sys.path.insert(0, str(importer.folder / "third_party"))
     return importer
 
 

@@ -20,9 +20,9 @@ def prefill_attention(t: Tensors) -> tuple[Any, ...]:
 
 
 def paged_attention(t: Tensors) -> tuple[Any, ...]:
-    """The last 40 of 100 tokens, with the pages in reverse."""
-    q, k, v, out = t.bf16(40, 4, 64), t.bf16(7, 16, 2, 64), t.bf16(7, 16, 2, 64), t.bf16(40, 4, 64)
-    pages = t.listed(*range(6, -1, -1))[None]
+    """The last 40 of 100 tokens, with the pages in reverse. The kernel reads whole tiles of pages."""
+    q, k, v, out = t.bf16(40, 4, 64), t.bf16(8, 16, 2, 64), t.bf16(8, 16, 2, 64), t.bf16(40, 4, 64)
+    pages = t.listed(*range(7, -1, -1))[None]
     attend = vllm("v1.attention.ops.triton_unified_attention").unified_attention
     lengths = t.listed(0, 40), 40, t.listed(100), 100
     for cap in (30, 0):
@@ -89,7 +89,7 @@ def scaled_matmul_in_fp8(t: Tensors) -> None:
 
 def scaled_matmul_in_int8(t: Tensors) -> None:
     matmul = vllm(f"{_QUANTIZATION}.compressed_tensors.triton_scaled_mm").triton_scaled_mm
-    a, scales, _ = vllm(f"{_QUANTIZATION}.utils.int8_utils").per_token_quant_int8(t.f16(70, 512))
+    a, scales = vllm(f"{_QUANTIZATION}.utils.int8_utils").per_token_quant_int8(t.f16(70, 512))
     b = t.whole(-128, 128, 96, 512, dtype=torch.int8)
     matmul(a, b.T, scales, t.scales(96, 1), torch.float16)
 
@@ -99,12 +99,14 @@ def block_fp8(t: Tensors) -> None:
     own.get_w8a8_block_fp8_configs = lambda *_: None
     own.get_fp8_min_max = lambda: (-448.0, 448.0)
     a, sfa = own.silu_mul_per_token_group_quant_fp8_colmajor(t.bf16(128, 512), use_ue8m0=False)
-    own.w8a8_triton_block_scaled_mm(a, t.floats(256, 256, dtype=FP8), sfa, t.scales(2, 2), [128] * 2)
+    own.w8a8_triton_block_scaled_mm(
+        a, t.floats(256, 256, dtype=FP8), sfa, t.scales(2, 2), [128] * 2
+    )
 
 
 def nvfp4_emulation(t: Tensors) -> None:
     own = vllm(f"{_QUANTIZATION}.utils.nvfp4_emulation_utils")
-    own._triton_nvfp4_quant_dequant(t.bf16(20, 512), t.scales(1) * 500, 16)
+    own._triton_nvfp4_quant_dequant(t.bf16(20, 512), t.scales(20) * 500, 16)
     codes, scales = t.whole(0, 256, 20, 256, dtype=torch.uint8), t.scales(20, 32).to(FP8)
     own._triton_dequantize_nvfp4(codes, scales, t.scales(1), torch.bfloat16)
 

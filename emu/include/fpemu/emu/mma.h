@@ -65,7 +65,9 @@ class Mma {
   Evidence evidence() const { return choice_.evidence; }
 
   // accumulator += A * B^T, on the calling thread. `accumulator` holds M x N codes, row by row.
-  void Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace& workspace) const;
+  // The instruction runs `repeats` times, each time on the next K elements of the rows.
+  void Run(TileView a, TileView b, std::span<uint32_t> accumulator, Workspace& workspace,
+           int repeats = 1) const;
 
  private:
   struct FastPath;

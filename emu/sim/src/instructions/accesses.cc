@@ -25,25 +25,78 @@ Word WordAt(const uint8_t* bytes, int size) {
   return Low(word, 8 * size);
 }
 
+// Calls `visit` with an unsigned number of that many bytes.
+template <typename Visit>
+void WithItem(int size, const Visit& visit) {
+  if (size == 1) visit(uint8_t{});
+  if (size == 2) visit(uint16_t{});
+  if (size == 4) visit(uint32_t{});
+  if (size == 8) visit(uint64_t{});
+}
+
+// The whole warp at once. False if nothing was done.
+bool LoadFromBuffer(Warp& warp, Lanes lanes, const Address& address, std::span<const Slot> outs,
+                    int size) {
+  std::array<Word, kWarpSize> offsets;
+  const uint8_t* data = PlacesInBuffer(warp, address, lanes, size * std::ssize(outs), offsets);
+  if (data == nullptr) return false;
+  for (const Slot out : outs) {
+    WithItem(size, [&, words = warp[out]](auto item) {
+      ForEachLane(lanes, [&](int lane) {
+        std::memcpy(&item, data + offsets[lane], sizeof(item));
+        words[lane] = item;
+      });
+    });
+    warp.Define(out, lanes);
+    data += size;
+  }
+  return true;
+}
+
+bool StoreToBuffer(Warp& warp, Lanes lanes, const Address& address, std::span<const Slot> ins,
+                   int size) {
+  std::array<Word, kWarpSize> offsets;
+  uint8_t* data = PlacesInBuffer(warp, address, lanes, size * std::ssize(ins), offsets);
+  if (data == nullptr) return false;
+  for (const Slot in : ins) {
+    WithItem(size, [&, words = warp[in]](auto item) {
+      ForEachLane(lanes,
+                  [&](int lane) { std::memcpy(data + offsets[lane], &words[lane], sizeof(item)); });
+    });
+    data += size;
+  }
+  warp.cluster().NoteProgress();
+  return true;
+}
+
 Operation Load(Decoder& d) {
   const Address address = d.AddressAt(1, d.TakeSpace());
   const std::vector<Slot> outs = d.Outs(0, TakeVector(d));
   const Type& type = d.TakeType();
+  // A parameter that is read by its name is the same for all lanes.
+  const bool alike = address.window == kConstantWindow &&
+                     d.Operand(1).parts[0].kind == Term::Kind::kSymbol &&
+                     !d.Operand(1).parts[0].name.starts_with('%');
   return [=, &type, size = BytesOf(d, type)](Warp& warp, Lanes lanes) {
+    if (!type.is_signed() && LoadFromBuffer(warp, lanes, address, outs, size)) return;
     const int64_t all = size * std::ssize(outs);
+    const bool once = alike && lanes == kAllLanes;
     Taint taint = {0, warp.instruction()};
-    ForEachLane(lanes, [&](int lane) {
+    uint8_t bytes[kLargestAccess + sizeof(Word)] = {};
+    ForEachLane(once ? 1 : lanes, [&](int lane) {
       const Memory memory(warp, lane);
       const Word at = warp.AddressIn(address, lane);
       memory.RequireAligned(at, all);
-      uint8_t bytes[kLargestAccess + sizeof(Word)] = {};
       if (!memory.Read(at, all, bytes).some_defined) taint.lanes |= 1U << lane;
       for (size_t i = 0; i < outs.size(); ++i) {
         const Word word = WordAt(bytes + i * size, size);
         warp[outs[i]][lane] = type.is_signed() ? type.Extended(word) : word;
       }
     });
-    for (const Slot out : outs) warp.Define(out, lanes, taint);
+    for (const Slot out : outs) {
+      if (once) std::fill_n(warp[out] + 1, kWarpSize - 1, Word{warp[out][0]});
+      warp.Define(out, lanes, taint);
+    }
   };
 }
 
@@ -53,6 +106,7 @@ Operation Store(Decoder& d) {
   return [=, size = BytesOf(d, d.TakeType())](Warp& warp, Lanes lanes) {
     const int64_t all = size * std::ssize(ins);
     const Taint in_any = TaintOf(warp, ins);
+    if ((in_any.lanes & lanes) == 0 && StoreToBuffer(warp, lanes, address, ins, size)) return;
     const Taint in_all = TaintOf(warp, ins, Spreads::kFromAll);
     ForEachLane(lanes, [&](int lane) {
       const Memory memory(warp, lane);
@@ -129,8 +183,45 @@ Operation Atomic(Decoder& d) {
   };
 }
 
-// Lane 8m + r gives the address of row r of matrix m. Lane t holds the elements 2(t mod 4) and the
-// next of row t / 4, or of that column if the matrix is transposed.
+// Of an 8 x 8 matrix, lane t holds the elements 2(t mod 4) and the next of row t / 4, or of that
+// column if the matrix is transposed.
+using SmallMatrix = std::array<std::array<uint16_t, 8>, 8>;
+using Pairs = std::array<uint32_t, kWarpSize>;
+
+SmallMatrix Transposed(const SmallMatrix& matrix) {
+  SmallMatrix result;
+  for (int i = 0; i < 64; ++i) result[i / 8][i % 8] = matrix[i % 8][i / 8];
+  return result;
+}
+
+Lanes HoldersOfRow(int row, bool transposed) {
+  return transposed ? 0x11111111U << row / 2 : 0xFU << 4 * row;
+}
+
+// `rows` are addresses, which the lanes from `first` on have given.
+void LoadMatrix(Warp& warp, const Word* rows, int first, bool transposed, Slot slot) {
+  SmallMatrix matrix;
+  Lanes defined = 0;
+  for (int r = 0; r < 8; ++r) {
+    if (Memory(warp, first + r).Read(rows[r], 16, matrix[r].data()).some_defined)
+      defined |= HoldersOfRow(r, transposed);
+  }
+  std::ranges::copy(std::bit_cast<Pairs>(transposed ? Transposed(matrix) : matrix), warp[slot]);
+  warp.Define(slot, kAllLanes, {~defined, warp.instruction()});
+}
+
+void StoreMatrix(Warp& warp, const Word* rows, int first, bool transposed, Slot slot) {
+  Pairs pairs;
+  std::copy_n(warp[slot], kWarpSize, pairs.begin());
+  auto matrix = std::bit_cast<SmallMatrix>(pairs);
+  if (transposed) matrix = Transposed(matrix);
+  for (int r = 0; r < 8; ++r) {
+    const bool undefined = (~warp.TaintOf(slot).lanes & HoldersOfRow(r, transposed)) == 0;
+    Memory(warp, first + r).Write(rows[r], 16, matrix[r].data(), {undefined ? kAllLanes : 0});
+  }
+}
+
+// Lane 8m + r gives the address of row r of matrix m.
 Operation MoveMatrices(Decoder& d) {
   d.Ignore({"sync", "aligned"});
   d.RequireOneOf({"m8n8"});
@@ -146,32 +237,8 @@ Operation MoveMatrices(Decoder& d) {
       rows[lane] = warp.AddressIn(address, lane);
       Memory(warp, lane).RequireAligned(rows[lane], 16);
     }
-    for (int m = 0; m < std::ssize(slots); ++m) {
-      uint16_t matrix[8][8];
-      const auto element = [&](int lane, int half) -> uint16_t& {
-        return transposed ? matrix[lane % 4 * 2 + half][lane / 4]
-                          : matrix[lane / 4][lane % 4 * 2 + half];
-      };
-      // The lanes that hold a part of row r.
-      const auto holders = [&](int r) { return transposed ? 0x11111111U << r / 2 : 0xFU << 4 * r; };
-      Word* words = warp[slots[m]];
-      for (int lane = 0; !loads && lane < kWarpSize; ++lane) {
-        for (const int half : {0, 1})
-          element(lane, half) = static_cast<uint16_t>(words[lane] >> 16 * half);
-      }
-      Lanes defined = 0;
-      for (int r = 0; r < 8; ++r) {
-        const Memory memory(warp, 8 * m + r);
-        const bool undefined = (~warp.TaintOf(slots[m]).lanes & holders(r)) == 0;
-        if (!loads) memory.Write(rows[8 * m + r], 16, matrix[r], {undefined ? kAllLanes : 0});
-        if (loads && memory.Read(rows[8 * m + r], 16, matrix[r]).some_defined)
-          defined |= holders(r);
-      }
-      if (!loads) continue;
-      for (int lane = 0; lane < kWarpSize; ++lane)
-        words[lane] = Word{element(lane, 1)} << 16 | element(lane, 0);
-      warp.Define(slots[m], kAllLanes, {~defined, warp.instruction()});
-    }
+    for (int m = 0; m < std::ssize(slots); ++m)
+      (loads ? LoadMatrix : StoreMatrix)(warp, &rows[8 * m], 8 * m, transposed, slots[m]);
   };
 }
 

@@ -39,6 +39,12 @@ Operation Trap(Decoder& /*d*/) {
   return [](Warp& /*warp*/, Lanes /*lanes*/) { Fail("the kernel has trapped"); };
 }
 
+Operation FailAssertion(Decoder& /*d*/) {
+  return [](Warp& warp, Lanes lanes) {
+    warp.Fail("assertion", "the kernel's assertion is false", std::countr_zero(lanes));
+  };
+}
+
 Operation Sleep(Decoder& d) {
   d.TakeType();
   return [](Warp& warp, Lanes /*lanes*/) { warp.Yield(); };
@@ -55,19 +61,14 @@ Operation MakeCachePolicy(Decoder& d) {
   return [out = d.Out()](Warp& warp, Lanes lanes) { warp.Define(out, lanes); };
 }
 
-constexpr Row kControlRows[] = {{"bra", Branch, true},
-                                {"brx", BranchByIndex, true},
-                                {"ret", Exit, true},
-                                {"exit", Exit, true},
-                                {"trap", Trap, true},
-                                {"nanosleep", Sleep},
-                                {"fence", NoEffect},
-                                {"membar", NoEffect},
-                                {"prefetch", NoEffect},
-                                {"prefetchu", NoEffect},
-                                {"setmaxnreg", NoEffect},
-                                {"griddepcontrol", NoEffect},
-                                {"createpolicy", MakeCachePolicy}};
+constexpr Row kControlRows[] = {
+    {"bra", Branch, true},        {"brx", BranchByIndex, true},
+    {"ret", Exit, true},          {"exit", Exit, true},
+    {"trap", Trap, true},         {"failed assertion", FailAssertion, true},
+    {"nanosleep", Sleep},         {"fence", NoEffect},
+    {"membar", NoEffect},         {"prefetch", NoEffect},
+    {"prefetchu", NoEffect},      {"setmaxnreg", NoEffect},
+    {"griddepcontrol", NoEffect}, {"createpolicy", MakeCachePolicy}};
 
 }  // namespace
 

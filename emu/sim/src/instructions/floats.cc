@@ -106,14 +106,14 @@ Operation FactorOfQuotient(Decoder& d) {
   const bool full = d.RequireOneOf({"full", "approx"}) == 0;
   const bool flushes = d.Take("ftz");
   const Type& type = d.TakeType();
-  const auto scaled = [=](Word x, Word divisor) {
-    return AsFloat(x) * ScaleOfDivisor(AsFloat(divisor), full, flushes);
+  const auto scaled = [=](float x, float divisor) {
+    return x * ScaleOfDivisor(divisor, full, flushes);
   };
   if (d.opcode() == "div dividend")
-    return Elementwise(
-        d, type, [=](Word x, Word y, Word) { return BitsOf(scaled(x, y)); }, 2);
-  return Elementwise(
-      d, type, [=](Word y, Word, Word) { return BitsOf(approximate::Rcp(scaled(y, y))); }, 1);
+    return Lanewise<2>(d, &type,
+                       [=](Word x, Word y) { return BitsOf(scaled(AsFloat(x), AsFloat(y))); });
+  return Lanewise<1>(
+      d, &type, [=](Word y) { return BitsOf(approximate::Rcp(scaled(AsFloat(y), AsFloat(y)))); });
 }
 
 // The table unit flushes subnormals. Without .ftz, ptxas scales such arguments and results.
@@ -165,12 +165,10 @@ Operation Elementary(Decoder& d) {
   if (round.type->name != "f32") d.Refuse("fpemu has the approximate instructions only for f32");
   const Approximation& own =
       *std::ranges::find(kApproximations, d.opcode(), &Approximation::opcode);
-  return Elementwise(
-      d, *round.type,
-      [function = round.flushes ? own.flushing : own.keeping](Word x, Word, Word) {
-        return BitsOf(function(AsFloat(x)));
-      },
-      1);
+  return Lanewise<1>(d, round.type,
+                     [function = round.flushes ? own.flushing : own.keeping](Word x) {
+                       return BitsOf(function(AsFloat(x)));
+                     });
 }
 
 Operation ChangeSign(Decoder& d) {

@@ -8,8 +8,41 @@ namespace {
 
 using Word = uint64_t;
 
+// x + y or x - y, with the thread's carry flag: add.cc sets it, addc adds it, and so on. After a
+// subtraction it is a borrow.
+Operation WithCarry(Decoder& d, const Type& type, const std::array<Slot, 3>& operands,
+                    const Slowly& first_term) {
+  const Slot flag = d.Out({Term::Kind::kRegister, "carry flag"});
+  const std::array ins = {operands[0], operands[1], operands[2],
+                          d.opcode().ends_with('c') ? flag : d.names().Constant(0)};
+  return [=, out = d.Out(), sets = d.Take("cc"), subtracts = d.opcode().starts_with("sub"),
+          bits = type.bits](Warp& warp, Lanes lanes) {
+    const Taint taint = TaintOf(warp, ins);
+    ForEachLane(lanes, [&](int lane) {
+      const __uint128_t x = Low(first_term(warp[ins[0]][lane], warp[ins[1]][lane], 0), bits);
+      const __uint128_t y = __uint128_t{Low(warp[ins[2]][lane], bits)} + warp[ins[3]][lane];
+      const __uint128_t sum = subtracts ? x - y : x + y;
+      warp[out][lane] = static_cast<Word>(sum);
+      if (sets) warp[flag][lane] = static_cast<Word>(sum >> bits) & 1;
+    });
+    warp.Define(out, lanes, taint);
+    if (sets) warp.Define(flag, lanes, taint);
+  };
+}
+
+bool Carries(const Decoder& d) { return d.Has("cc") || d.opcode().ends_with('c'); }
+
+Word HighHalf(const Type& type, Word x, Word y) {
+  const auto wide = [&](Word v) {
+    return type.is_signed() ? static_cast<__uint128_t>(Signed(v, type.bits)) : Low(v, type.bits);
+  };
+  return static_cast<Word>(wide(x) * wide(y) >> type.bits);
+}
+
 Operation AddOrSubtract(Decoder& d) {
   const Type& type = d.TakeType();
+  if (Carries(d))
+    return WithCarry(d, type, {d.In(1), d.In(1), d.In(2)}, [](Word x, Word, Word) { return x; });
   const Word sign = d.opcode() == "add" ? 1 : -1;
   if (d.Take("sat")) {
     return Elementwise(
@@ -30,19 +63,19 @@ Operation AddOrSubtract(Decoder& d) {
 Operation Multiply(Decoder& d) {
   const int part = d.RequireOneOf({"lo", "wide", "hi"});
   const Type type = d.TakeType();
-  const bool adds = d.opcode() == "mad";
+  const bool adds = d.opcode() != "mul";
   const std::array ins = {d.In(1), d.In(2), adds ? d.In(3) : d.names().Constant(0)};
+  if (Carries(d))
+    return WithCarry(d, type, ins, [=](Word x, Word y, Word) {
+      return part == 0 ? x * y : HighHalf(type, x, y);
+    });
   if (part == 0) return Lanewise(d.Out(), ins, [](Word x, Word y, Word z) { return x * y + z; });
   if (part == 1)
     return Lanewise(d.Out(), ins, [type](Word x, Word y, Word z) {
       return type.Extended(x) * type.Extended(y) + z;
     });
-  return Lanewise(d.Out(), ins, [type](Word x, Word y, Word z) {
-    const auto wide = [&](Word v) {
-      return type.is_signed() ? static_cast<__uint128_t>(Signed(v, type.bits)) : Low(v, type.bits);
-    };
-    return static_cast<Word>(wide(x) * wide(y) >> type.bits) + z;
-  });
+  return Lanewise(d.Out(), ins,
+                  [type](Word x, Word y, Word z) { return HighHalf(type, x, y) + z; });
 }
 
 // A card gives all ones for a divisor of zero.
@@ -224,7 +257,10 @@ Operation DotOfBytes(Decoder& d) {
 
 constexpr Row kIntegerRows[] = {{"add", AddOrSubtract},
                                 {"sub", AddOrSubtract},
+                                {"addc", AddOrSubtract},
+                                {"subc", AddOrSubtract},
                                 {"mul", Multiply},
+                                {"madc", Multiply},
                                 {"mad", Multiply},
                                 {"div", Divide},
                                 {"rem", Divide},

@@ -69,6 +69,12 @@ Operation DecodeComparison(Decoder& d) {
       return (relations & RelationOf((x << shift) ^ flip, (y << shift) ^ flip)) != 0;
     });
   }
+  if (result == nullptr && type.name == "f32" && !flushes && d.operands() == 3 &&
+      d.Operand(0).parts.empty()) {
+    return Lanewise<2>(d, &type, [=](uint32_t x, uint32_t y) {
+      return (relations & RelationOf(std::bit_cast<float>(x), std::bit_cast<float>(y))) != 0;
+    });
+  }
   const auto holds = [=, &type](uint64_t x, uint64_t y) {
     return (relations &
             (type.is_float()

@@ -23,20 +23,36 @@ inline Taint TaintOf(const Warp& warp, std::span<const Slot> slots,
   return taint;
 }
 
+// Loops over lanes are several times faster with AVX2, so they are compiled for it too.
+template <typename Run>
+Operation Vectorized(Run run) {
+#ifdef __x86_64__
+  struct WithAvx2 {
+    [[gnu::target("avx2,fma,bmi2"), gnu::flatten]] void operator()(Warp& warp, Lanes lanes) const {
+      run(warp, lanes);
+    }
+    Run run;
+  };
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2"))
+    return WithAvx2{run};
+#endif
+  return run;
+}
+
 template <size_t N, typename Compute>
 Operation Lanewise(Slot out, const std::array<Slot, N>& ins, Compute compute,
                    Spreads spreads = Spreads::kFromAny) {
-  return [=](Warp& warp, Lanes lanes) {
+  return Vectorized([=](Warp& warp, Lanes lanes) {
     warp.Define(out, lanes, TaintOf(warp, ins, spreads));
     [&]<size_t... I>(std::index_sequence<I...>) {
       const std::array<const uint64_t*, N> in = {warp[ins[I]]...};
-
       std::array<uint64_t, kWarpSize> results;
       for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = compute(in[I][lane]...);
       warp.Store(out, lanes, results);
     }
     (std::make_index_sequence<N>());
-  };
+  });
 }
 
 // For the usual form: the result first, and then N operands.

@@ -1,15 +1,11 @@
-// mma.sync and wgmma, whose accumulators lie in registers. Lane t of a warp has the group g = t / 4
-// and the place q = t mod 4.
+// mma.sync and wgmma, whose accumulators lie in registers.
+#include <algorithm>
 #include <charconv>
-#include <cstring>
 
-#include "instructions/lanewise.h"
-#include "instructions/tiles.h"
+#include "instructions/product_grid.h"
 
 namespace fpemu::sim {
 namespace {
-
-constexpr int kWarpRows = 16;
 
 // From a modifier such as m16n8k32.
 void TakeShape(Decoder& d, int m, MmaForm& form) {
@@ -24,93 +20,91 @@ void TakeShape(Decoder& d, int m, MmaForm& form) {
 
 const FloatFormat& TakeFormat(Decoder& d) {
   const Type& type = d.TakeType();
-  if (type.format == nullptr) d.Refuse("products of integers and of f64 are not covered");
+  if (type.format == nullptr) d.Refuse(fmt::format("products of {} are not covered", type.name));
   return *type.format;
 }
 
-// Register i holds the word 4(i / halves) + q of row g + 8(i mod halves).
-void GatherRegisters(Warp& warp, std::span<const Slot> slots, size_t halves, Tile& tile) {
-  std::fill_n(tile.undefined.begin(), kWarpRows, false);
-  for (size_t i = 0; i < slots.size(); ++i) {
-    const uint64_t* words = warp[slots[i]];
-    for (int lane = 0; lane < kWarpSize; ++lane)
-      std::memcpy(&tile.codes[lane / 4 + 8 * (i % halves)][4 * (4 * (i / halves) + lane % 4)],
-                  &words[lane], 4);
-    ForEachLane(warp.TaintOf(slots[i]).lanes,
-                [&](int lane) { tile.undefined[lane / 4 + 8 * (i % halves)] = true; });
-  }
-}
-
-// Element i of a thread lies in row g + 8(i / 2 mod 2) and column 8(i / 4) + 2q + i mod 2. A
-// register holds one f32, or two f16.
-struct Accumulator {
-  // With no `ins`, the sums start from zero.
-  void Add(Warp& warp, const Tile& a, const Tile& b, std::span<const Slot> ins) const {
-    const int per_slot = form.accumulator == kF32 ? 1 : 2;
-    const auto first_of = [&](int i) { return 8 * (i / 2 % 2) * form.n + 8 * (i / 4) + i % 2; };
-    uint32_t sums[kWarpRows * kMostTileRows];
-    if (ins.empty()) std::fill_n(sums, kWarpRows * form.n, 0);
-    for (int i = 0; i < per_slot * std::ssize(ins); ++i) {
-      const uint64_t* words = warp[ins[i / per_slot]];
-      for (int lane = 0; lane < kWarpSize; ++lane)
-        sums[first_of(i) + lane / 4 * form.n + lane % 4 * 2] =
-            Low(words[lane] >> i % per_slot * 16, 32 / per_slot);
-    }
-    warp.cluster().MmaOf(form).Run(a.View(), b.View(), std::span(sums, kWarpRows * form.n),
-                                   warp.cluster().workspace());
-    const bool clean = std::count(&a.undefined[0], &a.undefined[kWarpRows], true) +
-                           std::count(b.undefined.begin(), b.undefined.begin() + form.n, true) ==
-                       0;
-    for (int slot = 0; slot < std::ssize(outs); ++slot) {
-      Taint taint = {0, warp.instruction()};
-      uint64_t* words = warp[outs[slot]];
-      for (int lane = 0; lane < kWarpSize; ++lane) {
-        const int index = first_of(slot * per_slot) + lane / 4 * form.n + lane % 4 * 2;
-        words[lane] = per_slot == 1 ? sums[index] : sums[index + 1] << 16 | sums[index];
-        if (!clean && (a.undefined[index / form.n] || b.undefined[index % form.n]))
-          taint.lanes |= 1U << lane;
-      }
-      warp.Define(outs[slot], kAllLanes, ins.empty() ? taint : warp.TaintOf(ins[slot]) | taint);
-    }
-  }
-
-  MmaForm form;
-  std::vector<Slot> outs;
-};
-
-Accumulator AccumulatorOf(const Decoder& d, const MmaForm& form) {
+void RequireModel(const Decoder& d, const MmaForm& form) {
   if (!IsModelled(form))
     d.Refuse(fmt::format("sm_{} has no {}, or fpemu has no model of it", form.capability,
                          Describe(form)));
-  return {form, d.Outs(0, form.accumulator == kF32 ? form.n / 2 : form.n / 4)};
 }
 
-// A word of scales, and the selectors {byte, thread} of those that count.
-struct RegisterScales {
-  // A's row r has its scales in lane 4(r mod 8) + r / 8 + 2 * thread, and B's column n in 4n +
-  // thread.
-  void Gather(Warp& warp, int rows, Tile& tile) const {
-    const uint32_t byte = warp.Steering(selectors[0], 0) % 4;
-    const uint32_t thread = warp.Steering(selectors[1], 0);
-    for (int row = 0; row < rows; ++row) {
-      const uint32_t lane = 4 * (row % 8) + (rows == kWarpRows ? row / 8 + 2 * thread : thread) % 4;
-      const uint32_t bytes = static_cast<uint32_t>(warp[word][lane]) >> 8 * byte;
-      std::memcpy(tile.scales[row].data(), &bytes, 4);
-      tile.undefined[row] |= (warp.TaintOf(word).lanes >> lane & 1) != 0;
+// Sums of products of bytes, in s32. They are exact, so no model of a unit comes in.
+class ByteProduct {
+ public:
+  ByteProduct(Decoder& d, const MmaForm& form)
+      : n_(form.n), k_(form.k), saturates_(d.Take("satfinite")) {
+    for (const Type*& type : types_) {
+      type = &d.TakeType();
+      if (type->bits != 8 || type->is_float()) d.Refuse("of integers, only s8 and u8 are covered");
+    }
+    if (k_ != kRowBytes && k_ != kRowBytes / 2) d.Refuse("its shape is not covered");
+  }
+
+  void operator()(Warp& /*warp*/, const Tile& a, const Tile& b, uint32_t* sums) const {
+    const auto value = [&](int side, uint8_t code) {
+      return types_[side]->is_signed() ? static_cast<int8_t>(code) : int{code};
+    };
+    for (int i = 0; i < kWarpRows * n_; ++i) {
+      int64_t sum = Signed(sums[i], 32);
+      for (int k = 0; k < k_; ++k)
+        sum += value(0, a.codes[i / n_][k]) * value(1, b.codes[i % n_][k]);
+      sums[i] = saturates_ ? std::clamp<int64_t>(sum, INT32_MIN, INT32_MAX) : sum;
     }
   }
 
-  Slot word;
-  std::vector<Slot> selectors;
+ private:
+  int n_;
+  int k_;
+  bool saturates_;
+  std::array<const Type*, 2> types_ = {};
 };
 
-Operation WarpProduct(Decoder& d) {
+using AddProducts = std::function<void(Warp& warp, const Tile& a, const Tile& b, uint32_t* sums)>;
+
+// With no `in`, the sums start from zero.
+void AddNow(Warp& warp, const AddProducts& add, const Tile (&tiles)[2], int n,
+            const RegisterSums* in, const RegisterSums& out) {
+  uint32_t sums[kWarpRows * kMostTileRows];
+  in != nullptr ? in->Read(warp, sums, n) : void(std::fill_n(sums, kWarpRows * n, 0));
+  add(warp, tiles[0], tiles[1], sums);
+  out.Write(warp, sums, n);
+  const bool clean = tiles[0].IsDefined(kWarpRows) && tiles[1].IsDefined(n);
+  out.Define(warp, clean ? nullptr : tiles[0].undefined.data(), tiles[1].undefined.data(),
+             in != nullptr ? in->slots : std::span<const Slot>());
+}
+
+// `bytes` are those of a row of A or B.
+WarpProduct WithRegisters(const Decoder& d, const MmaForm& form, size_t bytes) {
+  if (bytes != kRowBytes && bytes != kRowBytes / 2) d.Refuse("its shape is not covered");
+  const int per_slot = form.accumulator == kF32 ? 1 : 2;
+  return {form,
+          {Fragment{kWarpRows, d.Ins(d.Operand(1), bytes / 8)},
+           Fragment{form.n, d.Ins(d.Operand(2), bytes / 16)}},
+          {d.Ins(d.Operand(3), 4 / per_slot), per_slot},
+          {d.Outs(0, 4 / per_slot), per_slot}};
+}
+
+Operation WarpProductOfBytes(Decoder& d, const MmaForm& form) {
+  const AddProducts add = ByteProduct(d, form);
+  d.RequireOneOf({"s32"});
+  return [add, own = WithRegisters(d, form, form.k)](Warp& warp, Lanes /*lanes*/) {
+    if (!warp.Gather()) return;
+    Tile tiles[2];
+    for (const int side : {0, 1}) own.sides[side].Gather(warp, tiles[side]);
+    AddNow(warp, add, tiles, own.form.n, &own.in, own.out);
+  };
+}
+
+Operation DecodeWarpProduct(Decoder& d) {
   d.Ignore({"sync", "aligned", "row", "col"});
   if (d.TakeAfter("sp")) d.Refuse("sparse products are not covered");
   MmaForm form = {d.program().capability, Opcode::kMmaSync};
-  const std::string kind = d.TakeAfter("kind::").value_or("");
+  const bool dense = d.TakeAfter("kind::").value_or("").starts_with("mxf4");
   TakeShape(d, kWarpRows, form);
   if (form.n != 8) d.Refuse("its shape is not covered");
+  if (d.Take("s32")) return WarpProductOfBytes(d, form);
   form.accumulator = TakeFormat(d);
   const FloatFormat& a = TakeFormat(d);
   const FloatFormat& b = TakeFormat(d);
@@ -119,26 +113,29 @@ Operation WarpProduct(Decoder& d) {
   const int block = d.TakeOneOf({"scale_vec::1X", "scale_vec::2X", "scale_vec::4X"}) == 2 ? 16 : 32;
   form.a = FormatOf(a, scale, block);
   form.b = FormatOf(b, scale, block);
-  const Accumulator accumulator = AccumulatorOf(d, form);
-  const bool dense = kind.starts_with("mxf4");
-  const size_t words = (dense ? form.k / 2 : form.k * form.a.item_bytes()) / 16;
-  if (words < 1 || words > 2) d.Refuse("its shape is not covered");
-  std::vector<RegisterScales> scales;
-  for (size_t i = 4; scale != nullptr && i < 8; i += 2)
-    scales.push_back({d.In(i), d.Ins(d.Operand(i + 1), 2)});
-  return [=, of_a = d.Ins(d.Operand(1), 2 * words), of_b = d.Ins(d.Operand(2), words),
-          of_c = d.Ins(d.Operand(3), accumulator.outs.size())](Warp& warp, Lanes /*lanes*/) {
-    if (!warp.Gather()) return;
-    Tile tiles[2];
-    for (const int side : {0, 1}) {
-      const int rows = side == 0 ? kWarpRows : form.n;
-      GatherRegisters(warp, side == 0 ? of_a : of_b, rows / 8, tiles[side]);
-      if (!scales.empty()) scales[side].Gather(warp, rows, tiles[side]);
-      for (int row = 0; !dense && (side == 0 ? form.a : form.b).element == kE2M1 && row < rows;
-           ++row)
-        tiles[side].Condense(row);
-    }
-    accumulator.Add(warp, tiles[0], tiles[1], of_c);
+  RequireModel(d, form);
+  WarpProduct product = WithRegisters(d, form, dense ? form.k / 2 : form.k * form.a.item_bytes());
+  for (const size_t side : {0, 1}) {
+    Fragment& fragment = product.sides[side];
+    fragment.condenses = !dense && (side == 0 ? a : b) == kE2M1;
+    if (scale == nullptr) continue;
+    fragment.scales = d.Ins(d.Operand(5 + 2 * side), 2);
+    fragment.scales.insert(fragment.scales.begin(), d.In(4 + 2 * side));
+  }
+  return Defer(d, product);
+}
+
+// Completes the form with the types that the instruction names.
+AddProducts TakeWarpgroupArithmetic(Decoder& d, MmaForm& form) {
+  if (d.Take("s32")) return ByteProduct(d, form);
+  form.accumulator = TakeFormat(d);
+  form.a = FormatOf(TakeFormat(d), nullptr, 0);
+  form.b = FormatOf(TakeFormat(d), nullptr, 0);
+  RequireModel(d, form);
+  if (d.Literal(4) != 1 || d.Literal(5) != 1) d.Refuse("negated operands are not covered");
+  return [form](Warp& warp, const Tile& a, const Tile& b, uint32_t* sums) {
+    warp.cluster().MmaOf(form).Run(a.View(), b.View(), std::span(sums, kWarpRows * form.n),
+                                   warp.cluster().workspace());
   };
 }
 
@@ -147,35 +144,32 @@ Operation WarpgroupProduct(Decoder& d) {
   if (d.Has("sp")) d.Refuse("sparse products are not covered");
   MmaForm form = {d.program().capability, Opcode::kWgmma};
   TakeShape(d, 4 * kWarpRows, form);
-  form.accumulator = TakeFormat(d);
-  form.a = FormatOf(TakeFormat(d), nullptr, 0);
-  form.b = FormatOf(TakeFormat(d), nullptr, 0);
-  const Accumulator accumulator = AccumulatorOf(d, form);
-  const std::vector<Slot> of_a = d.Ins(d.Operand(1));
-  if (of_a.size() != 1 && of_a.size() != 4) d.Refuse("A is not a descriptor or four registers");
-  if (d.Literal(4) != 1 || d.Literal(5) != 1) d.Refuse("negated operands are not covered");
+  const AddProducts add = TakeWarpgroupArithmetic(d, form);
+  const int per_slot = form.accumulator == kF32 ? 1 : 2;
+  const RegisterSums sums = {d.Outs(0, form.n / 2 / per_slot), per_slot};
+  const Fragment of_a = {kWarpRows, d.Ins(d.Operand(1))};
+  const bool in_registers = of_a.codes.size() == 4;
+  if (!in_registers && of_a.codes.size() != 1) d.Refuse("A is not a descriptor or four registers");
   const std::array transposed = {d.operands() == 8 && d.Literal(6) != 0,
                                  d.operands() > 6 && d.Literal(d.operands() - 1) != 0};
-  return
-      [=, descriptors = std::array{of_a[0], d.In(2)}, adds = d.In(3)](Warp& warp, Lanes /*lanes*/) {
-        if (!warp.Gather()) return;
-        const Memory memory(warp, 0, warp.OpenGroup(Queue::kProducts));
-        Tile tiles[2];
-        if (of_a.size() > 1) GatherRegisters(warp, of_a, 2, tiles[0]);
-        for (int side = of_a.size() > 1 ? 1 : 0; side < 2; ++side) {
-          warp.RequireDefined(warp.TaintOf(descriptors[side]), 1, "a matrix descriptor");
-          const SharedMatrix matrix =
-              SharedMatrix::OfWgmma(warp[descriptors[side]][0], warp.block().rank);
-          const int rows = side == 0 ? kWarpRows : form.n;
-          const int skipped = side == 0 ? static_cast<int>(warp.index() % 4) * kWarpRows : 0;
-          transposed[side]
-              ? matrix.ReadColumns(memory, rows, form.a.item_bytes(), tiles[side], 0, skipped)
-              : matrix.ReadRows(memory, rows, false, tiles[side], 0, skipped);
-        }
-        accumulator.Add(warp, tiles[0], tiles[1],
-                        (warp.Steering(adds, 0) & 1) != 0 ? std::span(accumulator.outs)
-                                                          : std::span<const Slot>());
-      };
+  return [=, n = form.n, item_bytes = kRowBytes / form.k,
+          descriptors = std::array{of_a.codes[0], d.In(2)},
+          adds = d.In(3)](Warp& warp, Lanes /*lanes*/) {
+    if (!warp.Gather()) return;
+    const Memory memory(warp, 0, warp.OpenGroup(Queue::kProducts));
+    Tile tiles[2];
+    if (in_registers) of_a.Gather(warp, tiles[0]);
+    for (int side = in_registers ? 1 : 0; side < 2; ++side) {
+      warp.RequireDefined(warp.TaintOf(descriptors[side]), 1, "a matrix descriptor");
+      const SharedMatrix matrix =
+          SharedMatrix::OfWgmma(warp[descriptors[side]][0], warp.block().rank);
+      const int rows = side == 0 ? kWarpRows : n;
+      const int skipped = side == 0 ? static_cast<int>(warp.index() % 4) * kWarpRows : 0;
+      transposed[side] ? matrix.ReadColumns(memory, rows, item_bytes, tiles[side], 0, skipped)
+                       : matrix.ReadRows(memory, rows, false, tiles[side], 0, skipped);
+    }
+    AddNow(warp, add, tiles, n, (warp.Steering(adds, 0) & 1) != 0 ? &sums : nullptr, sums);
+  };
 }
 
 Operation WarpgroupStep(Decoder& d) {
@@ -190,7 +184,7 @@ Operation WarpgroupStep(Decoder& d) {
   };
 }
 
-constexpr Row kMatrixRows[] = {{"mma", WarpProduct, true}, {"wgmma", WarpgroupStep, true}};
+constexpr Row kMatrixRows[] = {{"mma", DecodeWarpProduct, true}, {"wgmma", WarpgroupStep, true}};
 
 }  // namespace
 

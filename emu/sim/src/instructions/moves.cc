@@ -36,21 +36,20 @@ Operation Move(Decoder& d) {
 
 Operation Select(Decoder& d) {
   const Type& type = d.TakeType();
-  return [out = d.Out(), yes = d.In(1, &type), no = d.In(2, &type), choice = d.In(3)](Warp& warp,
-                                                                                      Lanes lanes) {
+  return Vectorized([out = d.Out(), yes = d.In(1, &type), no = d.In(2, &type), choice = d.In(3)](
+                        Warp& warp, Lanes lanes) {
     Words results;
-    Lanes chosen = 0;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const Word bit = warp[choice][lane] & 1;
       results[lane] = (warp[yes][lane] & -bit) | (warp[no][lane] & (bit - 1));
-      chosen |= bit << lane;
     }
+    const Lanes chosen = LanesWhere(warp[choice]);
     const auto within = [&](Slot slot, Lanes some) {
       return Taint{warp.TaintOf(slot).lanes & some, warp.TaintOf(slot).origin};
     };
     warp.Define(out, lanes, warp.TaintOf(choice) | within(yes, chosen) | within(no, ~chosen));
     warp.Store(out, lanes, results);
-  };
+  });
 }
 
 Operation ConvertAddress(Decoder& d) {

@@ -58,19 +58,29 @@ TensorBox::Inside TensorBox::InsideOf(int64_t row) const {
 }
 
 uint64_t TensorBox::PieceAt(uint64_t shared, int64_t row, int64_t byte) const {
-  return Swizzled(shared + (row * row_bytes_ + byte) / piece_bytes_ * 16, 16U << map_.swizzle);
+  const int64_t dense = (row * row_bytes_ + byte) & -piece_bytes_;
+  return Swizzled(shared + dense * (piece_bytes_ == 16 ? 1 : 2), 16U << map_.swizzle);
 }
 
 void TensorBox::Load(const Memory& memory, uint64_t shared) const {
   memory.RequireAligned(shared, 128);
-  std::vector<uint8_t> bytes(row_bytes_);
+  std::vector<uint8_t> line(row_bytes_);
+  // Swizzling keeps each piece within its span. So a box of whole spans is written as one range.
+  constexpr int64_t kLargestImage = 1 << 18;
+  const bool at_once =
+      piece_bytes_ == 16 && bytes() % (16 << map_.swizzle) == 0 && bytes() <= kLargestImage;
+  std::vector<uint8_t> image(at_once ? bytes() : 0);
   for (int64_t row = 0; row < rows_; ++row) {
     const Inside inside = InsideOf(row);
-    if (inside.count < row_bytes_) std::ranges::fill(bytes, 0);
-    if (inside.count > 0) memory.Read(inside.address, inside.count, &bytes[inside.first]);
-    for (int64_t byte = 0; byte < row_bytes_; byte += piece_bytes_)
-      memory.Write(PieceAt(shared, row, byte), piece_bytes_, &bytes[byte]);
+    if (inside.count < row_bytes_) std::ranges::fill(line, 0);
+    if (inside.count > 0) memory.Read(inside.address, inside.count, &line[inside.first]);
+    for (int64_t byte = 0; byte < row_bytes_; byte += piece_bytes_) {
+      const uint64_t place = PieceAt(shared, row, byte);
+      if (at_once) std::memcpy(&image[place - shared], &line[byte], 16);
+      if (!at_once) memory.Write(place, piece_bytes_, &line[byte]);
+    }
   }
+  if (at_once) memory.Write(shared, std::ssize(image), image.data());
 }
 
 void TensorBox::Store(const Memory& memory, uint64_t shared, uint32_t instruction) const {

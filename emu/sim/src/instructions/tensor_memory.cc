@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "fpemu/formats/numbers.h"
+#include "instructions/lanewise.h"
 #include "instructions/tensor_product.h"
 #include "instructions/tiles.h"
 
@@ -60,6 +61,29 @@ constexpr TransferShape kShapes[] = {
     // The upper half of the warp adds an operand to its columns.
     {"16x32bx2", 1, [](int t, int) { return t % 16; }, [](int, int i) { return i; }}};
 
+// Each thread moves a run of columns of its own lane at once. False if a value is undefined or the
+// lanes are not the warp's, and then the transfer must be done again, word by word.
+bool TransferRows(Warp& warp, Moment group, uint64_t at, std::span<const Slot> slots, bool loads) {
+  if (LaneOf(at) != warp.index() % 4 * kWarpSize || (!loads && TaintOf(warp, slots).lanes != 0))
+    return false;
+  const int64_t count = std::ssize(slots);
+  for (int t = 0; t < kWarpSize; ++t) {
+    const Memory memory(warp, t, group);
+    uint32_t cells[kTensorColumns];
+    if (loads) {
+      if (memory.ReadTensor(warp.block(), LaneOf(at) + t, ColumnOf(at), count, cells)
+              .some_undefined)
+        return false;
+      for (int64_t i = 0; i < count; ++i) warp[slots[i]][t] = cells[i];
+    } else {
+      for (int64_t i = 0; i < count; ++i) cells[i] = static_cast<uint32_t>(warp[slots[i]][t]);
+      memory.WriteTensor(warp.block(), LaneOf(at) + t, ColumnOf(at), count, cells, true);
+    }
+  }
+  for (int64_t i = 0; loads && i < count; ++i) warp.Define(slots[i], kAllLanes);
+  return true;
+}
+
 // With .pack::16b and .unpack::16b, a register stands for the low halves of two columns.
 Operation Transfer(Decoder& d, bool loads) {
   const auto* shape =
@@ -74,12 +98,13 @@ Operation Transfer(Decoder& d, bool loads) {
   const size_t count = repeats * shape->registers;
   const std::vector<Slot> slots =
       loads ? d.Outs(0, count) : d.Ins(d.Operand(splits ? 2 : 1), count);
+  const bool by_rows = shape->name == "32x32b" && halves == 1;
   return [=, address = d.AddressAt(loads ? 1 : 0)](Warp& warp, Lanes /*lanes*/) {
     if (!warp.Gather()) return;
     const Moment group = warp.OpenGroup(loads ? Queue::kTensorLoads : Queue::kTensorStores);
     const uint64_t at = warp.AddressIn(address, 0);
     Block& block = warp.block();
-    block.accumulation = {};
+    if (by_rows && TransferRows(warp, group, at, slots, loads)) return;
     for (int i = 0; i < std::ssize(slots); ++i) {
       Taint taint = loads ? Taint{0, warp.instruction()} : warp.TaintOf(slots[i]);
       for (int t = 0; t < kWarpSize; ++t) {

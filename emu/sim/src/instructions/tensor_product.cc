@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "instructions/tiles.h"
+#include "instructions/tensor_chain.h"
 
 namespace fpemu::sim {
 namespace {
@@ -57,6 +57,8 @@ class TensorProduct {
     for (const Slot slot : operands.disabled_lanes) {
       if (warp.Steering(slot, lane) != 0) Fail("disabled output lanes are not covered");
     }
+    const uint64_t at = warp.AddressIn(operands.accumulator, lane);
+    accumulator_ = {&warp.cluster().MmaOf(form_), operands.blocks, LaneOf(at), ColumnOf(at)};
   }
 
   void Run() {
@@ -67,7 +69,8 @@ class TensorProduct {
       operands_.a_in_tensor_memory ? ReadAFromTensorMemory(block, *operands_.a_in_tensor_memory)
                                    : ReadShared(0, block.rank, form_.m, 0);
       for (int side = 0; operands_.scale_block != 0 && side < 2; ++side) ReadScales(block, side);
-      Accumulate(block);
+      AddToTensorMemory(warp_, memory_, moment_, block, accumulator_, tiles_,
+                        (warp_.Steering(operands_.adds, lane_) & 1) != 0);
     }
   }
 
@@ -103,20 +106,15 @@ class TensorProduct {
     matrix.ReadColumns(memory_, rows, format.item_bytes(), tiles_[side], first);
   }
 
-  // With 64 rows, one block uses half of each warp's lanes, and a pair folds N onto all the lanes.
-  int64_t LaneOfRow(int row) const {
-    return form_.m == 64 && operands_.blocks == 1 ? row / 16 * 32 + row % 16 : row;
-  }
-  int folds() const { return form_.m == 64 ? operands_.blocks : 1; }
-
   void ReadAFromTensorMemory(Block& block, const Address& address) {
     if (form_.a.element == kE2M1) Fail("an FP4 operand in tensor memory is not covered");
     const uint64_t at = warp_.AddressIn(address, lane_);
     for (int row = 0; row < form_.m; ++row) {
-      tiles_[0].undefined[row] = memory_
-                                     .ReadTensor(block, LaneOf(at) + LaneOfRow(row), ColumnOf(at),
-                                                 kRowBytes / 4, tiles_[0].codes[row].data())
-                                     .some_undefined;
+      tiles_[0].undefined[row] =
+          memory_
+              .ReadTensor(block, LaneOf(at) + accumulator_.LaneOfRow(row), ColumnOf(at),
+                          kRowBytes / 4, tiles_[0].codes[row].data())
+              .some_undefined;
     }
   }
 
@@ -124,59 +122,18 @@ class TensorProduct {
   void ReadScales(Block& block, int side) {
     const uint64_t at = warp_.AddressIn(operands_.scales[side], lane_);
     const int first_byte = Field(side == 0 ? 29 : 4, 2);
-    for (int row = 0; row < (side == 0 ? form_.m : form_.n); ++row) {
-      uint32_t word = 0;
-      tiles_[side].undefined[row] |=
-          !memory_.ReadTensor(block, LaneOf(at) + row % 32, ColumnOf(at) + row / 32, 1, &word)
-               .some_defined;
-      word >>= 8 * first_byte;
-      std::memcpy(tiles_[side].scales[row].data(), &word, 4);
-    }
-  }
-
-  // The checks cost as much as the product, so a run of products on one accumulator has them once.
-  void Accumulate(Block& block) {
-    const uint64_t at = warp_.AddressIn(operands_.accumulator, lane_);
-    const bool adds = (warp_.Steering(operands_.adds, lane_) & 1) != 0;
-    const int width = form_.n / folds();
-    const bool clean =
-        std::count(&tiles_[0].undefined[0], &tiles_[0].undefined[form_.m], true) +
-            std::count(tiles_[1].undefined.begin(), tiles_[1].undefined.begin() + form_.n, true) ==
-        0;
-    const Accumulation own = {static_cast<uint32_t>(at),
-                              static_cast<uint32_t>(form_.m << 16 | form_.n), moment_};
-    const bool checks = std::exchange(block.accumulation, own) != own || !clean || !adds;
-    const auto lane_of = [&](int line) {
-      return LaneOf(at) + LaneOfRow(line / folds()) + line % folds() * 64;
-    };
-    const int lines = form_.m * folds();
-    std::vector<uint32_t>& sums = warp_.cluster().sums();
-    sums.assign(form_.m * form_.n, 0);
-    std::array<bool, kTensorLanes> undefined = {};
-    for (int line = 0; adds && line < lines; ++line) {
-      if (checks) {
-        undefined[line] =
-            !memory_.ReadTensor(block, lane_of(line), ColumnOf(at), width, &sums[line * width])
-                 .some_defined;
-      } else {
-        std::memcpy(&sums[line * width],
-                    memory_.UnwatchedTensor(block, lane_of(line), ColumnOf(at), width), 4 * width);
-      }
-    }
-    warp_.cluster().MmaOf(form_).Run(tiles_[0].View(), tiles_[1].View(), sums,
-                                     warp_.cluster().workspace());
-    for (int line = 0; line < lines; ++line) {
-      const uint32_t* own_sums = &sums[line * width];
-      if (!checks) {
-        std::memcpy(memory_.UnwatchedTensor(block, lane_of(line), ColumnOf(at), width), own_sums,
-                    4 * width);
-        continue;
-      }
-      memory_.WriteTensor(block, lane_of(line), ColumnOf(at), width, own_sums,
-                          !undefined[line] && !tiles_[0].undefined[line / folds()]);
-      for (int i = 0; !clean && i < width; ++i) {
-        if (tiles_[1].undefined[line % folds() * width + i])
-          memory_.WriteTensor(block, lane_of(line), ColumnOf(at) + i, 1, own_sums + i, false);
+    const int rows = side == 0 ? form_.m : form_.n;
+    for (int lane = 0; lane < std::min(rows, 32); ++lane) {
+      uint32_t words[kMostTileRows / 32];
+      const auto read = [&](int first, int64_t count) {
+        return memory_.ReadTensor(block, LaneOf(at) + lane, ColumnOf(at) + first, count,
+                                  words + first);
+      };
+      const bool doubtful = read(0, CeilDiv(rows - lane, 32)).some_undefined;
+      for (int row = lane; row < rows; row += 32) {
+        if (doubtful) tiles_[side].undefined[row] |= !read(row / 32, 1).some_defined;
+        const uint32_t word = words[row / 32] >> 8 * first_byte;
+        std::memcpy(tiles_[side].scales[row].data(), &word, 4);
       }
     }
   }
@@ -189,6 +146,7 @@ class TensorProduct {
   uint32_t descriptor_;
   int64_t first_rank_;
   MmaForm form_;
+  TensorAccumulator accumulator_;
   std::array<Tile, 2> tiles_;
 };
 

@@ -20,6 +20,18 @@ void Tile::Condense(int row) {
     own[i] = (own[2 * i] >> 2 & 15) | (own[2 * i + 1] >> 2 & 15) << 4;
 }
 
+// A row's unused end is copied too. The next step overwrites it.
+void Panel::Put(const Tile& tile, const BlockFormat& format, int k, int rows, int first, int step) {
+  uint8_t* codes =
+      &codes_[first * kCodeStride + step * k / format.elements_per_item() * format.item_bytes()];
+  for (int row = 0; row < rows; ++row)
+    std::memcpy(codes + row * kCodeStride, tile.codes[row].data(), kRowBytes);
+  if (!format.scaled()) return;
+  uint8_t* scales = &scales_[first * kScaleStride + step * k / format.block];
+  for (int row = 0; row < rows; ++row)
+    std::memcpy(scales + row * kScaleStride, tile.scales[row].data(), 4);
+}
+
 SharedMatrix SharedMatrix::OfWgmma(uint64_t descriptor, int64_t rank) {
   constexpr uint64_t kSpans[] = {16, 128, 64, 32};
   return Described(descriptor, rank, kSpans[descriptor >> 62]);
@@ -37,14 +49,15 @@ uint64_t SharedMatrix::AddressOf(int row, int byte) const {
 
 void SharedMatrix::ReadRows(const Memory& memory, int count, bool padded, Tile& tile, int first,
                             int skipped) const {
-  const int size = padded ? 8 : 16;
   for (int row = 0; row < count; ++row) {
+    uint8_t* codes = tile.codes[first + row].data();
     bool undefined = false;
-    for (int piece = 0; piece < kRowBytes / 16; ++piece)
-      undefined |= memory
-                       .Read(AddressOf(skipped + row, 16 * piece), size,
-                             &tile.codes[first + row][piece * size])
-                       .some_undefined;
+    for (int piece = 0; piece < kRowBytes / 16; ++piece) {
+      const uint64_t at = AddressOf(skipped + row, 16 * piece);
+      undefined |=
+          (padded ? memory.Read(at, 8, codes + 8 * piece) : memory.Read(at, 16, codes + 16 * piece))
+              .some_undefined;
+    }
     tile.undefined[first + row] = undefined;
   }
 }

@@ -11,12 +11,36 @@ inline constexpr int kMostTileRows = 256;
 
 struct Tile {
   TileView View() const { return {codes[0].data(), kRowBytes, scales[0].data(), 4}; }
+  bool IsDefined(int rows) const { return std::memchr(undefined.data(), 1, rows) == nullptr; }
   // Makes dense FP4 of a row that has each element in bits 2 to 5 of a byte.
   void Condense(int row);
 
   std::array<std::array<uint8_t, kRowBytes>, kMostTileRows> codes;
   std::array<std::array<uint8_t, 4>, kMostTileRows> scales;
   std::array<bool, kMostTileRows> undefined;
+};
+
+// The tiles of consecutive instructions, side by side along K.
+class Panel {
+ public:
+  static constexpr int kMostSteps = 16;
+
+  explicit Panel(int rows) : codes_(rows * kCodeStride), scales_(rows * kScaleStride) {}
+
+  // The tile's first `rows` rows, of `k` elements, go to the panel's rows from `first` on.
+  void Put(const Tile& tile, const BlockFormat& format, int k, int rows, int first, int step);
+  TileView View(int first = 0) const {
+    return {&codes_[first * kCodeStride], kCodeStride, &scales_[first * kScaleStride],
+            kScaleStride};
+  }
+
+ private:
+  // No power of two, so that the rows do not compete for a few places in the cache.
+  static constexpr int64_t kCodeStride = kMostSteps * kRowBytes + 64;
+  static constexpr int64_t kScaleStride = kMostSteps * 4;
+
+  std::vector<uint8_t> codes_;
+  std::vector<uint8_t> scales_;
 };
 
 // A matrix in shared memory, as the descriptors of wgmma and tcgen05 give it.

@@ -29,9 +29,9 @@ void Block::ReleaseIfComplete(NamedBarrier& barrier) const {
 
 Cluster::Cluster(const Program& program, const Launch& launch, std::span<const uint8_t> constants,
                  int64_t size)
-    : program_(program), launch_(launch), constants_(constants) {
+    : program_(program), launch_(launch), constants_(constants), blocks_(size) {
   for (int64_t rank = 0; rank < size; ++rank) {
-    Block& block = blocks_.emplace_back();
+    Block& block = blocks_[rank];
     block.rank = rank;
     for (int64_t i = 0; i < CeilDiv(Volume(launch.block), kWarpSize); ++i)
       warps_.emplace_back(*this, block, i);
@@ -40,6 +40,7 @@ Cluster::Cluster(const Program& program, const Launch& launch, std::span<const u
 
 void Cluster::Start(int64_t number) {
   for (Block& block : blocks_) {
+    if (block.deferred) block.deferred->Settle();
     block.index = Unflatten(number * size() + block.rank, launch_.grid);
     block.warps_alive = std::ssize(warps_) / size();
     block.shared.Reset(program_.static_shared_end + launch_.shared_bytes);
@@ -47,7 +48,6 @@ void Cluster::Start(int64_t number) {
     block.mbarriers.clear();
     block.barriers = {};
     block.allocated = {};
-    block.accumulation = {};
   }
   barrier_ = {};
   agents_.clear();
@@ -133,7 +133,7 @@ void Cluster::EndClusterPhaseIfComplete() {
 
 const Mma& Cluster::MmaOf(const MmaForm& form) {
   const auto key = [](const MmaForm& x) {
-    return std::tie(x.opcode, x.m, x.n, x.k, x.a, x.b, x.accumulator);
+    return std::tie(x.m, x.n, x.k, x.opcode, x.a, x.b, x.accumulator);
   };
   for (const Mma& mma : instructions_) {
     if (key(mma.form()) == key(form)) return mma;

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 
+#include "fpemu/emu/engine.h"
 #include "fpemu/emu/mma.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/placement.h"
@@ -42,15 +43,6 @@ struct NamedBarrier {
 inline constexpr int kTensorLanes = 128;
 inline constexpr int kTensorColumns = 512;
 
-// The accumulator of the latest tcgen05.mma, if nothing else has touched tensor memory since.
-struct Accumulation {
-  uint32_t address = 0;
-  uint32_t shape = 0;
-  Moment moment;
-
-  bool operator==(const Accumulation&) const = default;
-};
-
 struct Block {
   int64_t rank = 0;  // within the cluster
   Dim3 index = {};
@@ -60,7 +52,8 @@ struct Block {
   std::array<NamedBarrier, 16> barriers;
   WatchedMemory tensor;
   std::array<bool, kTensorColumns> allocated = {};
-  Accumulation accumulation;
+  std::unique_ptr<Deferred> deferred;  // products of tcgen05.mma
+  Range deferred_columns;
 
   void ReleaseIfComplete(NamedBarrier& barrier) const;
 };
@@ -97,6 +90,7 @@ class Cluster {
   void NoteExit(Warp& warp);
   void EndClusterPhaseIfComplete();
 
+  // The same object for the same form.
   const Mma& MmaOf(const MmaForm& form);
   Mma::Workspace& workspace() { return workspace_; }
   std::vector<uint32_t>& sums() { return sums_; }
@@ -108,7 +102,7 @@ class Cluster {
   const Program& program_;
   const Launch& launch_;
   std::span<const uint8_t> constants_;
-  std::deque<Block> blocks_;
+  std::vector<Block> blocks_;
   std::deque<Warp> warps_;
   ClusterBarrier barrier_;
   std::vector<std::pair<const Warp*, const char*>> agents_;

@@ -21,6 +21,28 @@ uint64_t AddressOfBuffer(size_t index, const uint8_t* data) {
          Low(reinterpret_cast<uintptr_t>(data), kAlignedBits);
 }
 
+uint8_t* PlacesInBuffer(Warp& warp, const Address& address, Lanes lanes, int64_t size,
+                        std::array<uint64_t, kWarpSize>& offsets) {
+  const std::vector<Buffer>& buffers = warp.cluster().launch().buffers;
+  const uint64_t* bases = warp[address.base];
+  const uint64_t first = bases[std::countr_zero(lanes)] + address.offset;
+  const uint64_t index = (first - kFirstBufferWindow) >> kWindowBits;
+  if (address.window != 0 || (warp.TaintOf(address.base).lanes & lanes) != 0 ||
+      index >= buffers.size())
+    return nullptr;
+  const std::span<uint8_t> bytes = buffers[index].bytes;
+  const uint64_t start = AddressOfBuffer(index, bytes.data());
+  const uint64_t last = bytes.size() - size;
+  // An offset outside [0, last] sets the top bit of one of the first two terms.
+  std::array<uint64_t, kWarpSize> wrong;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const uint64_t own = bases[lane] + address.offset;
+    offsets[lane] = own - start;
+    wrong[lane] = (offsets[lane] | (last - offsets[lane]) | -(own & (size - 1))) >> 63;
+  }
+  return (LanesWhere(wrong.data()) & lanes) == 0 ? bytes.data() : nullptr;
+}
+
 const Buffer* Memory::BufferOf(uint64_t address, int64_t& offset) const {
   const std::vector<Buffer>& buffers = warp_.cluster().launch().buffers;
   if (const uint64_t index = (address - kFirstBufferWindow) >> kWindowBits;
@@ -55,13 +77,8 @@ uint8_t* Memory::InBuffer(uint64_t address, int64_t size, std::string_view verb)
       lane_);
 }
 
-std::pair<Block*, int64_t> Memory::InShared(uint64_t address, int64_t size) const {
-  Cluster& cluster = warp_.cluster();
-  const auto rank = static_cast<int64_t>((address - kSharedWindow) >> kRankShift);
-  const auto offset = static_cast<int64_t>(Low(address, kRankShift));
-  const int64_t all = cluster.block(0).shared.size() - kSharedStart;
-  if (IsShared(address) && rank < cluster.size() && Fits(offset - kSharedStart, size, all))
-    return {&cluster.block(rank), offset};
+void Memory::FailBeyondShared(uint64_t address, int64_t size) const {
+  const int64_t all = warp_.block().shared.size() - kSharedStart;
   warp_.Fail(
       "out-of-bounds",
       fmt::format("touches {} bytes at byte {} of shared memory, which has {}", size,
@@ -69,8 +86,7 @@ std::pair<Block*, int64_t> Memory::InShared(uint64_t address, int64_t size) cons
       lane_);
 }
 
-void Memory::RequireAligned(uint64_t address, int64_t alignment) const {
-  if ((address & (alignment - 1)) == 0) return;
+void Memory::FailMisaligned(uint64_t address, int64_t alignment) const {
   int64_t offset = static_cast<int64_t>(Low(address, kRankShift)) - kSharedStart;
   const Buffer* buffer = IsShared(address) ? nullptr : BufferOf(address, offset);
   warp_.Fail("misaligned",
@@ -97,15 +113,7 @@ void Memory::FailRacing(const Conflict& conflict, std::string_view verb, bool in
       lane_);
 }
 
-Definedness Memory::Read(uint64_t address, int64_t size, void* to) const {
-  if (IsShared(address)) {
-    const auto [block, offset] = InShared(address, size);
-    try {
-      return block->shared.Read(access_, offset, size, to);
-    } catch (const Conflict& conflict) {
-      FailRacing(conflict, "reads", false);
-    }
-  }
+Definedness Memory::ReadUnshared(uint64_t address, int64_t size, void* to) const {
   const std::span<const uint8_t> constants = warp_.cluster().constants();
   const auto offset = static_cast<int64_t>(address - kConstantWindow);
   const bool constant = IsIn(address, kConstantWindow) && Fits(offset, size, std::ssize(constants));
@@ -159,6 +167,8 @@ uint8_t* Memory::UnwatchedTensor(Block& block, int64_t lane, int64_t column, int
             column, column + count - 1),
         lane_);
   }
+  if (column < block.deferred_columns.end() && column + count > block.deferred_columns.first)
+    block.deferred->Settle();
   return block.tensor.data() + 4 * (lane * kTensorColumns + column);
 }
 

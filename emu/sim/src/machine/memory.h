@@ -21,8 +21,18 @@ class Memory {
   Memory(Warp& warp, int lane, Moment moment)
       : warp_(warp), lane_(lane), access_(warp.As(moment)) {}
 
-  void RequireAligned(uint64_t address, int64_t alignment) const;
-  Definedness Read(uint64_t address, int64_t size, void* to) const;
+  void RequireAligned(uint64_t address, int64_t alignment) const {
+    if ((address & (alignment - 1)) != 0) FailMisaligned(address, alignment);
+  }
+  Definedness Read(uint64_t address, int64_t size, void* to) const {
+    if (!IsShared(address)) return ReadUnshared(address, size, to);
+    const auto [block, offset] = InShared(address, size);
+    try {
+      return block->shared.Read(access_, offset, size, to);
+    } catch (const Conflict& conflict) {
+      FailRacing(conflict, "reads", false);
+    }
+  }
   // `taint` is that of the value, if its lanes have this thread's.
   void Write(uint64_t address, int64_t size, const void* from, Taint taint = {}) const;
   // For an atomic operation, which races with no other.
@@ -36,9 +46,21 @@ class Memory {
   uint8_t* UnwatchedTensor(Block& block, int64_t lane, int64_t column, int64_t count) const;
 
  private:
-  std::pair<Block*, int64_t> InShared(uint64_t address, int64_t size) const;
+  std::pair<Block*, int64_t> InShared(uint64_t address, int64_t size) const {
+    const uint64_t rank = (address - kSharedWindow) >> kRankShift;
+    const auto offset = static_cast<int64_t>(Low(address, kRankShift));
+    Block& own = warp_.block();
+    const bool is_own = rank == static_cast<uint64_t>(own.rank);
+    if (offset < kSharedStart || size > own.shared.size() - offset ||
+        (!is_own && rank >= static_cast<uint64_t>(warp_.cluster().size())))
+      FailBeyondShared(address, size);
+    return {is_own ? &own : &warp_.cluster().block(static_cast<int64_t>(rank)), offset};
+  }
+  Definedness ReadUnshared(uint64_t address, int64_t size, void* to) const;
   uint8_t* InBuffer(uint64_t address, int64_t size, std::string_view verb) const;
   const Buffer* BufferOf(uint64_t address, int64_t& offset) const;
+  [[noreturn]] void FailBeyondShared(uint64_t address, int64_t size) const;
+  [[noreturn]] void FailMisaligned(uint64_t address, int64_t alignment) const;
   [[noreturn]] void FailRacing(const Conflict& conflict, std::string_view verb,
                                bool in_tensor) const;
 
@@ -46,6 +68,11 @@ class Memory {
   int lane_;
   Access access_;
 };
+
+// If the accesses of all these lanes are aligned and lie within one buffer, gives its data and
+// their offsets. If not, gives null, and each lane must go through Memory, which names any fault.
+uint8_t* PlacesInBuffer(Warp& warp, const Address& address, Lanes lanes, int64_t size,
+                        std::array<uint64_t, kWarpSize>& offsets);
 
 // Where a launch's buffer of that number starts.
 uint64_t AddressOfBuffer(size_t index, const uint8_t* data);

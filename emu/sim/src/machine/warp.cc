@@ -15,8 +15,11 @@ Dim3 Warp::ThreadIndex(int lane) const {
 
 void Warp::Start() {
   const Program& program = cluster_.program();
+  if (deferred) deferred->Settle();
   // Zeros, so that no result depends on the block that this thread ran before.
-  registers_.assign(program.slots, {});
+  registers_.resize(program.slots);
+  std::memset(static_cast<void*>(registers_.data()), 0, program.slots * sizeof(Register));
+  writes_.resize(program.slots);
   taints_.assign(program.slots, {kAllLanes});
   local_memory.assign(program.local_bytes * kWarpSize, 0);
   for (const Preset& preset : program.presets) {
@@ -60,6 +63,7 @@ int64_t Warp::Follow(Path path, int64_t most) {
     for (; count < most && flow_ == Flow::kOn && active_ != 0 && paths_.size() == others; ++count) {
       instruction_ = next_++;
       const Instruction& instruction = instructions[instruction_];
+      if (instruction.settles && deferred) deferred->Settle();
       const Lanes lanes = instruction.guard ? Guarded(instruction) : active_;
       if (lanes != 0) instruction.run(*this, lanes);
     }
@@ -74,8 +78,7 @@ int64_t Warp::Follow(Path path, int64_t most) {
 Lanes Warp::Guarded(const Instruction& instruction) {
   const Slot guard = instruction.guard.value();
   if (instruction.has_effects) RequireDefined(taints_[guard], active_, "a condition");
-  Lanes lanes = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) lanes |= (registers_[guard][lane] & 1) << lane;
+  const Lanes lanes = LanesWhere(registers_[guard].data());
   return active_ & (instruction.guard_negated ? ~lanes : lanes);
 }
 
@@ -118,18 +121,6 @@ void Warp::RequireDefined(Taint taint, Lanes lanes, std::string_view use) const 
           : "memory that was never written, read by " + cluster_.program().Describe(taint.origin);
   Fail("uninitialized", fmt::format("{} is undefined. It comes from {}", use, origin),
        std::countr_zero(taint.lanes & lanes));
-}
-
-uint32_t Warp::Steering(Slot slot, int lane) {
-  RequireDefined(taints_[slot], 1U << lane, "an operand");
-  return static_cast<uint32_t>(registers_[slot][lane]);
-}
-
-uint64_t Warp::AddressIn(const Address& address, int lane) {
-  if ((taints_[address.base].lanes >> lane & 1) != 0)
-    RequireDefined(taints_[address.base], 1U << lane, "an address");
-  const uint64_t sum = registers_[address.base][lane] + address.offset;
-  return address.window != 0 ? address.window + Low(sum, 32) : sum;
 }
 
 void Warp::Release(Clock& clock) {

@@ -7,6 +7,7 @@
 
 #include "decoder.h"
 #include "fpemu/sim/simulator.h"
+#include "machine/deferred.h"
 #include "machine/watched_memory.h"
 
 namespace fpemu::sim {
@@ -35,6 +36,19 @@ void ForEachLane(Lanes lanes, const Visit& visit) {
   for (; lanes != 0; lanes &= lanes - 1) visit(std::countr_zero(lanes));
 }
 
+// Of a predicate. The masks come from a table, since not every processor shifts by a vector.
+inline Lanes LanesWhere(const uint64_t* predicate) {
+  static constexpr auto kBits = [] {
+    std::array<Lanes, kWarpSize> bits = {};
+    for (int lane = 0; lane < kWarpSize; ++lane) bits[lane] = 1U << lane;
+    return bits;
+  }();
+  Lanes lanes = 0;
+  for (int lane = 0; lane < kWarpSize; ++lane)
+    lanes |= -(static_cast<Lanes>(predicate[lane]) & 1) & kBits[lane];
+  return lanes;
+}
+
 class Warp {
  public:
   Warp(Cluster& cluster, Block& block, int64_t index);
@@ -52,23 +66,34 @@ class Warp {
 
   uint64_t* operator[](Slot slot) { return registers_[slot].data(); }
   void Store(Slot slot, Lanes lanes, const std::array<uint64_t, kWarpSize>& values) {
-    if (lanes == kAllLanes) registers_[slot] = values;
+    if (lanes == kAllLanes) registers_[slot] = {values};
     if (lanes != kAllLanes)
       ForEachLane(lanes, [&](int lane) { registers_[slot][lane] = values[lane]; });
   }
   Taint TaintOf(Slot slot) const { return taints_[slot]; }
   // Notes that those lanes of the slot have been written.
   void Define(Slot slot, Lanes lanes, Taint taint = {}) {
+    ++writes_[slot];
     Taint& own = taints_[slot];
     own.lanes = (own.lanes & ~lanes) | (taint.lanes & lanes);
     if ((taint.lanes & lanes) != 0) own.origin = taint.origin;
   }
+  uint64_t WritesTo(Slot slot) const { return writes_[slot]; }
   // `use` is as in "an address".
   void RequireDefined(Taint taint, Lanes lanes, std::string_view use) const;
   // The low 32 bits of an operand that steers the instruction, in one lane.
-  uint32_t Steering(Slot slot, int lane);
+  uint32_t Steering(Slot slot, int lane) {
+    if ((taints_[slot].lanes >> lane & 1) != 0)
+      RequireDefined(taints_[slot], 1U << lane, "an operand");
+    return static_cast<uint32_t>(registers_[slot][lane]);
+  }
   // A generic address.
-  uint64_t AddressIn(const Address& address, int lane);
+  uint64_t AddressIn(const Address& address, int lane) {
+    if ((taints_[address.base].lanes >> lane & 1) != 0)
+      RequireDefined(taints_[address.base], 1U << lane, "an address");
+    const uint64_t sum = registers_[address.base][lane] + address.offset;
+    return address.window != 0 ? address.window + Low(sum, 32) : sum;
+  }
 
   // What an instruction does to the order of execution.
   void Jump(Lanes lanes, uint32_t target);
@@ -94,7 +119,8 @@ class Warp {
   enum class AtBarrier : uint8_t { kNo, kWaiting, kReleased };
   AtBarrier at_barrier = AtBarrier::kNo;
   int64_t cluster_arrivals = 0;
-  std::vector<uint8_t> local_memory;  // lane after lane
+  std::vector<uint8_t> local_memory;   // lane after lane
+  std::unique_ptr<Deferred> deferred;  // products of mma.sync
 
  private:
   enum class Flow : uint8_t { kOn, kRetry, kYield };
@@ -106,6 +132,8 @@ class Warp {
     bool waits = false;
   };
 
+  struct alignas(64) Register : std::array<uint64_t, kWarpSize> {};
+
   Lanes Guarded(const Instruction& instruction);
   void AddPath(Path path);
   int64_t Follow(Path path, int64_t most);
@@ -113,8 +141,9 @@ class Warp {
   Cluster& cluster_;
   Block& block_;
   int64_t index_;
-  std::vector<std::array<uint64_t, kWarpSize>> registers_;
+  std::vector<Register> registers_;
   std::vector<Taint> taints_;
+  std::vector<uint64_t> writes_;
   std::vector<Path> paths_;  // but for the one that is running; by instruction
   Lanes alive_ = 0;
   Lanes active_ = 0;

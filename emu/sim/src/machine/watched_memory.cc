@@ -1,92 +1,94 @@
 #include "machine/watched_memory.h"
 
 #include <bit>
-#include <cstring>
-#include <span>
 
 namespace fpemu::sim {
-namespace {
 
-// Which bytes of a word lie in the range.
-unsigned BytesOf(int64_t word, int64_t offset, int64_t size) {
-  const int64_t first = std::max<int64_t>(offset - 4 * word, 0);
-  const int64_t end = std::min<int64_t>(offset + size - 4 * word, 4);
-  return (1U << end) - (1U << first);
+bool WatchedMemory::History::NoteWrite(const Access& access, unsigned bytes, int64_t offset) {
+  for (const Stamp& read : reads) {
+    if (access.Races(read, bytes)) throw Conflict{read, false, offset};
+  }
+  if (access.Races(write, bytes)) return false;
+  const bool adds = write.agent == access.moment.agent && write.tick == access.moment.tick;
+  write = access.StampOf(bytes | (adds ? write.bytes : 0));
+  return true;
 }
 
-bool IsPast(const Stamp& stamp, const Access& access) {
-  return stamp.agent == access.moment.agent || stamp.tick <= access.past[stamp.agent];
-}
-
-bool Conflicts(const Stamp& stamp, const Access& access, unsigned bytes) {
-  return (stamp.bytes & bytes) != 0 && !IsPast(stamp, access);
-}
-
-Stamp StampOf(const Access& access, unsigned bytes) {
-  return {access.moment.tick, access.moment.agent, access.instruction, bytes};
-}
-
-// Neighbouring words mostly have the same history, and so get the same treatment as the one before.
-template <typename Word, typename Treat>
-void TreatWords(Word* words, int64_t offset, int64_t size, const Treat& treat) {
-  const bool whole = (offset | size) % 4 == 0;
-  for (int64_t i = offset / 4, end = (offset + size + 3) / 4; i < end;) {
-    const Word before = words[i];
-    const bool repeatable = treat(words[i], i, whole ? 15 : BytesOf(i, offset, size));
-    const Word after = words[i++];
-    for (; whole && repeatable && i < end && std::memcmp(&words[i], &before, sizeof(Word)) == 0;
-         ++i)
-      words[i] = after;
+// Gives each piece, its offset, and a bit for each of its bytes that lies in the range.
+template <typename Visit>
+void WatchedMemory::ForEachPiece(int64_t offset, int64_t size, const Visit& visit) {
+  for (int64_t start = offset & -kPieceBytes; start < offset + size; start += kPieceBytes) {
+    const int64_t first = std::max<int64_t>(offset - start, 0);
+    const int64_t end = std::min(offset + size - start, kPieceBytes);
+    visit(pieces_[start / kPieceBytes], start, (1U << end) - (1U << first));
   }
 }
 
-}  // namespace
+// The same for the words of one piece, which this splits.
+template <typename Visit>
+void WatchedMemory::ForEachWord(int64_t start, unsigned bytes, const Visit& visit) {
+  Piece& piece = pieces_[start / kPieceBytes];
+  if (!piece.is_split) std::fill_n(&words_[start / 4], 4, piece.history);
+  piece.is_split = true;
+  for (; bytes != 0; bytes >>= 4, start += 4) {
+    if ((bytes & kWholeWord) != 0) visit(words_[start / 4], start, bytes & kWholeWord);
+  }
+}
 
 void WatchedMemory::Reset(int64_t size) {
   bytes_.assign(size, 0);
-  words_.assign((size + 3) / 4, {});
-  defined_.assign(size, 0);
+  pieces_.resize((size + kPieceBytes - 1) / kPieceBytes);
+  if (size > 0) std::memset(pieces_.data(), 0, pieces_.size() * sizeof(Piece));
+  words_.resize(4 * pieces_.size());
 }
 
-Definedness WatchedMemory::Read(const Access& access, int64_t offset, int64_t size, void* to) {
-  TreatWords(words_.data(), offset, size, [&](Word& word, int64_t i, unsigned bytes) {
-    if (Conflicts(word.write, access, bytes)) throw Conflict{word.write, true, 4 * i};
-    word.reads[IsPast(word.reads[0], access) ? 0 : 1] = StampOf(access, bytes);
-    return true;
+Definedness WatchedMemory::ReadRange(const Access& access, int64_t offset, int64_t size, void* to) {
+  unsigned defined = 0;
+  unsigned undefined = 0;
+  ForEachPiece(offset, size, [&](Piece& piece, int64_t start, unsigned bytes) {
+    defined |= piece.defined & bytes;
+    undefined |= ~piece.defined & bytes;
+    if (bytes == kWholePiece && !piece.is_split)
+      return piece.history.NoteRead(access, kWholeWord, start);
+    ForEachWord(start, bytes,
+                [&](History& word, int64_t at, unsigned own) { word.NoteRead(access, own, at); });
   });
-  uint8_t defined = 0;
-  uint8_t undefined = 0;
-  for (const uint8_t own : std::span(defined_).subspan(offset, size)) {
-    defined |= own;
-    undefined |= own ^ 1;
-  }
   std::memcpy(to, &bytes_[offset], size);
   return {undefined != 0, defined != 0};
 }
 
 void WatchedMemory::Write(const Access& access, int64_t offset, int64_t size, const void* from,
                           bool defined) {
-  TreatWords(words_.data(), offset, size, [&](Word& word, int64_t i, unsigned bytes) {
-    for (const Stamp& read : word.reads) {
-      if (Conflicts(read, access, bytes)) throw Conflict{read, false, 4 * i};
-    }
-    if (!Conflicts(word.write, access, bytes)) {
-      const bool adds =
-          word.write.agent == access.moment.agent && word.write.tick == access.moment.tick;
-      word.write = StampOf(access, bytes | (adds ? word.write.bytes : 0));
-      return true;
-    }
+  const auto write_word = [&](History& word, int64_t at, unsigned bytes) {
+    if (word.NoteWrite(access, bytes, at)) return;
     // Several warps may store the same value, as Triton's do. Either store then serves a reader.
-    const int64_t first = 4 * i + std::countr_zero(bytes);
+    const int64_t first = at + std::countr_zero(bytes);
     if (from == &bytes_[offset] ||
         std::memcmp(&bytes_[first], static_cast<const uint8_t*>(from) + (first - offset),
                     std::popcount(bytes)) != 0)
-      throw Conflict{word.write, true, 4 * i};
+      throw Conflict{word.write, true, at};
     word.write = {};
-    return false;
+  };
+  ForEachPiece(offset, size, [&](Piece& piece, int64_t start, unsigned bytes) {
+    piece.defined = defined ? piece.defined | bytes : piece.defined & ~bytes;
+    const bool whole = bytes == kWholePiece;
+    if (whole && !piece.is_split && piece.history.NoteWrite(access, kWholeWord, start)) return;
+    ForEachWord(start, bytes, write_word);
+    const History* words = &words_[start / 4];
+    if (whole && std::memcmp(words, words + 1, 3 * sizeof(History)) == 0)
+      piece = {words[0], piece.defined, false};
   });
-  std::memset(&defined_[offset], defined ? 1 : 0, size);
-  std::memmove(&bytes_[offset], from, size);
+  if (from != &bytes_[offset]) std::memcpy(&bytes_[offset], from, size);
+}
+
+void WatchedMemory::Rewrite(const Access& access, int64_t offset, int64_t size) {
+  ForEachPiece(offset, size, [&](Piece& piece, int64_t start, unsigned bytes) {
+    const auto stamp = [&](History& word, int64_t /*at*/, unsigned own) {
+      word.write = access.StampOf(own);
+    };
+    bytes == kWholePiece && !piece.is_split ? stamp(piece.history, start, kWholeWord)
+                                            : ForEachWord(start, bytes, stamp);
+  });
 }
 
 }  // namespace fpemu::sim

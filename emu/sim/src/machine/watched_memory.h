@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "machine/clock.h"
@@ -17,6 +18,14 @@ struct Stamp {
 };
 
 struct Access {
+  bool Follows(const Stamp& stamp) const {
+    return stamp.agent == moment.agent || stamp.tick <= past[stamp.agent];
+  }
+  bool Races(const Stamp& stamp, unsigned bytes) const {
+    return (stamp.bytes & bytes) != 0 && !Follows(stamp);
+  }
+  Stamp StampOf(unsigned bytes) const { return {moment.tick, moment.agent, instruction, bytes}; }
+
   const Clock& past;
   Moment moment;
   uint32_t instruction = 0;
@@ -43,20 +52,57 @@ class WatchedMemory {
   uint8_t* data() { return bytes_.data(); }
 
   // The range must lie within the memory.
-  Definedness Read(const Access& access, int64_t offset, int64_t size, void* to);
+  Definedness Read(const Access& access, int64_t offset, int64_t size, void* to) {
+    if (!IsWholePiece(offset, size)) return ReadRange(access, offset, size, to);
+    Piece& piece = pieces_[offset / kPieceBytes];
+    piece.history.NoteRead(access, kWholeWord, offset);
+    std::memcpy(to, &bytes_[offset], kPieceBytes);
+    return {piece.defined != kWholePiece, piece.defined != 0};
+  }
   // `from` may be the range itself, if the caller has written there already.
   void Write(const Access& access, int64_t offset, int64_t size, const void* from, bool defined);
+  // For an agent that has written the range, and writes again before anything else has touched it.
+  void Rewrite(const Access& access, int64_t offset, int64_t size);
 
  private:
-  // A third reader displaces one. That can hide a race, but never makes one up.
-  struct Word {
+  static constexpr int64_t kPieceBytes = 16;
+  static constexpr unsigned kWholeWord = 0xF;
+  static constexpr unsigned kWholePiece = 0xFFFF;
+
+  // Of one word. A third reader displaces one. That can hide a race, but never makes one up.
+  struct History {
+    void NoteRead(const Access& access, unsigned bytes, int64_t offset) {
+      if (access.Races(write, bytes)) throw Conflict{write, true, offset};
+      reads[access.Follows(reads[0]) ? 0 : 1] = access.StampOf(bytes);
+    }
+    // False if it races with the earlier write, and then nothing is noted.
+    bool NoteWrite(const Access& access, unsigned bytes, int64_t offset);
+
     Stamp write;
     Stamp reads[2];
   };
 
+  // Most accesses cover 16 aligned bytes, whose four words then share one history. A smaller access
+  // splits the piece, until a write leaves its words alike again.
+  struct Piece {
+    History history;
+    uint16_t defined;  // a bit for each byte
+    bool is_split;
+  };
+
+  bool IsWholePiece(int64_t offset, int64_t size) const {
+    return size == kPieceBytes && offset % kPieceBytes == 0 &&
+           !pieces_[offset / kPieceBytes].is_split;
+  }
+  template <typename Visit>
+  void ForEachPiece(int64_t offset, int64_t size, const Visit& visit);
+  template <typename Visit>
+  void ForEachWord(int64_t start, unsigned bytes, const Visit& visit);
+  Definedness ReadRange(const Access& access, int64_t offset, int64_t size, void* to);
+
   std::vector<uint8_t> bytes_;
-  std::vector<Word> words_;
-  std::vector<uint8_t> defined_;  // 1 or 0 for each byte
+  std::vector<Piece> pieces_;
+  std::vector<History> words_;  // which count only in pieces that are split
 };
 
 }  // namespace fpemu::sim

@@ -158,20 +158,33 @@ class Parser {
         in_.SkipLine(line);
       } else if (in_.Take(".loc")) {
         ParseMark(line);
-
       } else if (in_.peek().starts_with(".reg")) {
         ParseRegisters(scopes_[scope]);
       } else if (in_.peek() == ".local" || in_.peek() == ".shared") {
         ParseVariable(in_.Next() == ".local" ? Variable::Space::kLocal : Variable::Space::kShared);
       } else if (in_.peek() == ".param") {
-        Fail(
-            "line {} of the PTX calls a function, such as printf or assert, and the simulator does "
-            "not cover `call`",
-            line);
+        ParseCall(scope);
       } else if (!in_.Take(";")) {
         ParseStatement(scope);
       }
     }
+  }
+
+  // A call has a scope of its own, which starts with its parameters.
+  void ParseCall(int scope) {
+    const int line = in_.line();
+    while (!in_.peek().empty() && !in_.peek().starts_with("call")) in_.Next();
+    in_.Next();
+    if (in_.Take("(")) {
+      in_.Next();
+      in_.Expect(")");
+      in_.Expect(",");
+    }
+    if (const std::string callee = in_.Word(); callee != "__assertfail")
+      Fail("line {} of the PTX calls {}, and the simulator covers no call but that of an assertion",
+           line, callee);
+    while (!in_.peek().empty() && !in_.Take(";")) in_.Next();
+    Add({.opcode = "failed assertion", .ptx_line = line}, scope);
   }
 
   void ParseMark(int line) {

@@ -63,7 +63,7 @@ struct Launch {
 };
 
 struct Fault {
-  std::string id;  // out-of-bounds, misaligned, uninitialized, race or deadlock
+  std::string id;  // out-of-bounds, misaligned, uninitialized, race, deadlock or assertion
   std::string text;
   std::string file;  // "ptx" if the code does not say where it came from
   int line = 0;
