@@ -122,7 +122,7 @@ def main() -> int:
     parser.add_argument("command", choices=["record", "check", "digests"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="*", help="such as 'vllm.*' or 'programs.*'")
-    parser.add_argument("--rounds", type=int, default=16, help=f"of {PER_ROUND} random programs")
+    parser.add_argument("--rounds", type=int, default=20, help=f"of {PER_ROUND} random programs")
     parser.add_argument("--dry", action="store_true", help="record the simulator, with no card")
     options = parser.parse_args()
     if options.command == "check":

@@ -13,7 +13,7 @@ from .tensors import FP8, Tensors, device
 
 
 def compiled(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
-    """In the simulator, Inductor writes Triton for the CPU tensors, and compiles it for the card."""
+    """In the simulator, Inductor writes Triton for CPU tensors, and compiles it for the card."""
     from torch._inductor import config
     from torch._inductor.runtime import triton_helpers, triton_heuristics
 

@@ -1,4 +1,7 @@
-"""Random PTX programs. Each thread reads a column of operands and writes a column of results."""
+"""Random PTX programs. Each thread reads a column of operands and writes a column of results.
+
+They steer clear of what ptxas decides case by case or gets wrong, which docs/simulator.md lists.
+"""
 
 import random
 import re
@@ -90,24 +93,42 @@ class _Writer:
         self.stored[result.kind].append((register, len(self.inputs) + len(self.results)))
         self.results.append(result)
 
-    def add_form(self, form: Form, chains: bool) -> None:
-        def operand(kind: str) -> tuple[str, int]:
-            reuses = chains and self.stored[kind] and self.random.random() < 0.5
-            return self.random.choice(self.stored[kind][-8:]) if reuses else self.load(kind)
+    def with_one_nan(self, register: str) -> str:
+        """Which of two f64 NaNs comes out depends on the order that ptxas gives the operands."""
+        own = self.register("f64")
+        self.lines.append(f"setp.nan.f64 %spare, {register}, {register};")
+        self.lines.append(f"selp.b64 {own}, -1, {register}, %spare;")
+        return own
 
-        given = [operand(kind) for kind in form.operands]
+    def add_form(self, form: Form, chains: bool) -> None:
+        # ptxas merges a conversion to an integer with the conversion before it, at times wrongly.
+        to_integer = re.match(r"cvt\S*\.[su]\d+\.\w+ ", form.text)
+        given: list[tuple[str, int]] = []
+        for kind in form.operands:
+            earlier = [
+                (register, row)
+                for register, row in self.stored[kind][-8:]
+                if (register, row) not in given
+                and not (to_integer and "cvt" in self.results[row - len(self.inputs)].text)
+            ]
+            reuses = chains and earlier and self.random.random() < 0.5
+            given.append(self.random.choice(earlier) if reuses else self.load(kind))
         text, result = form.text, self.register(form.result)
-        is_simple = text.count(";") == 1 and ".sync" not in text
+        # ptxas loses the guard of `testp`, and a part of that of `set`.
+        is_simple = text.count(";") == 1 and not re.search(r"\.sync|^testp|^set\.", text)
         if chains and is_simple and self.random.random() < 0.1:
             given += [self.load("pred"), self.load(form.result)]
             text, result = f"@${len(given) - 2} {text}", given[-1][0]
         names = {"d": result, "at": self.next_place()}
         names |= {str(i): register for i, (register, _) in enumerate(given)}
         self.lines.append(re.sub(r"\$(\w+)", lambda match: names[match[1]], text))
+        if chains and form.result == "f64" and form.operands.count("f64") > 1:
+            result = self.with_one_nan(result)
         self.store(result, Result(text, form.result, [row for _, row in given]))
 
-    def constant(self, kind: str) -> str:
-        value = self.random.choice([2, 0.5, 3, -7, 0.1, 448, 1.4426950408889634, 1e-3])
+    def constant(self, kind: str, flushes: bool) -> str:
+        powers_of_two = [] if flushes else [2, 0.5]
+        value = self.random.choice([3, -7, 0.1, 448, 1.4426950408889634, 1e-3, *powers_of_two])
         if kind == "f64":
             return f"0d{int(np.float64(value).view(np.uint64)):016X}"
         return f"0f{int(np.float32(value).view(np.uint32)):08X}"
@@ -118,7 +139,8 @@ class _Writer:
         kind = choice(["f32"] * 6 + ["f64", "f16", "f16x2", "bf16", "bf16x2"])
         flushes = ".ftz" if kind in ("f32", "f16x2") and self.random.random() < 0.15 else ""
         products = ["mul"] * 6 + ["mul.rn"] + ["div.full", "div.approx"] * (kind == "f32")
-        sums = ["add", "sub"] * 5 + ["add.rn", "neg", "neg", "mov", "max", "mul"]
+        sums = ["add", "sub"] * 5 + ["add.rn", "mov", "max", "mul"]
+        sums += [] if flushes and kind == "f32" else ["neg"] * 2
         opcodes = [choice(products) for _ in range(choice([1, 1, 2, 3]))]
         first_sum = len(opcodes)
         opcodes += [choice(sums) for _ in range(choice([1, 2, 2, 3, 4]))]
@@ -133,7 +155,7 @@ class _Writer:
                 if i >= first_sum and others and self.random.random() < 0.4:
                     own.append(choice(others))
                 elif own and kind in ("f32", "f64") and self.random.random() < 0.2:
-                    own.append(self.constant(kind))
+                    own.append(self.constant(kind, bool(flushes)))
                 else:
                     register, row = self.load(kind)
                     own.append(register)
@@ -148,7 +170,9 @@ class _Writer:
         kept = [register for register in made if register in unused or self.random.random() < 0.1]
         for register in kept:
             text = f"{register} of {' '.join(lines)} storing {', '.join(kept)}"
-            self.store(register, Result(text, kind, rows))
+            self.store(
+                self.with_one_nan(register) if kind == "f64" else register, Result(text, kind, rows)
+            )
 
     def finish(self) -> Program:
         count = self.registers + 1

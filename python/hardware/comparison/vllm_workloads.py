@@ -20,7 +20,7 @@ def prefill_attention(t: Tensors) -> tuple[Any, ...]:
 
 
 def paged_attention(t: Tensors) -> tuple[Any, ...]:
-    """The last 40 of 100 tokens, with the pages in reverse. The kernel reads whole tiles of pages."""
+    """The last 40 of 100 tokens, with the pages in reverse. It reads whole tiles of pages."""
     q, k, v, out = t.bf16(40, 4, 64), t.bf16(8, 16, 2, 64), t.bf16(8, 16, 2, 64), t.bf16(40, 4, 64)
     pages = t.listed(*range(7, -1, -1))[None]
     attend = vllm("v1.attention.ops.triton_unified_attention").unified_attention

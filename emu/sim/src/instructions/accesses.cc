@@ -146,6 +146,8 @@ Slowly UpdateOf(Decoder& d, const Type& type, bool is_shared) {
   const Slowly one = [=, &type](Word old, Word operand, Word) {
     const double x = FlushedValue(type, old, round.flushes);
     const double y = FlushedValue(type, operand, round.flushes);
+    if (type.format == nullptr && (std::isnan(x) || std::isnan(y)))
+      return std::isnan(y) ? operand : old;
     return round(mode == 0 ? x + y : mode == 1 ? std::fmin(x, y) : std::fmax(x, y));
   };
   return type.count == 1 ? one : Slowly(OnBothHalves(type.bits, one));

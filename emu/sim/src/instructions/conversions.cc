@@ -36,14 +36,34 @@ Convert FromInteger(const Type& from, const Rounder& round) {
   };
 }
 
+// ptxas builds this one from integer instructions, which treat a NaN like any other bits.
+Convert ToTf32Away(bool stays_finite) {
+  return [stays_finite](Word word) {
+    constexpr Word kLastPlace = 0x2000;
+    const auto is_finite = [](Word bits) { return Low(bits >> 23, 8) != 0xFF; };
+    const Word rounded = (word + (is_finite(word) ? kLastPlace / 2 : 0)) & -kLastPlace;
+    return stays_finite && !is_finite(rounded) ? rounded - kLastPlace : rounded;
+  };
+}
+
 Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
   const Type& to = *round.type;
   const int whole = d.TakeOneOf({"rni", "rzi", "rmi", "rpi"});
-  // .ftz acts only on the side that is f32.
-  const bool flushes = round.flushes && from.format == &kF32;
+  if (round.direction == Direction::kNearestAway) return ToTf32Away(round.stays_finite);
+  // These only move bits, so they leave a NaN as it is.
+  if (whole < 0 && !round.flushes && !round.saturates &&
+      (to.name == "f32" ? from.name == "f32" || from.name == "bf16"
+                        : to.name == "f64" && from.name == "f64"))
+    return [shift = to.bits - from.bits](Word word) { return word << shift; };
+  // .ftz acts only on the side that is f32, and ptxas drops it on the way to f16.
+  const bool flushes = round.flushes && from.format == &kF32 && to.format != &kF16;
   round.flushes &= to.format == &kF32;
+  const bool keeps_payload =
+      to.is_float() && !round.saturates && (from.format == nullptr || to.format == nullptr);
   return [=, &from, &to](Word word) -> Word {
     double x = FlushedValue(from, word, flushes);
+    if (std::isnan(x) && keeps_payload)
+      return NanOfPayload(from, flushes ? NanCode(kF32) : word, to);
     if (whole >= 0)
       x = whole == 0   ? std::nearbyint(x)
           : whole == 1 ? std::trunc(x)
@@ -51,7 +71,7 @@ Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
                        : std::ceil(x);
     if (to.is_float()) return round(x);
     if (std::isnan(x))
-      return to.bits == 64 || from.format == nullptr ? Word{1} << (to.bits - 1) : 0;
+      return to.bits == 64 || from.format == nullptr ? to.Extended(Word{1} << (to.bits - 1)) : 0;
     return Saturated(to, static_cast<__int128_t>(std::clamp(x, -0x1p65, 0x1p65)));
   };
 }

@@ -18,6 +18,8 @@ Word BitsOf(float value) {
   return std::isnan(value) ? NanCode(kF32) : std::bit_cast<uint32_t>(value);
 }
 
+constexpr Word kInvalidF64 = 0xFFF8'0000'0000'0000;
+
 using Exact = std::function<double(double, double, double)>;
 
 // `narrow` gives what Rounder asks for. `wide` is the host's own operation, for f64.
@@ -26,9 +28,17 @@ Operation Rounded(const Decoder& d, const Rounder& round, size_t operands, const
   const Type& type = *round.type;
   Operation operation = Elementwise(
       d, type,
-      [=, &type, exact = type.format != nullptr ? narrow : wide](Word x, Word y, Word z) {
+      [=, &type, divides = d.opcode() == "div", exact = type.format != nullptr ? narrow : wide](
+          Word x, Word y, Word z) {
         const auto value = [&](Word word) { return FlushedValue(type, word, round.flushes); };
-        return round(exact(value(x), value(y), value(z)));
+        const double result = exact(value(x), value(y), value(z));
+        if (type.format != nullptr || !std::isnan(result)) return round(result);
+        // Of several NaNs, the second operand's wins, and then the third's. A dividend's comes
+        // first.
+        for (const Word word : {divides ? x : y, y, z, x}) {
+          if (std::isnan(value(word))) return NanOfPayload(type, word, type);
+        }
+        return kInvalidF64;
       },
       operands);
   if (type.format != nullptr || round.direction == Direction::kNearest) return operation;
@@ -181,7 +191,10 @@ Operation ChangeSign(Decoder& d) {
   return Elementwise(
       d, type,
       [=, &type, negates = d.opcode() == "neg"](Word x, Word, Word) {
-        if (flushes && FlushedValue(type, x, true) == 0) x &= sign;
+        const double value = FlushedValue(type, x, flushes);
+        if (std::isnan(value))
+          return type.format != nullptr ? NanCode(*type.format) : NanOfPayload(type, x, type);
+        if (value == 0) x &= sign;
         return negates ? x ^ sign : x & ~sign;
       },
       1);
@@ -193,12 +206,12 @@ Operation FloatExtreme(Decoder& d) {
   const bool joins_signs = d.Take("xorsign");
   const bool of_sizes = d.Take("abs");
   const auto of_two = [=, least = d.opcode() == "min"](double x, double y) {
-    if (std::isnan(x) || std::isnan(y)) return keeps_nan ? x + y : std::isnan(x) ? y : x;
     const double sign = std::signbit(x) != std::signbit(y) ? -1 : 1;
     if (of_sizes) x = std::abs(x);
     if (of_sizes) y = std::abs(y);
     const bool less = x < y || (x == y && std::signbit(x));
-    return (less == least ? x : y) * (joins_signs ? sign : 1);
+    const bool first = std::isnan(x) || std::isnan(y) ? std::isnan(x) == keeps_nan : less == least;
+    return (first ? x : y) * (joins_signs ? sign : 1);
   };
   const size_t operands = d.operands() == 4 ? 3 : 2;
   const Exact extreme = [=](double x, double y, double z) {

@@ -37,12 +37,25 @@ uint64_t Rounder::operator()(double value) const {
   const bool finite = stays_finite || (rounding == Rounding::kTowardZero && std::isfinite(value));
   const uint32_t code =
       Encode(format, value, rounding, finite ? Overflow::kSaturate : Overflow::kToSpecial);
-  const bool subnormal = (code & (SignBit(format) - 1)) >> format.mantissa_bits == 0;
-  return flushes && subnormal ? code & SignBit(format) : code;
+  if (!flushes || !(std::abs(value) < PowerOfTwo(MinExponent(format)))) return code;
+  // What is flushed is decided at full precision, which twice the value has if it is close.
+  const bool stays_tiny = Encode(format, 2 * std::abs(value), rounding) >> format.mantissa_bits < 2;
+  return stays_tiny ? code & SignBit(format) : code;
+}
+
+uint64_t NanOfPayload(const Type& from, uint64_t word, const Type& to) {
+  const auto fraction_bits = [](const Type& type) {
+    return type.format != nullptr ? type.format->mantissa_bits : 52;
+  };
+  const uint64_t sign = (word >> (from.bits - 1) & 1) << (to.bits - 1);
+  const uint64_t payload = word << (64 - fraction_bits(from)) >> (64 - fraction_bits(to));
+  const int quiet_bit = fraction_bits(to) - 1;
+  return sign | Low(~uint64_t{0} << quiet_bit, to.bits - 1) | payload;
 }
 
 double FlushedValue(const Type& type, uint64_t word, bool flushes) {
   const double value = type.Value(word);
+  if (std::isnan(value)) return std::copysign(value, (word >> (type.bits - 1) & 1) != 0 ? -1 : 1);
   if (!flushes || type.format == nullptr) return value;
   return std::abs(value) < PowerOfTwo(MinExponent(*type.format)) ? std::copysign(0.0, value)
                                                                  : value;

@@ -25,6 +25,10 @@ struct Rounder {
   bool relu = false;
 };
 
+// Narrow arithmetic has one NaN. What takes or gives an f64 keeps a NaN's sign and the high bits of
+// its payload, and makes it quiet.
+uint64_t NanOfPayload(const Type& from, uint64_t word, const Type& to);
+
 double FlushedValue(const Type& type, uint64_t word, bool flushes);
 
 // x + y, rounded to odd, so that a second rounding to a narrower format is right in any direction.

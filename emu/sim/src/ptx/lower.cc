@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <set>
 #include <utility>
 
 #include "ptx/syntax.h"
@@ -63,7 +64,8 @@ std::vector<Statement> AsMultiply(const Statement& own, size_t index) {
 }
 
 // A `mul` and an `add` or `sub` that both name no rounding become one `fma`, if every use of the
-// product is such an add.
+// product is such an add. The adds choose in their order, but the products that have one use
+// go first, unless they are pairs of halves.
 class Fuser {
  public:
   explicit Fuser(const std::vector<Statement>& statements) : statements_(statements) {
@@ -73,22 +75,23 @@ class Fuser {
                            (std::ranges::any_of(statements[i].labels, IsBranchTarget) ? 1 : 0));
     }
     for (size_t i = 0; i < statements.size(); ++i) {
-      if (!MayFuse(statements[i], "mul")) continue;
       std::vector<std::pair<size_t, Use>> uses;
-      if (!FeedsOnlyAdds({i}, i, uses) || uses.empty()) continue;
-      for (const auto& [add, use] : uses) {
-        // Of two products in one add, the first operand's fuses.
-        const auto [own, is_new] = by_add_.try_emplace(add, use);
-        if (!is_new && use.operand < own->second.operand) own->second = use;
-      }
-      saves_factors_.resize(statements.size());
-      saves_factors_[i] = true;
+      if (!MayFuse(statements[i], "mul") || !FeedsOnlyAdds({i}, i, uses)) continue;
+      std::set<size_t> adds;
+      for (const auto& [add, use] : uses) adds.insert(add);
+      if (adds.size() != uses.size()) continue;
+      for (const auto& [add, use] : uses) offers_[add].push_back(use);
+      adds_of_[i] = std::move(adds);
     }
+    for (const auto& [add, offers] : offers_) {
+      if (!statements[add].modifiers.back().ends_with("16x2")) Choose(add, 1);
+    }
+    for (const auto& [add, offers] : offers_) Choose(add, statements.size());
   }
 
   // The factors are copied, since their registers may change before the add.
   std::vector<Statement> Expand(const Statement& own, size_t index) const {
-    if (index < saves_factors_.size() && saves_factors_[index]) {
+    if (fused_products_.contains(index)) {
       const std::string& type = own.modifiers.back();
       return {Beside(own, "mov", {type}, {Temporary("left", index), own.operands[1]}),
               Beside(own, "mov", {type}, {Temporary("right", index), own.operands[2]}), own};
@@ -113,6 +116,25 @@ class Fuser {
     size_t operand = 0;  // of the add
   };
 
+  // Of two products, that with fewer uses fuses, or else the first operand's. One that an add has
+  // passed over must be rounded anyway, and fuses with no later add.
+  void Choose(size_t add, size_t most_uses) {
+    const auto rank = [&](const Use& use) {
+      return std::pair(adds_of_.at(use.mul).size(), use.operand);
+    };
+    const Use* best = nullptr;
+    for (const Use& use : offers_.at(add)) {
+      if (rank(use).first <= most_uses && !passed_over_.contains(use.mul) &&
+          (best == nullptr || rank(use) < rank(*best)))
+        best = &use;
+    }
+    if (best == nullptr || !by_add_.try_emplace(add, *best).second) return;
+    fused_products_.insert(best->mul);
+    for (const Use& use : offers_.at(add)) {
+      if (&use != best) passed_over_.insert(use.mul);
+    }
+  }
+
   // The others mark places for a debugger.
   static bool IsBranchTarget(const std::string& label) { return !label.starts_with("$L__tmp"); }
 
@@ -120,6 +142,11 @@ class Fuser {
     if (own.opcode != opcode || own.operands.size() != 3 || own.modifiers.empty()) return false;
     const Type* type = FindType(own.modifiers.back());
     return type != nullptr && type->is_float() && own.modifiers.size() == (Has(own, "ftz") ? 2 : 1);
+  }
+
+  // The others take an instruction of their own, which needs the rounded product.
+  static bool IsFreeNegation(const Statement& own) {
+    return !Has(own, "bf16x2") && (!Has(own, "ftz") || Has(own, "f32"));
   }
 
   void NoteMentions(const Term& term, size_t statement) {
@@ -147,7 +174,8 @@ class Fuser {
                           Use{use.mul, use.negated, own.operands[1].name == result.name ? 1U : 2U});
       } else if ((own.opcode != "mov" && own.opcode != "neg") || own.operands.size() != 2 ||
                  own.operands[1].name != result.name ||
-                 (own.opcode == "neg" && own.modifiers != statements_[use.mul].modifiers) ||
+                 (own.opcode == "neg" &&
+                  (own.modifiers != statements_[use.mul].modifiers || !IsFreeNegation(own))) ||
                  !FeedsOnlyAdds({use.mul, use.negated != (own.opcode == "neg")}, user, uses,
                                 depth + 1)) {
         return false;
@@ -158,9 +186,12 @@ class Fuser {
 
   const std::vector<Statement>& statements_;
   std::map<std::string, std::vector<size_t>> mentions_;  // by register, the statements that name it
-  std::vector<int> stretches_;  // by statement; no branch leads into a stretch
+  std::vector<int> stretches_;                  // by statement; no branch leads into a stretch
+  std::map<size_t, std::set<size_t>> adds_of_;  // by product
+  std::map<size_t, std::vector<Use>> offers_;   // by add
   std::map<size_t, Use> by_add_;
-  std::vector<bool> saves_factors_;
+  std::set<size_t> fused_products_;
+  std::set<size_t> passed_over_;
 };
 
 }  // namespace
