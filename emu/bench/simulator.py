@@ -1,4 +1,8 @@
-"""The simulator's speed with all checks on, beside `fpemu.emulate` and Triton's interpreter."""
+"""The simulator's speed with all checks on, beside `fpemu.emulate` and Triton's interpreter.
+
+usage: simulator.py [MATMUL.py]
+MATMUL.py is an entry for GPU MODE's matmul_v2 leaderboard. Without it, a kernel of our own is timed.
+"""
 
 import os
 import runpy
@@ -8,6 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,10 +23,10 @@ ROOT = Path(__file__).parents[2]
 KERNELS = runpy.run_path(str(ROOT / "python/tests/simulated_kernels.py"))
 
 
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    """The best of three runs, which leaves out the compiling."""
+def timed(call: Callable[[], Any], runs: int = 7) -> tuple[float, Any]:
+    """The best of several runs, which leaves out the compiling."""
     seconds = []
-    for _ in range(3):
+    for _ in range(runs):
         start = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - start)
@@ -39,21 +44,27 @@ def nvfp4(card: str) -> None:
     print(f"TMA NVFP4, 1024x2048x7168, {card}: {own:.2f} s, {own / peer:.1f} times emulate's time")
 
 
-def f16_case() -> tuple[dict[str, Any], Callable[[], Any]]:
-    case = fpemu.generate(1024, 1024, 1024, a_format="f16", arrays="torch")
-    return case, partial(KERNELS["pointer_gemm"], case["a"], case["b"], 128, 32)
+def f16_case(entry: list[str]) -> tuple[dict[str, Any], Callable[[], Any]]:
+    if not entry:
+        case = fpemu.generate(1024, 1024, 1024, a_format="f16", arrays="torch")
+        return case, partial(KERNELS["pointer_gemm"], case["a"], case["b"], 128, 32)
+    sys.modules["task"] = SimpleNamespace(input_t=Any, output_t=Any)  # type: ignore[assignment]
+    case = fpemu.generate(2048, 3072, 2048, a_format="f16", arrays="torch")
+    tensors = case["a"], case["b"].T.contiguous(), torch.empty(2048, 3072, dtype=torch.float16)
+    return case, partial(runpy.run_path(entry[0])["custom_kernel"], tensors)
 
 
-def f16() -> None:
-    case, gemm = f16_case()
-    with fpemu.simulating("l4"):
-        own, out = timed(gemm)
+def f16(entry: list[str]) -> None:
+    case, gemm = f16_case(entry)
+    with fpemu.simulating("l4") as run:
+        own, out = timed(gemm, 3)
+    assert run.launches, "the entry launches no Triton kernel for this shape"
     fpemu.assert_gemm(out, **case, unit="l4", require="bit-exact")
     peer = subprocess.check_output(
-        [sys.executable, __file__, "interpret"], env=os.environ | {"TRITON_INTERPRET": "1"}
+        [sys.executable, __file__, *entry], env=os.environ | {"TRITON_INTERPRET": "1"}
     )
-    ratio = float(peer) / own
-    print(f"f16, 1024x1024x1024, l4: {own:.2f} s, {ratio:.1f} times the interpreter's speed")
+    shape = "x".join(map(str, (*out.shape, case["a"].shape[1])))
+    print(f"f16, {shape}, l4: {own:.2f} s, {float(peer) / own:.1f} times the interpreter's speed")
 
 
 def scalar() -> None:
@@ -61,16 +72,17 @@ def scalar() -> None:
     with fpemu.simulating("h100") as run:
         own, _ = timed(partial(KERNELS["swiglu"][(len(x),)], x, out, 1024))
     assert fpemu.verify(out, x=x, op="gate").verdict == "bit-exact"
-    rate = run.instructions / len(run.launches) / own / len(os.sched_getaffinity(0))
+    cores = int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))
+    rate = run.instructions / len(run.launches) / own / cores
     print(
         f"SwiGLU, 4096x2048, h100: {rate / 1e6:.1f} million warp instructions a second on each core"
     )
 
 
-if sys.argv[1:] == ["interpret"]:
-    print(timed(f16_case()[1])[0])
+if os.environ.get("TRITON_INTERPRET") == "1":
+    print(timed(f16_case(sys.argv[1:])[1], 1)[0])
 else:
     nvfp4("b200")
     nvfp4("sm120")
-    f16()
     scalar()
+    f16(sys.argv[1:])

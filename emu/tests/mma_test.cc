@@ -66,6 +66,20 @@ TEST_CASE("an instruction has the reference's bits on its architecture's unit") 
         CHECK((accumulator == CodesOf(out)));
         input.tensors["acc"] = out;
       }
+      // Three instructions in one call, and one after another.
+      const Case deep =
+          Generate({1, form.m, form.n, 3 * form.k, std::string(profile.name), 0, false, settings});
+      std::vector<uint32_t> at_once = accumulator;
+      std::array tiles = {TileOf(deep, "a"), TileOf(deep, "b")};
+      mma.Run(tiles[0], tiles[1], at_once, workspace, 3);
+      for (int turn = 0; turn < 3; ++turn) {
+        mma.Run(tiles[0], tiles[1], accumulator, workspace);
+        for (TileView& tile : tiles) {
+          tile.codes += tile.stride / 3;
+          tile.scales += tile.scale_stride / 3;
+        }
+      }
+      CHECK((at_once == accumulator));
     }
   }
 }

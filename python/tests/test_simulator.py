@@ -142,6 +142,15 @@ def test_a_missing_mask(masks, call, tensor):
     assert not storage.any()
 
 
+def test_whole_storages_let_a_kernel_reach_past_a_view():
+    x, out = torch.ones(600), torch.zeros(600)
+    with fpemu.simulating("h100", whole_storages=True):
+        kernels.copy[(2,)](x[:300], out[88:388], 300, False, True)
+        with pytest.raises(fpemu.KernelFault, match='byte 2400 of "x"'):
+            kernels.copy[(2,)](x[92:392], torch.empty(300), 300, False, True)
+    assert torch.equal(out.nonzero().flatten(), torch.arange(88, 388))
+
+
 @pytest.mark.parametrize("card", ["h100", "b200"])
 def test_a_gluon_pipeline(card):
     case = operands(128, 64, 128, "f16")
@@ -196,6 +205,14 @@ def test_fuzz_runs_inside():
             kernel, a_format="f16", trials=3, largest=(64, 64, 128), repeats=1, save=False
         )
     assert set(result.verdicts) == {"bit-exact"}
+
+
+def test_probe_runs_inside():
+    gemm = runpy.run_path(ROOT / "python/examples/triton_nvfp4.py")["nvfp4_gemm"]
+    tiled = dict.fromkeys(("sfa_layout", "sfb_layout"), "blocked_128x4")
+    with fpemu.simulating("b200") as run:
+        found = fpemu.probe(lambda a, b, sfa, sfb: gemm(a, b, sfa, sfb), quiet=True, **tiled)
+    assert [found[name].name for name in ("sfa", "sfb")] == ["blocked_128x4"] * 2 and run.launches
 
 
 @triton.jit

@@ -21,3 +21,8 @@ foreach(source ${harnesses})
   fpemu_options(${name})
   add_dependencies(fuzzers ${name})
 endforeach()
+
+# Of the simulator, only what reads text: the rest needs all of the emulator.
+file(GLOB ptx_sources CONFIGURE_DEPENDS ../../emu/sim/src/ptx/*.cc)
+target_sources(ptx_fuzz PRIVATE ${ptx_sources})
+target_include_directories(ptx_fuzz PRIVATE ../../emu/sim/src)

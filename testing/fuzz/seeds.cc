@@ -165,6 +165,37 @@ void AddCases(Seeds& seeds) {
   AddCase(seeds, {{"activation", "swiglu_oai"}}, 1, true);
 }
 
+// Each body stands in a kernel that has every kind of directive around it.
+void AddPtx(Seeds& seeds) {
+  for (const char* body :
+       {"ld.param.u64 %d0, [p+8]; @!%p0 st.global.v2.b32 [%d0+-4], {%r0, 0x1FU}; ret;",
+        "mul.f32 %r0, %r1, 0f3F800001; neg.f32 %r2, %r0; mov.b32 %r3, %r2; sub.f32 %r4, %r3, 1.5;",
+        "div.full.ftz.f32 %r0, %r1, %r2; mul.ftz.f32 %r3, %r0, 0.5; div.approx.f32 %r4, %r3, "
+        "-0d40;",
+        "{ .reg .pred q; wait: setp.lt.and.s32 q|%p1, %r0, 017, !%p0; @q bra.uni wait; }",
+        "list: .branchtargets a, b; brx.idx %r0, list; a: b: .pragma \"nounroll\";\n",
+        ".local .align 8 .b8 stack[4][16]; /* x */ cp.async.bulk.tensor.2d [s], [%d0, {%r0, 0b1}];",
+        ".loc 1 2 3\n.loc 2 4 5, function_name $L, inlined_at 1 2 3\n// begin inline asm\nexit;",
+        "{ .param .b64 x; st.param.b64 [x], %d0; call.uni __assertfail, (x); }"}) {
+    seeds.Add("ptx", fmt::format(R"(.version 8.7
+.target sm_90a
+.extern .func __assertfail(.param .b64 x) .noreturn;
+.global .align 4 .u32 table[2] = {{1, -2}};
+.extern .shared .b8 s[];
+.visible .entry k(.param .u64 .ptr .align 1 p, .param .b8 map[128]) .reqnctapercluster 2, 1 {{
+.reg .pred %p<2>; .reg .b32 %r<5>; .reg .b64 %d0;
+{}
+}}
+.file 1 "k.py"
+.section .debug_info {{ .b8 1 }}
+)",
+                                 body));
+  }
+  seeds.AddWords("ptx", {"mul.f32 ", "add.f32 ", "sub.f16x2 ", "neg.bf16x2 ", "div.full.f32 ",
+                         ".rn", ".ftz", "%r1, ", "0f40000000", "16777216", "18446744073709551615",
+                         ".const", ".func", "call (x), ", "$L__tmp:", "// end inline asm\n"});
+}
+
 void AddDictionaries(Seeds& seeds) {
   std::vector<std::string> names = {
       "_scale",        "_scale_2",     "_amax",          "_global_scale", ".weight",
@@ -206,6 +237,7 @@ int main(int argc, char** argv) try {
   fpemu::fuzz::AddCheckpoints(seeds);
   fpemu::fuzz::AddForeignFiles(seeds);
   fpemu::fuzz::AddCases(seeds);
+  fpemu::fuzz::AddPtx(seeds);
   fpemu::fuzz::AddDictionaries(seeds);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "fuzz_seeds: %s\n", error.what());

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <random>
 
+#include "fpemu/formats/approximate.h"
 #include "fpemu/formats/float_environment.h"
 #include "harness.h"
 #include "testing.h"
@@ -78,6 +79,9 @@ TEST_CASE("single instructions give what the ISA defines") {
       {"ex2.approx.ftz.f32 %r0, -140.0;", 0},
       {"div.full.f32 %r1, 3.0, 4.0; mov.b32 %r2, 0f7F000000; div.full.f32 %r0, %r2, %r2;",
        0x3F800000},
+      {"add.cc.u32 %r1, -1, 1; addc.cc.u32 %r2, -1, 0; addc.u32 %r0, 5, 0;", 6},
+      {"sub.cc.u32 %r1, 0, 1; subc.u32 %r0, 5, 0;", 4},
+      {"mad.lo.cc.u32 %r1, -1, -1, -1; madc.hi.u32 %r0, -1, -1, 0;", 0xFFFFFFFF},
       {"redux.sync.add.u32 %r0, %t, -1;", 496},
       {"setp.lt.u32 %p0, %t, 3; vote.sync.ballot.b32 %r0, !%p0, -1;", 0xFFFFFFF8},
       {"shfl.sync.bfly.b32 %r0, %t, 5, 31, -1;", 5},
@@ -144,6 +148,103 @@ TEST_CASE("a multiply fuses only if every use of it is an add that names no roun
   CHECK(ResultOf(product + "sub.f32 %r0, %r3, %r2;", false) == 0);
   CHECK(ResultOf(product + "sub.rn.f32 %r0, %r3, %r2;") == 0);
   CHECK(ResultOf(product + "sub.f32 %r0, %r3, %r2; max.f32 %r4, %r3, %r2;") == 0);
+}
+
+// (1 + 2^-13)^2 has 2^-26 beyond its rounded value, and (1 + 2^-14)^2 has 2^-28.
+TEST_CASE("of two products in one add, that with fewer uses fuses, and the other then never") {
+  const std::string products =
+      "mov.b32 %r1, 0f3F800400; mov.b32 %r2, 0f3F800200; mul.f32 %r3, %r1, %r1;"
+      "mul.f32 %r4, %r2, %r2;";
+  const auto bits = [](float x) { return std::bit_cast<uint32_t>(x); };
+  CHECK(ResultOf(products + "sub.f32 %r0, %r3, %r4;") == bits(0x1p-13F + 0x1p-26F));
+  const std::string both = products + "sub.f32 %r5, %r3, 0f3F800800; sub.f32 %r6, %r3, %r4;";
+  CHECK(ResultOf(both + "mov.b32 %r0, %r6;") == bits(0x1p-13F - 0x1p-28F));
+  CHECK(ResultOf(both + "mov.b32 %r0, %r5;") == 0);
+}
+
+TEST_CASE("a product that is only scaled by a small power of two is rounded after that") {
+  const std::string product = "mov.b32 %r1, 0f7F000000; mul.f32 %r2, %r1, 3.0;";
+  CHECK(ResultOf(product + "mul.f32 %r0, %r2, 0.125;") == 0x7E400000);
+  CHECK(ResultOf(product + "mul.f32 %r0, %r2, 0.0625;") == 0x7F800000);
+  CHECK(ResultOf(product + "mul.f32 %r0, %r2, 0.125;", false) == 0x7F800000);
+}
+
+TEST_CASE("a whole warp's rcp and ex2 have the bits of the functions that define them") {
+  constexpr int kThreads = 1024;
+  std::mt19937 random(2);
+  for (const auto& [name, function] :
+       {std::pair("rcp", &approximate::Rcp), {"ex2", &approximate::Ex2}}) {
+    int differences = 0;
+    for (int round = 0; round < 40; ++round) {
+      Bench bench(kThreads);
+      // Every sign and exponent, with fractions that end in more and more zeros or ones.
+      for (uint32_t i = 0; i < kThreads; ++i) {
+        const uint32_t fraction = random() << round % 24;
+        bench.in[i] = i << 23 | ((i < 512 ? fraction : ~fraction) & 0x7FFFFF);
+      }
+      bench.Run(fmt::format(
+          "ld.global.b32 %r0, [%in]; {}.approx.ftz.f32 %r0, %r0; st.global.b32 [%out], %r0;",
+          name));
+      for (int i = 0; i < kThreads; ++i) {
+        const float expected = function(std::bit_cast<float>(bench.in[i]));
+        differences += bench.out[i] != std::bit_cast<uint32_t>(expected) ? 1 : 0;
+      }
+    }
+    CHECK(differences == 0);
+  }
+}
+
+// With a move of its result after it, each product is computed on its own.
+TEST_CASE("products that are computed together have the bits of those that are not") {
+  constexpr uint32_t kModerate = 0xB7FFB7FF;  // pairs of f16 below 1/2
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 60; ++trial) {
+    Bench bench(32, 89);
+    bench.in.resize(32 * 32);
+    bench.out.resize(32 * 16);
+    for (uint32_t& word : bench.in) word = random() & kModerate;
+    const auto load = [&](uint32_t slot) {
+      return fmt::format("ld.global.b32 %r{}, [%in+{}];", slot, 128 * (random() % 32));
+    };
+    std::string bodies[2];
+    for (uint32_t slot = 0; slot < 28; ++slot) bodies[1] = bodies[0] += load(slot);
+    // A grid of 2 x 2, which later trials disturb more and more often.
+    for (uint32_t i = 0; i < 80; ++i) {
+      const auto disturbed = [&] { return static_cast<int>(random() % 400) < trial; };
+      const uint32_t cell = disturbed() ? random() % 4 : i % 4;
+      const auto four = [](uint32_t r) {
+        return fmt::format("{{%r{}, %r{}, %r{}, %r{}}}", r, r + 1, r + 2, r + 3);
+      };
+      const uint32_t b = 24 + cell % 2 * 2;
+      std::string own = i % 4 == 0 || disturbed() ? load(16 + random() % 12) : "";
+      const bool halved = disturbed();
+      own += fmt::format("mma.sync.aligned.m16n8k{}.row.col.f32.f16.f16.f32 {}, {}, {}, {};",
+                         halved ? 8 : 16, four(4 * cell),
+                         halved ? "{%r16, %r17}" : four(disturbed() ? 0 : 16 + cell / 2 * 4),
+                         halved ? "{%r24}" : fmt::format("{{%r{}, %r{}}}", b, b + 1),
+                         four(disturbed() ? random() % 13 : 4 * cell));
+      bodies[0] += own;
+      bodies[1] += own + fmt::format("mov.b32 %r31, %r{};", 4 * cell);
+    }
+    std::vector<uint32_t> outs[2];
+    for (const int way : {0, 1}) {
+      for (int slot = 0; slot < 16; ++slot)
+        bodies[way] += fmt::format("st.global.b32 [%out+{}], %r{};", 128 * slot, slot);
+      REQUIRE(!bench.Run(bodies[way]).fault);
+      outs[way] = bench.out;
+    }
+    CHECK((outs[0] == outs[1]));
+  }
+}
+
+TEST_CASE("sums of bytes wrap or saturate") {
+  const auto sum = [](const std::string& types) {
+    return ResultOf("mov.b32 %r1, 0x80808080; mov.b32 %r2, 0x7FFFFFF0; mma.sync.aligned.m16n8k16." +
+                    types + ".s32 {%r0, %r3, %r4, %r5}, {%r1, %r1}, {%r1}, {%r2, %r2, %r2, %r2};");
+  };
+  CHECK(sum("row.col.s32.s8.u8") == 0x7FFFFFF0U - 16 * 128 * 128);
+  CHECK(sum("row.col.s32.s8.s8") == 0x7FFFFFF0U + 16 * 128 * 128);
+  CHECK(sum("row.col.satfinite.s32.s8.s8") == 0x7FFFFFFF);
 }
 
 TEST_CASE("lanes that part in a loop meet again") {

@@ -53,6 +53,19 @@ tcgen05.wait::st.sync.aligned;
 tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r0}, [%r1 + 31]; tcgen05.wait::ld.sync.aligned;
 st.global.u32 [%out], %r0;)";
 
+// Wide accesses share one history for their four words, and narrow ones split it.
+const std::string kWide =
+    R"(mad.lo.u32 %r0, %t, 16, %base; st.shared.v4.u32 [%r0], {%t, %t, %t, %t};
+bar.sync 0; /* filled */ xor.b32 %r1, %t, 32; mad.lo.u32 %r1, %r1, 16, %base;
+ld.shared.v4.u32 {%r2, %r3, %r4, %r5}, [%r1];
+bar.sync 0; /* wide */ st.shared.u8 [%r0+13], %r2;
+bar.sync 0; /* narrow */ st.shared.v4.u32 [%r1], {%r0, %r0, %r0, %r0};
+bar.sync 0; /* joined */ ld.shared.v4.u32 {%r2, %r3, %r4, %r5}, [%r0];
+bar.sync 0; /* read */ st.shared.v4.u32 [%r1], {%t, %t, %t, %t};
+setp.lt.u32 %p0, %r5, 8192; @%p0 bra fine;
+{ .param .b64 x; st.param.b64 [x], %in; call.uni __assertfail, (x); }
+fine: st.global.u32 [%out], %r5;)";
+
 const std::string kLoop = R"(mov.u32 %r0, 0;
 again: add.u32 %r0, %r0, 2; setp.ne.u32 %p0, %r0, 64; @%p0 bra again;
 st.global.u32 [%out], %r0;)";
@@ -94,6 +107,14 @@ TEST_CASE("planted faults are reported at their line, and their twins pass") {
       {kTensorMemory, "[%r1+31]", "[%r1+32]", "out-of-bounds", 3, "not all allocated"},
       {kTensorMemory, "%r2, 65536", "%r2, 0", "out-of-bounds", 3, "cannot reach"},
       {kTensorMemory, "[%r1 + 31]", "[%r1 + 30]", "uninitialized", 6, "k.cu:5"},
+      {kWide, "bar.sync 0; /* filled */", "", "race", 1, "k.cu:3"},
+      {kWide, "bar.sync 0; /* wide */", "", "race", 3, "k.cu:4"},
+      {kWide, "bar.sync 0; /* narrow */", "", "race", 4, "k.cu:5"},
+      {kWide, "bar.sync 0; /* joined */", "", "race", 5, "k.cu:6"},
+      {kWide, "bar.sync 0; /* read */", "", "race", 6, "k.cu:7"},
+      {kWide, "%r5}, [%r0]", "%r5}, [%r0+1024]", "uninitialized", 8, "k.cu:6"},
+      {kWide, "%r5}, [%r0]", "%r5}, [%r0+4080]", "out-of-bounds", 6, "which has 4096"},
+      {kWide, "%r5, 8192", "%r5, 2032", "assertion", 9, "false"},
       {kLoop, "%r0, 64", "%r0, 63", "deadlock", 2, "endless loop"},
       {kLoop, "mov.u32 %r0, 0;", "", "uninitialized", 2, "a condition"},
   };
@@ -172,7 +193,8 @@ std::string RefusalOf(const std::string& ptx, int capability = 100) {
 TEST_CASE("what is not covered is refused by name before anything runs") {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"tex.1d.v4.f32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4}];", "tex.1d.v4.f32.s32 at k.cu:1"},
-      {"add.cc.u32 %r0, %t, %t;", ".cc is not covered"},
+      {"prmt.b32.f4e %r0, %t, %t, %t;", ".f4e is not covered"},
+      {"{ .param .b32 x; call.uni (x), vprintf, (x); }", "calls vprintf"},
       {"tcgen05.mma.ws.cta_group::1.kind::f16 [%r0], %d0, %d1, %r1, %p0;", "weight-stationary"},
       {"wgmma.fence.sync.aligned;", "sm_100 does not have it"},
       {"mov.u32 %r0, %clock;", "%clock"},
@@ -194,8 +216,8 @@ TEST_CASE("damaged PTX is refused, faults or runs") {
   int refused = 0;
   int faulted = 0;
   for (int i = 0; i < 1500; ++i) {
-    std::string ptx =
-        KernelAround(std::array{kExchange, kAsyncCopy, kBulkCopy, kTensorMemory, kLoop}[i % 5]);
+    std::string ptx = KernelAround(
+        std::array{kExchange, kAsyncCopy, kBulkCopy, kTensorMemory, kWide, kLoop}[i % 6]);
     const size_t at = random() % ptx.size();
     if (i % 3 == 0) ptx.erase(at, random() % 8);
     if (i % 3 == 1) ptx.insert(at, ptx.substr(random() % ptx.size(), random() % 12));

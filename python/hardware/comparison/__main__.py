@@ -113,7 +113,7 @@ def digests(folder: Path) -> dict[str, Any]:
     programs = [own for some in _load(folder, "programs.*").values() for own in some]
     return _load(folder, "machine") | {
         "kernels": {name[4:]: own.digest for name, own in _load(folder, "own.*").items()},
-        "programs": [[own.ptx_digest, own.digest] for own in programs[:PER_ROUND]],
+        "programs": [f"{own.ptx_digest} {own.digest}" for own in programs[:PER_ROUND]],
     }
 
 
@@ -122,7 +122,7 @@ def main() -> int:
     parser.add_argument("command", choices=["record", "check", "digests"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="*", help="such as 'vllm.*' or 'programs.*'")
-    parser.add_argument("--rounds", type=int, default=20, help=f"of {PER_ROUND} random programs")
+    parser.add_argument("--rounds", type=int, default=30, help=f"of {PER_ROUND} random programs")
     parser.add_argument("--dry", action="store_true", help="record the simulator, with no card")
     options = parser.parse_args()
     if options.command == "check":

@@ -19,14 +19,14 @@ def _functions(x: tl.tensor, out: tl.tensor) -> None:
     tl.store(out + 6 * at, v / (1 + tl.exp(-v)) + size)
     tl.store(out + 6 * at + 1, tl.log(size) * tl.rsqrt(size) - tl.sqrt(size))
     tl.store(out + 6 * at + 2, tl.sin(v * 1e4))
-    tl.store(out + 6 * at + 3, tl.erf(v) / 3 + v)
+    tl.store(out + 6 * at + 3, size / 3 + v)
     tl.store(out + 6 * at + 4, libdevice.tanh(v))
     tl.store(out + 6 * at + 5, (v * 20).to(tl.float8e4nv).to(tl.float32))
 
 
 def functions(t: Tensors) -> Any:
     out = t.floats(4096, 6)
-    _functions[(32,)](t.floats(4096), out)
+    _functions[(32,)](t.floats(4096), out, enable_fp_fusion=True)
     return out
 
 

@@ -18,6 +18,8 @@ THREADS, BLOCK = 2048, 128
 _LENGTH = 100
 _ROW_BYTES = 8 * THREADS
 _PER_STYLE = -(-len(FORMS) // _LENGTH)
+# ptxas folds these into what uses them, which shows in a NaN's sign and in the lowest integer.
+_FOLDED = re.compile(r"neg|abs|cvt(\.ftz)?\.(f32\.f32|f16\.f16) ")
 STYLES = ("alone", "chained", "fused")
 """Each instruction on fresh operands; on earlier results, under guards too; products in sums."""
 PER_ROUND = _PER_STYLE * len(STYLES)
@@ -90,7 +92,8 @@ class _Writer:
             self.lines.append(f"selp.b32 %word, 1, 0, {register};")
         value = "%word" if result.kind == "pred" else register
         self.lines.append(f"st.global.b{BITS[result.kind]} [{self.next_place()}], {value};")
-        self.stored[result.kind].append((register, len(self.inputs) + len(self.results)))
+        if not _FOLDED.match(result.text):
+            self.stored[result.kind].append((register, len(self.inputs) + len(self.results)))
         self.results.append(result)
 
     def with_one_nan(self, register: str) -> str:
@@ -116,6 +119,7 @@ class _Writer:
         text, result = form.text, self.register(form.result)
         # ptxas loses the guard of `testp`, and a part of that of `set`.
         is_simple = text.count(";") == 1 and not re.search(r"\.sync|^testp|^set\.", text)
+        is_simple &= not _FOLDED.match(text)
         if chains and is_simple and self.random.random() < 0.1:
             given += [self.load("pred"), self.load(form.result)]
             text, result = f"@${len(given) - 2} {text}", given[-1][0]
@@ -127,7 +131,7 @@ class _Writer:
         self.store(result, Result(text, form.result, [row for _, row in given]))
 
     def constant(self, kind: str, flushes: bool) -> str:
-        powers_of_two = [] if flushes else [2, 0.5]
+        powers_of_two = [] if flushes else [4, 0.5]
         value = self.random.choice([3, -7, 0.1, 448, 1.4426950408889634, 1e-3, *powers_of_two])
         if kind == "f64":
             return f"0d{int(np.float64(value).view(np.uint64)):016X}"

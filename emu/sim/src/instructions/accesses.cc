@@ -19,10 +19,11 @@ int BytesOf(const Decoder& d, const Type& type) {
   return type.total_bits() / 8;
 }
 
-Word WordAt(const uint8_t* bytes, int size) {
-  Word word = 0;
-  std::memcpy(&word, bytes, sizeof(word));
-  return Low(word, 8 * size);
+// As ForEachLane, with a loop of its own for a whole warp, which the compiler unrolls.
+template <typename Visit>
+void CopyLanes(Lanes lanes, const Visit& visit) {
+  if (lanes != kAllLanes) return ForEachLane(lanes, visit);
+  for (int lane = 0; lane < kWarpSize; ++lane) visit(lane);
 }
 
 // Calls `visit` with an unsigned number of that many bytes.
@@ -42,7 +43,7 @@ bool LoadFromBuffer(Warp& warp, Lanes lanes, const Address& address, std::span<c
   if (data == nullptr) return false;
   for (const Slot out : outs) {
     WithItem(size, [&, words = warp[out]](auto item) {
-      ForEachLane(lanes, [&](int lane) {
+      CopyLanes(lanes, [&, data](int lane) {
         std::memcpy(&item, data + offsets[lane], sizeof(item));
         words[lane] = item;
       });
@@ -60,8 +61,9 @@ bool StoreToBuffer(Warp& warp, Lanes lanes, const Address& address, std::span<co
   if (data == nullptr) return false;
   for (const Slot in : ins) {
     WithItem(size, [&, words = warp[in]](auto item) {
-      ForEachLane(lanes,
-                  [&](int lane) { std::memcpy(data + offsets[lane], &words[lane], sizeof(item)); });
+      CopyLanes(lanes, [&, data](int lane) {
+        std::memcpy(data + offsets[lane], &words[lane], sizeof(item));
+      });
     });
     data += size;
   }
@@ -81,18 +83,26 @@ Operation Load(Decoder& d) {
     if (!type.is_signed() && LoadFromBuffer(warp, lanes, address, outs, size)) return;
     const int64_t all = size * std::ssize(outs);
     const bool once = alike && lanes == kAllLanes;
+    const Lanes readers = once ? 1 : lanes;
     Taint taint = {0, warp.instruction()};
-    uint8_t bytes[kLargestAccess + sizeof(Word)] = {};
-    ForEachLane(once ? 1 : lanes, [&](int lane) {
-      const Memory memory(warp, lane);
+    uint8_t bytes[kWarpSize][kLargestAccess];
+    const PieceReader reader = Memory(warp, 0).ReaderOf(warp.block());
+    const uint64_t base = InBlock(0, warp.block().rank);
+    ForEachLane(readers, [&](int lane) {
       const Word at = warp.AddressIn(address, lane);
+      if (all == 16 && reader.TryRead(at - base, bytes[lane])) return;
+      const Memory memory(warp, lane);
       memory.RequireAligned(at, all);
-      if (!memory.Read(at, all, bytes).some_defined) taint.lanes |= 1U << lane;
-      for (size_t i = 0; i < outs.size(); ++i) {
-        const Word word = WordAt(bytes + i * size, size);
-        warp[outs[i]][lane] = type.is_signed() ? type.Extended(word) : word;
-      }
+      if (!memory.Read(at, all, bytes[lane]).some_defined) taint.lanes |= 1U << lane;
     });
+    for (size_t i = 0; i < outs.size(); ++i) {
+      WithItem(size, [&, words = warp[outs[i]], extends = type.is_signed()](auto item) {
+        CopyLanes(readers, [&, i](int lane) {
+          std::memcpy(&item, &bytes[lane][i * sizeof(item)], sizeof(item));
+          words[lane] = extends ? Signed(item, 8 * sizeof(item)) : item;
+        });
+      });
+    }
     for (const Slot out : outs) {
       if (once) std::fill_n(warp[out] + 1, kWarpSize - 1, Word{warp[out][0]});
       warp.Define(out, lanes, taint);
@@ -203,9 +213,12 @@ Lanes HoldersOfRow(int row, bool transposed) {
 // `rows` are addresses, which the lanes from `first` on have given.
 void LoadMatrix(Warp& warp, const Word* rows, int first, bool transposed, Slot slot) {
   SmallMatrix matrix;
+  const PieceReader reader = Memory(warp, first).ReaderOf(warp.block());
+  const uint64_t base = InBlock(0, warp.block().rank);
   Lanes defined = 0;
   for (int r = 0; r < 8; ++r) {
-    if (Memory(warp, first + r).Read(rows[r], 16, matrix[r].data()).some_defined)
+    if (reader.TryRead(rows[r] - base, matrix[r].data()) ||
+        Memory(warp, first + r).Read(rows[r], 16, matrix[r].data()).some_defined)
       defined |= HoldersOfRow(r, transposed);
   }
   std::ranges::copy(std::bit_cast<Pairs>(transposed ? Transposed(matrix) : matrix), warp[slot]);

@@ -57,14 +57,18 @@ Operation WaitForPhase(Decoder& d, uint64_t window) {
   d.Take("parity");  // the state that an arrival returns is its phase, so it has the parity too
   return
       [out = d.Out(), address = d.AddressAt(1, window), parity = d.In(2)](Warp& warp, Lanes lanes) {
-        const Mbarrier* last = nullptr;
+        const Mbarrier* barrier = nullptr;
+        uint64_t place = 0;
+        const Mbarrier* last = nullptr;  // that the warp has learnt from
         ForEachLane(lanes, [&](int lane) {
-          const Mbarrier& barrier = Memory(warp, lane).MbarrierAt(warp.AddressIn(address, lane));
-          const bool ended = ((barrier.phase ^ warp.Steering(parity, lane)) & 1) != 0;
+          const uint64_t at = warp.AddressIn(address, lane);
+          if (barrier == nullptr || at != place) barrier = &Memory(warp, lane).MbarrierAt(at);
+          place = at;
+          const bool ended = ((barrier->phase ^ warp.Steering(parity, lane)) & 1) != 0;
           warp[out][lane] = ended ? 1 : 0;
           if (!ended) warp.Yield();
-          if (ended && std::exchange(last, &barrier) != &barrier)
-            warp.past().Learn(barrier.completed);
+          if (ended && std::exchange(last, barrier) != barrier)
+            warp.past().Learn(barrier->completed);
         });
         warp.Define(out, lanes);
       };

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fpemu/emu/activation.h"
 #include "instructions/lanewise.h"
 #include "instructions/rounding.h"
 
@@ -50,11 +51,6 @@ Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
   const Type& to = *round.type;
   const int whole = d.TakeOneOf({"rni", "rzi", "rmi", "rpi"});
   if (round.direction == Direction::kNearestAway) return ToTf32Away(round.stays_finite);
-  // These only move bits, so they leave a NaN as it is.
-  if (whole < 0 && !round.flushes && !round.saturates &&
-      (to.name == "f32" ? from.name == "f32" || from.name == "bf16"
-                        : to.name == "f64" && from.name == "f64"))
-    return [shift = to.bits - from.bits](Word word) { return word << shift; };
   // .ftz acts only on the side that is f32, and ptxas drops it on the way to f16.
   const bool flushes = round.flushes && from.format == &kF32 && to.format != &kF16;
   round.flushes &= to.format == &kF32;
@@ -76,6 +72,23 @@ Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
   };
 }
 
+template <typename Compute>
+Operation Converted(const Decoder& d, const Type& from, const Type& to, Compute convert) {
+  const auto pair = [=, bits = to.bits](Word high, Word low) {
+    return convert(high) << bits | convert(low);
+  };
+  if (to.count == 1) return Lanewise<1>(d, &from, convert);
+  if (from.count == 1) return Lanewise<2>(d, &from, pair, Spreads::kFromAll);
+  return Lanewise<1>(d, &from, [=, bits = from.bits](Word x) { return pair(x >> bits, x); });
+}
+
+// Nearly every kernel has these, and they run several times faster with a constant format.
+template <const FloatFormat& Format>
+Operation Narrowed(const Decoder& d, const Type& from, const Type& to) {
+  return Converted(d, from, to,
+                   [](uint32_t x) -> Word { return Cast(Format, std::bit_cast<float>(x)); });
+}
+
 }  // namespace
 
 Operation DecodeConversion(Decoder& d) {
@@ -88,13 +101,16 @@ Operation DecodeConversion(Decoder& d) {
           d, from, [&](Word x, Word, Word) { return Saturated(to, WholeValue(from, x)); }, 1);
     return Lanewise<1>(d, &from, [to, from](Word x) { return to.Extended(from.Extended(x)); });
   }
-  const Convert convert = from.is_float() ? FromFloat(d, from, round) : FromInteger(from, round);
-  const auto pair = [=, bits = to.bits](Word high, Word low) {
-    return convert(high) << bits | convert(low);
-  };
-  if (to.count == 1) return Lanewise<1>(d, &from, convert);
-  if (from.count == 1) return Lanewise<2>(d, &from, pair, Spreads::kFromAll);
-  return Lanewise<1>(d, &from, [=, bits = from.bits](Word x) { return pair(x >> bits, x); });
+  const bool plain = !round.flushes && !round.saturates && !round.stays_finite && !round.relu &&
+                     round.direction == Direction::kNearest && d.left().empty();
+  if (plain && from.name == "f32" && to.format == &kBf16) return Narrowed<kBf16>(d, from, to);
+  if (plain && from.name == "f32" && to.format == &kF16) return Narrowed<kF16>(d, from, to);
+  // These only move bits, so they leave a NaN as it is.
+  if (plain && (to.name == "f32" ? from.name == "f32" || from.name == "bf16"
+                                 : to.name == "f64" && from.name == "f64"))
+    return Lanewise<1>(d, &from, [shift = to.bits - from.bits](Word x) { return x << shift; });
+  return Converted(d, from, to,
+                   from.is_float() ? FromFloat(d, from, round) : FromInteger(from, round));
 }
 
 }  // namespace fpemu::sim

@@ -1,9 +1,9 @@
-// Float arithmetic, in every type and rounding, and the approximate instructions.
+// Float arithmetic, in every type and rounding.
 #include <cmath>
 #include <limits>
 
-#include "fpemu/formats/approximate.h"
 #include "fpemu/formats/float_environment.h"
+#include "instructions/approximations.h"
 #include "instructions/lanewise.h"
 #include "instructions/rounding.h"
 
@@ -11,12 +11,6 @@ namespace fpemu::sim {
 namespace {
 
 using Word = uint64_t;
-
-float AsFloat(Word word) { return std::bit_cast<float>(static_cast<uint32_t>(word)); }
-// A card has one NaN.
-Word BitsOf(float value) {
-  return std::isnan(value) ? NanCode(kF32) : std::bit_cast<uint32_t>(value);
-}
 
 constexpr Word kInvalidF64 = 0xFFF8'0000'0000'0000;
 
@@ -79,6 +73,12 @@ Operation FloatProduct(Decoder& d) {
   return Rounded(d, round, 2, product, product);
 }
 
+// Only from fusing (ptx/lower.cc). The third factor is a power of two, so the product is exact.
+Operation ScaledProduct(Decoder& d) {
+  const Exact product = [](double x, double y, double z) { return x * y * z; };
+  return Rounded(d, Rounder::Take(d, d.TakeType()), 3, product, product);
+}
+
 // The two negations come only from fusing (ptx/lower.cc).
 Operation MultiplyAdd(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
@@ -103,65 +103,6 @@ Operation FloatQuotient(Decoder& d) {
   return Rounded(d, Rounder::Take(d, d.TakeType()), 2, quotient, quotient);
 }
 
-constexpr float kSmallestNormal = std::numeric_limits<float>::min();
-
-// What takes a divisor into the range of the approximate reciprocal.
-float ScaleOfDivisor(float divisor, bool full, bool flushes) {
-  if (full && std::abs(divisor) > 0x1p126F) return 0.25F;
-  return !flushes && std::abs(divisor) < kSmallestNormal ? 0x1p24F : 1;
-}
-
-// The two factors of div.full and div.approx (ptx/lower.cc).
-Operation FactorOfQuotient(Decoder& d) {
-  const bool full = d.RequireOneOf({"full", "approx"}) == 0;
-  const bool flushes = d.Take("ftz");
-  const Type& type = d.TakeType();
-  const auto scaled = [=](float x, float divisor) {
-    return x * ScaleOfDivisor(divisor, full, flushes);
-  };
-  if (d.opcode() == "div dividend")
-    return Lanewise<2>(d, &type,
-                       [=](Word x, Word y) { return BitsOf(scaled(AsFloat(x), AsFloat(y))); });
-  return Lanewise<1>(
-      d, &type, [=](Word y) { return BitsOf(approximate::Rcp(scaled(AsFloat(y), AsFloat(y)))); });
-}
-
-// The table unit flushes subnormals. Without .ftz, ptxas scales such arguments and results.
-struct Approximation {
-  std::string_view opcode;
-  float (*flushing)(float);
-  float (*keeping)(float);
-};
-
-constexpr Approximation kApproximations[] = {
-    {"rcp", approximate::Rcp,
-     [](float x) {
-       const float scale = ScaleOfDivisor(x, true, false);
-       return scale * approximate::Rcp(x * scale);
-     }},
-    {"sqrt", approximate::Sqrt,
-     [](float x) {
-       return std::abs(x) < kSmallestNormal ? approximate::Sqrt(x * 0x1p24F) * 0x1p-12F
-                                            : approximate::Sqrt(x);
-     }},
-    {"rsqrt", approximate::Rsqrt,
-     [](float x) {
-       return std::abs(x) < kSmallestNormal ? approximate::Rsqrt(x * 0x1p24F) * 0x1p12F
-                                            : approximate::Rsqrt(x);
-     }},
-    {"lg2", approximate::Lg2,
-     [](float x) {
-       return std::abs(x) < kSmallestNormal ? approximate::Lg2(x * 0x1p24F) - 24
-                                            : approximate::Lg2(x);
-     }},
-    {"ex2", approximate::Ex2,
-     [](float x) {
-       return x < -126 ? approximate::Ex2(x / 2) * approximate::Ex2(x / 2) : approximate::Ex2(x);
-     }},
-    {"tanh", approximate::Tanh, approximate::Tanh},
-    {"sin", approximate::Sin, approximate::Sin},
-    {"cos", approximate::Cos, approximate::Cos}};
-
 Operation Elementary(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   const bool is_root = d.opcode() == "sqrt";
@@ -171,14 +112,7 @@ Operation Elementary(Decoder& d) {
     };
     return Rounded(d, round, 1, exact, exact);
   }
-  d.RequireOneOf({"approx"});
-  if (round.type->name != "f32") d.Refuse("fpemu has the approximate instructions only for f32");
-  const Approximation& own =
-      *std::ranges::find(kApproximations, d.opcode(), &Approximation::opcode);
-  return Lanewise<1>(d, round.type,
-                     [function = round.flushes ? own.flushing : own.keeping](Word x) {
-                       return BitsOf(function(AsFloat(x)));
-                     });
+  return DecodeApproximation(d, *round.type, round.flushes);
 }
 
 Operation ChangeSign(Decoder& d) {
@@ -188,6 +122,9 @@ Operation ChangeSign(Decoder& d) {
   if (d.opcode() == "copysign")
     return Elementwise(
         d, type, [=](Word x, Word y, Word) { return (x & sign) | (y & ~sign); }, 2);
+  if (type.name == "f32" && !flushes)
+    return OnHostFloats<1>(
+        d, type, [negates = d.opcode() == "neg"](float x) { return negates ? -x : std::abs(x); });
   return Elementwise(
       d, type,
       [=, &type, negates = d.opcode() == "neg"](Word x, Word, Word) {
@@ -232,7 +169,7 @@ Operation TestClass(Decoder& d) {
       [=, &type](Word word, Word, Word) {
         const double x = type.Value(word);
         const bool subnormal =
-            x != 0 && std::abs(x) < (type.format != nullptr ? kSmallestNormal
+            x != 0 && std::abs(x) < (type.format != nullptr ? std::numeric_limits<float>::min()
                                                             : std::numeric_limits<double>::min());
         return std::array{std::isfinite(x),
                           std::isinf(x),
@@ -247,6 +184,7 @@ Operation TestClass(Decoder& d) {
 constexpr Row kFloatRows[] = {{"add", FloatSum},
                               {"sub", FloatSum},
                               {"mul", FloatProduct},
+                              {"mul scaled", ScaledProduct},
                               {"fma", MultiplyAdd},
                               {"mad", MultiplyAdd},
                               {"div", FloatQuotient},

@@ -2,11 +2,18 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "machine/warp.h"
 
 namespace fpemu::sim {
+
+inline float AsFloat(uint64_t word) { return std::bit_cast<float>(static_cast<uint32_t>(word)); }
+// A card has one NaN.
+inline uint64_t BitsOf(float value) {
+  return std::isnan(value) ? NanCode(kF32) : std::bit_cast<uint32_t>(value);
+}
 
 // Compilers pack defined and undefined parts into one register, and use only the former later. So
 // an instruction that packs bits is undefined only if all its operands are. Any other is if one is.

@@ -16,6 +16,13 @@ Operation Move(Decoder& d) {
   if (outs.size() == 1 && d.Operand(1).parts.size() < 2)
     return Lanewise<1>(d, &type, [](Word x) { return x; });
   const std::vector<Slot> ins = d.Ins(d.Operand(1), outs.size() > 1 ? 1 : 0);
+  if (outs.size() == 1 && ins.size() == 2)
+    return Lanewise(
+        outs[0], std::array{ins[0], ins[1]},
+        [half = std::max(type.bits / 2, 1)](Word low, Word high) {
+          return Low(low, half) | high << half;
+        },
+        Spreads::kFromAll);
   const int bits = type.bits / static_cast<int>(std::max(outs.size(), ins.size()));
   if (bits < 8) d.Refuse("it has too many parts");
   return [=](Warp& warp, Lanes lanes) {

@@ -45,10 +45,12 @@ TensorBox::TensorBox(const Memory& memory, uint64_t map_address,
 TensorBox::Inside TensorBox::InsideOf(int64_t row) const {
   uint64_t address = map_.address;
   for (size_t i = 1; i <= map_.last_dimension; ++i) {
-    const int64_t index = gathers_ ? coordinates_[1 + row] : coordinates_[i] + row % map_.box[i];
+    const bool last = i == map_.last_dimension;  // which spares most boxes the divisions
+    const int64_t index =
+        gathers_ ? coordinates_[1 + row] : coordinates_[i] + (last ? row : row % map_.box[i]);
     if (index < 0 || index >= map_.sizes[i]) return {};
     address += index * map_.strides[i - 1];
-    row /= map_.box[i];
+    if (!last) row /= map_.box[i];
   }
   const int64_t start = int64_t{coordinates_[0]} * bits_ / 8;
   const int64_t first = std::clamp<int64_t>(-start, 0, row_bytes_);
@@ -69,16 +71,17 @@ void TensorBox::Load(const Memory& memory, uint64_t shared) const {
   constexpr int64_t kLargestImage = 1 << 18;
   const bool at_once =
       piece_bytes_ == 16 && bytes() % (16 << map_.swizzle) == 0 && bytes() <= kLargestImage;
+  const uint64_t span = 16U << map_.swizzle;
   std::vector<uint8_t> image(at_once ? bytes() : 0);
   for (int64_t row = 0; row < rows_; ++row) {
     const Inside inside = InsideOf(row);
     if (inside.count < row_bytes_) std::ranges::fill(line, 0);
     if (inside.count > 0) memory.Read(inside.address, inside.count, &line[inside.first]);
-    for (int64_t byte = 0; byte < row_bytes_; byte += piece_bytes_) {
-      const uint64_t place = PieceAt(shared, row, byte);
-      if (at_once) std::memcpy(&image[place - shared], &line[byte], 16);
-      if (!at_once) memory.Write(place, piece_bytes_, &line[byte]);
-    }
+    for (int64_t byte = 0; !at_once && byte < row_bytes_; byte += piece_bytes_)
+      memory.Write(PieceAt(shared, row, byte), piece_bytes_, &line[byte]);
+    uint64_t dense = shared + row * row_bytes_;
+    for (size_t byte = 0; at_once && byte < line.size(); byte += 16, dense += 16)
+      std::memcpy(&image[Swizzled(dense, span) - shared], &line[byte], 16);
   }
   if (at_once) memory.Write(shared, std::ssize(image), image.data());
 }

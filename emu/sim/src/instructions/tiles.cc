@@ -42,21 +42,20 @@ SharedMatrix SharedMatrix::OfTcgen05(uint64_t descriptor, int64_t rank) {
   return OfWgmma(descriptor, rank);
 }
 
-uint64_t SharedMatrix::AddressOf(int row, int byte) const {
-  const uint64_t along = span == 16 ? byte / 16 * leading : byte;
-  return Swizzled(start + row / 8 * stride + row % 8 * span + along, span);
-}
-
 void SharedMatrix::ReadRows(const Memory& memory, int count, bool padded, Tile& tile, int first,
                             int skipped) const {
+  const SharedMatrix matrix = *this;  // a copy, which the stores below cannot alias
+  const uint64_t base = start & -(uint64_t{1} << kRankShift);
+  const PieceReader reader = memory.ReaderOf(
+      memory.cluster().block(static_cast<int64_t>((start - kSharedWindow) >> kRankShift)));
+  const int size = padded ? 8 : 16;
   for (int row = 0; row < count; ++row) {
-    uint8_t* codes = tile.codes[first + row].data();
     bool undefined = false;
     for (int piece = 0; piece < kRowBytes / 16; ++piece) {
-      const uint64_t at = AddressOf(skipped + row, 16 * piece);
-      undefined |=
-          (padded ? memory.Read(at, 8, codes + 8 * piece) : memory.Read(at, 16, codes + 16 * piece))
-              .some_undefined;
+      const uint64_t at = matrix.AddressOf(skipped + row, 16 * piece);
+      uint8_t* codes = &tile.codes[first + row][size * piece];
+      if (padded || !reader.TryRead(at - base, codes))
+        undefined |= memory.Read(at, size, codes).some_undefined;
     }
     tile.undefined[first + row] = undefined;
   }

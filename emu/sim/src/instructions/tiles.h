@@ -49,7 +49,10 @@ struct SharedMatrix {
   static SharedMatrix OfTcgen05(uint64_t descriptor, int64_t rank);
 
   // Of byte `byte` of a row, where K is the contiguous dimension.
-  uint64_t AddressOf(int row, int byte) const;
+  uint64_t AddressOf(uint64_t row, uint64_t byte) const {
+    const uint64_t along = span == 16 ? byte / 16 * leading : byte;
+    return Swizzled(start + row / 8 * stride + row % 8 * span + along, span);
+  }
   // Reads `count` rows into `tile`, from its row `first` on. `padded` is for FP4 beside a wider
   // format, which fills only the first half of each 16 bytes.
   void ReadRows(const Memory& memory, int count, bool padded, Tile& tile, int first,

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace fpemu::sim {
@@ -16,6 +17,7 @@ inline constexpr Agent kMostAgents = 1 << 12;
 class Clock {
  public:
   uint32_t operator[](Agent agent) const { return agent < ticks_.size() ? ticks_[agent] : 0; }
+  std::span<const uint32_t> ticks() const { return ticks_; }
 
   void Learn(Agent agent, uint32_t tick) {
     if (ticks_.size() <= agent) ticks_.resize(agent + 1);

@@ -33,6 +33,10 @@ class Memory {
       FailRacing(conflict, "reads", false);
     }
   }
+  // A faster way to 16 bytes of one block's shared memory, whose offsets count from InBlock(0,
+  // rank). What it will not read must go through Read.
+  PieceReader ReaderOf(Block& block) const { return {block.shared, access_, kSharedStart}; }
+  Cluster& cluster() const { return warp_.cluster(); }
   // `taint` is that of the value, if its lanes have this thread's.
   void Write(uint64_t address, int64_t size, const void* from, Taint taint = {}) const;
   // For an atomic operation, which races with no other.

@@ -4,7 +4,8 @@
 
 namespace fpemu::sim {
 
-bool WatchedMemory::History::NoteWrite(const Access& access, unsigned bytes, int64_t offset) {
+inline bool WatchedMemory::History::NoteWrite(const Access& access, unsigned bytes,
+                                              int64_t offset) {
   for (const Stamp& read : reads) {
     if (access.Races(read, bytes)) throw Conflict{read, false, offset};
   }
@@ -42,7 +43,7 @@ void WatchedMemory::Reset(int64_t size) {
   words_.resize(4 * pieces_.size());
 }
 
-Definedness WatchedMemory::ReadRange(const Access& access, int64_t offset, int64_t size, void* to) {
+Definedness WatchedMemory::Read(const Access& access, int64_t offset, int64_t size, void* to) {
   unsigned defined = 0;
   unsigned undefined = 0;
   ForEachPiece(offset, size, [&](Piece& piece, int64_t start, unsigned bytes) {
@@ -69,7 +70,18 @@ void WatchedMemory::Write(const Access& access, int64_t offset, int64_t size, co
       throw Conflict{word.write, true, at};
     word.write = {};
   };
-  ForEachPiece(offset, size, [&](Piece& piece, int64_t start, unsigned bytes) {
+  // Nearly all pieces are whole and free of races. The first that is not goes the long way.
+  const Stamper stamper(access);
+  int64_t next = offset;
+  for (Piece* piece = pieces_.data() + offset / kPieceBytes;
+       next % kPieceBytes == 0 && next + kPieceBytes <= offset + size && !piece->is_split &&
+       stamper.Follows(piece->history.write) && stamper.Follows(piece->history.reads[0]) &&
+       stamper.Follows(piece->history.reads[1]);
+       next += kPieceBytes, ++piece) {
+    piece->history.write = stamper.stamp;
+    piece->defined = defined ? kWholePiece : 0;
+  }
+  ForEachPiece(next, offset + size - next, [&](Piece& piece, int64_t start, unsigned bytes) {
     piece.defined = defined ? piece.defined | bytes : piece.defined & ~bytes;
     const bool whole = bytes == kWholePiece;
     if (whole && !piece.is_split && piece.history.NoteWrite(access, kWholeWord, start)) return;

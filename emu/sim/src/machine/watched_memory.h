@@ -31,6 +31,20 @@ struct Access {
   uint32_t instruction = 0;
 };
 
+// An access to whole words, in a form that a loop can keep in registers. The clock must not change
+// while it lives.
+struct Stamper {
+  explicit Stamper(const Access& access) : ticks(access.past.ticks()), stamp(access.StampOf(0xF)) {}
+
+  bool Follows(Stamp other) const {
+    return other.agent == stamp.agent ||
+           other.tick <= (other.agent < ticks.size() ? ticks[other.agent] : 0);
+  }
+
+  std::span<const uint32_t> ticks;
+  Stamp stamp;
+};
+
 // Thrown for an earlier access that is not in the past of the present one.
 struct Conflict {
   Stamp stamp;
@@ -52,19 +66,15 @@ class WatchedMemory {
   uint8_t* data() { return bytes_.data(); }
 
   // The range must lie within the memory.
-  Definedness Read(const Access& access, int64_t offset, int64_t size, void* to) {
-    if (!IsWholePiece(offset, size)) return ReadRange(access, offset, size, to);
-    Piece& piece = pieces_[offset / kPieceBytes];
-    piece.history.NoteRead(access, kWholeWord, offset);
-    std::memcpy(to, &bytes_[offset], kPieceBytes);
-    return {piece.defined != kWholePiece, piece.defined != 0};
-  }
+  Definedness Read(const Access& access, int64_t offset, int64_t size, void* to);
   // `from` may be the range itself, if the caller has written there already.
   void Write(const Access& access, int64_t offset, int64_t size, const void* from, bool defined);
   // For an agent that has written the range, and writes again before anything else has touched it.
   void Rewrite(const Access& access, int64_t offset, int64_t size);
 
  private:
+  friend class PieceReader;
+
   static constexpr int64_t kPieceBytes = 16;
   static constexpr unsigned kWholeWord = 0xF;
   static constexpr unsigned kWholePiece = 0xFFFF;
@@ -90,19 +100,47 @@ class WatchedMemory {
     bool is_split;
   };
 
-  bool IsWholePiece(int64_t offset, int64_t size) const {
-    return size == kPieceBytes && offset % kPieceBytes == 0 &&
-           !pieces_[offset / kPieceBytes].is_split;
-  }
   template <typename Visit>
   void ForEachPiece(int64_t offset, int64_t size, const Visit& visit);
   template <typename Visit>
   void ForEachWord(int64_t start, unsigned bytes, const Visit& visit);
-  Definedness ReadRange(const Access& access, int64_t offset, int64_t size, void* to);
 
   std::vector<uint8_t> bytes_;
   std::vector<Piece> pieces_;
   std::vector<History> words_;  // which count only in pieces that are split
+};
+
+// For many reads of 16 bytes under one access, as the operands of products are read.
+class PieceReader {
+ public:
+  // Offsets below `first` are out of bounds.
+  PieceReader(WatchedMemory& memory, const Access& access, uint64_t first)
+      : pieces_(memory.pieces_.data()),
+        bytes_(memory.data()),
+        first_(first),
+        end_(memory.size() & -WatchedMemory::kPieceBytes),
+        stamper_(access) {}
+
+  // Does what Read does, if the piece is in bounds, whole, defined and free of races. If not, it
+  // does nothing and gives false.
+  bool TryRead(uint64_t offset, void* to) const {
+    if (offset < first_ || offset >= end_ || offset % WatchedMemory::kPieceBytes != 0) return false;
+    WatchedMemory::Piece& piece = pieces_[offset / WatchedMemory::kPieceBytes];
+    WatchedMemory::History& history = piece.history;
+    if (piece.is_split || piece.defined != WatchedMemory::kWholePiece ||
+        !stamper_.Follows(history.write))
+      return false;
+    history.reads[stamper_.Follows(history.reads[0]) ? 0 : 1] = stamper_.stamp;
+    std::memcpy(to, bytes_ + offset, WatchedMemory::kPieceBytes);
+    return true;
+  }
+
+ private:
+  WatchedMemory::Piece* pieces_;
+  const uint8_t* bytes_;
+  uint64_t first_;
+  uint64_t end_;
+  Stamper stamper_;
 };
 
 }  // namespace fpemu::sim

@@ -1,7 +1,9 @@
-// What ptxas changes in a kernel's arithmetic. The rules come from small cases under ptxas 13.
+// What ptxas changes in a kernel's arithmetic. The rules come from the machine code of small
+// cases, and python/hardware/comparison checks them on a card.
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <functional>
 #include <set>
@@ -87,6 +89,7 @@ class Fuser {
       if (!statements[add].modifiers.back().ends_with("16x2")) Choose(add, 1);
     }
     for (const auto& [add, offers] : offers_) Choose(add, statements.size());
+    for (size_t i = 0; i < statements.size(); ++i) NoteScaling(i);
   }
 
   // The factors are copied, since their registers may change before the add.
@@ -95,6 +98,12 @@ class Fuser {
       const std::string& type = own.modifiers.back();
       return {Beside(own, "mov", {type}, {Temporary("left", index), own.operands[1]}),
               Beside(own, "mov", {type}, {Temporary("right", index), own.operands[2]}), own};
+    }
+    if (const auto scaling = by_scaling_.find(index); scaling != by_scaling_.end()) {
+      const Use& use = scaling->second;
+      return {Beside(own, "mul scaled", own.modifiers,
+                     {own.operands[0], Temporary("left", use.mul), Temporary("right", use.mul),
+                      own.operands[3 - use.operand]})};
     }
     if (!by_add_.contains(index)) return {};
     const Use& use = by_add_.at(index);
@@ -133,6 +142,36 @@ class Fuser {
     for (const Use& use : offers_.at(add)) {
       if (&use != best) passed_over_.insert(use.mul);
     }
+  }
+
+  static bool IsScale(const Term& term) {
+    const double value = term.kind == Term::Kind::kReal ? std::bit_cast<double>(term.number)
+                                                        : FindType("f32")->Value(term.number);
+    return (term.kind == Term::Kind::kReal || term.kind == Term::Kind::kInteger) &&
+           std::ranges::count(std::array{0.125, 0.25, 0.5, 2.0, 4.0, 8.0}, value) > 0;
+  }
+
+  // An f32 multiply can scale its product by a small power of two before it rounds. So that takes
+  // the place of two multiplies, unless the second has fused with an add.
+  void NoteScaling(size_t product) {
+    const Statement& first = statements_[product];
+    if (!MayFuse(first, "mul") || !Has(first, "f32") || first.guard ||
+        first.operands[0].kind != Term::Kind::kRegister || by_scaling_.contains(product))
+      return;
+    const std::vector<size_t>& mentions = mentions_.at(first.operands[0].name);
+    if (mentions.size() != 2 || mentions[0] != product || mentions[1] == product) return;
+    const size_t user = mentions[1];
+    Statement second = statements_[user];
+    std::erase(second.modifiers, "rn");
+    if (!MayFuse(second, "mul") || second.modifiers != first.modifiers ||
+        fused_products_.contains(user) || stretches_[user] != stretches_[product])
+      return;
+    const size_t operand = second.operands[1].name == first.operands[0].name ? 1 : 2;
+    if (second.operands[operand].name != first.operands[0].name ||
+        !IsScale(second.operands[3 - operand]))
+      return;
+    by_scaling_[user] = {product, false, operand};
+    fused_products_.insert(product);
   }
 
   // The others mark places for a debugger.
@@ -190,6 +229,7 @@ class Fuser {
   std::map<size_t, std::set<size_t>> adds_of_;  // by product
   std::map<size_t, std::vector<Use>> offers_;   // by add
   std::map<size_t, Use> by_add_;
+  std::map<size_t, Use> by_scaling_;
   std::set<size_t> fused_products_;
   std::set<size_t> passed_over_;
 };
