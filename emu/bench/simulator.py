@@ -1,7 +1,7 @@
 """The simulator's speed with all checks on, beside `fpemu.emulate` and Triton's interpreter.
 
 usage: simulator.py [MATMUL.py]
-MATMUL.py is an entry for GPU MODE's matmul_v2 leaderboard. Without it, a kernel of our own is timed.
+MATMUL.py is an entry for GPU MODE's matmul_v2 leaderboard. The default is a kernel of our own.
 """
 
 import os

@@ -13,7 +13,7 @@ from torchao.prototype.blockwise_fp8_training import kernels as blockwise
 
 import fpemu
 
-sys.path.append(str(vllm_kernels.vllm_path("third_party")))
+sys.path.insert(0, str(vllm_kernels.vllm_path("third_party")))
 BLACKWELLS = ["b200", "rtx5090"]
 
 

@@ -9,6 +9,9 @@ from triton.experimental.gluon.language.nvidia import blackwell, hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+# Triton 3.6 has it under the second name.
+tma_load = getattr(hopper.tma, "async_load", hopper.tma.async_copy_global_to_shared)
+
 
 @triton.jit
 def copy(x, out, n, masks_load: tl.constexpr = True, masks_store: tl.constexpr = True):
@@ -121,8 +124,8 @@ def _staged_product(a, b, out, on_blackwell: gl.constexpr, bug: gl.constexpr):
     size: gl.constexpr = a.block_type.nbytes + b.block_type.nbytes
     for step in gl.static_range(2):
         hopper.mbarrier.expect(loaded, size + 16 * (bug == "expects too much"))
-        hopper.tma.async_load(a, [0, 64 * step], loaded, x)  # loads
-        hopper.tma.async_load(b, [0, 64 * step], loaded, y)
+        tma_load(a, [0, 64 * step], loaded, x)  # loads
+        tma_load(b, [0, 64 * step], loaded, y)
         if bug != "no wait for the loads":
             hopper.mbarrier.wait(loaded, step * (bug != "a stale phase"))  # waits
         if on_blackwell:
@@ -139,7 +142,7 @@ def _staged_product(a, b, out, on_blackwell: gl.constexpr, bug: gl.constexpr):
                 sums = hopper.warpgroup_mma_wait(0, deps=[sums])
     total = sums
     if on_blackwell:
-        total = sums.load()  # reads
+        total = sums.load(gl.BlockedLayout([1, 64], [32, 1], [4, 1], [0, 1]))  # reads
     rows = gl.arange(0, 128, gl.SliceLayout(1, total.type.layout))[:, None]
     columns = gl.arange(0, 64, gl.SliceLayout(0, total.type.layout))[None, :]
     gl.store(out + rows * 64 + columns, total)  # stores

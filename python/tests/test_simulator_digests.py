@@ -1,4 +1,4 @@
-"""The simulator gives what an H100 gave for python/hardware/comparison's own kernels and programs."""
+"""The simulator gives the bits that an H100 gave for our own kernels and random programs."""
 
 import importlib
 import json

@@ -82,6 +82,8 @@ TEST_CASE("single instructions give what the ISA defines") {
       {"add.cc.u32 %r1, -1, 1; addc.cc.u32 %r2, -1, 0; addc.u32 %r0, 5, 0;", 6},
       {"sub.cc.u32 %r1, 0, 1; subc.u32 %r0, 5, 0;", 4},
       {"mad.lo.cc.u32 %r1, -1, -1, -1; madc.hi.u32 %r0, -1, -1, 0;", 0xFFFFFFFF},
+      {"mov.b16 %h0, 0x3FC0; sub.f32.bf16 %r0, %h0, 0f3F800001;", 0x3EFFFFFC},
+      {"mov.b16 %h0, 0x3C01; fma.rn.f32.f16 %r0, %h0, %h0, -1.0;", 0x3B001000},
       {"redux.sync.add.u32 %r0, %t, -1;", 496},
       {"setp.lt.u32 %p0, %t, 3; vote.sync.ballot.b32 %r0, !%p0, -1;", 0xFFFFFFF8},
       {"shfl.sync.bfly.b32 %r0, %t, 5, 31, -1;", 5},

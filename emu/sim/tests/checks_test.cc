@@ -66,6 +66,12 @@ setp.lt.u32 %p0, %r5, 8192; @%p0 bra fine;
 { .param .b64 x; st.param.b64 [x], %in; call.uni __assertfail, (x); }
 fine: st.global.u32 [%out], %r5;)";
 
+const std::string kProduct =
+    R"(ld.global.u32 %r0, [%in]; mov.b32 %r1, %r0; mov.b32 %r2, 0; mov.b32 %r3, 0;
+mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r2, %r3}, {%r0, %r0}, {%r0}, {%r2, %r3};
+mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r2, %r3}, {%r0, %r0}, {%r1}, {%r2, %r3};
+st.global.u32 [%out], %r3;)";
+
 const std::string kLoop = R"(mov.u32 %r0, 0;
 again: add.u32 %r0, %r0, 2; setp.ne.u32 %p0, %r0, 64; @%p0 bra again;
 st.global.u32 [%out], %r0;)";
@@ -115,6 +121,8 @@ TEST_CASE("planted faults are reported at their line, and their twins pass") {
       {kWide, "%r5}, [%r0]", "%r5}, [%r0+1024]", "uninitialized", 8, "k.cu:6"},
       {kWide, "%r5}, [%r0]", "%r5}, [%r0+4080]", "out-of-bounds", 6, "which has 4096"},
       {kWide, "%r5, 8192", "%r5, 2032", "assertion", 9, "false"},
+      {kProduct, "mov.b32 %r1, %r0;", "", "uninitialized", 4, "k.cu:3"},
+      {kProduct, "mov.b32 %r3, 0;", "", "uninitialized", 4, "never written"},
       {kLoop, "%r0, 64", "%r0, 63", "deadlock", 2, "endless loop"},
       {kLoop, "mov.u32 %r0, 0;", "", "uninitialized", 2, "a condition"},
   };

@@ -105,12 +105,12 @@ void Memory::FailRacing(const Conflict& conflict, std::string_view verb, bool in
       in_tensor ? fmt::format("lane {}, column {} of tensor memory", word / kTensorColumns,
                               word % kTensorColumns)
                 : fmt::format("byte {} of shared memory", conflict.offset - kSharedStart);
-  warp_.Fail(
-      "race",
-      fmt::format("{} {}, which is {} by {} ({}), and no barrier or wait orders the two", verb,
-                  place, conflict.wrote ? "written" : "read", cluster.NameOf(conflict.stamp.agent),
-                  cluster.program().Describe(conflict.stamp.instruction)),
-      lane_);
+  warp_.Fail("race",
+             fmt::format("{} {}, which is {} by {} ({}), and no barrier or wait orders the two",
+                         verb, place, conflict.wrote ? "written" : "read",
+                         cluster.NameOf(conflict.stamp.agent()),
+                         cluster.program().Describe(conflict.stamp.instruction())),
+             lane_);
 }
 
 Definedness Memory::ReadUnshared(uint64_t address, int64_t size, void* to) const {

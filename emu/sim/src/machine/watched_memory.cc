@@ -10,8 +10,8 @@ inline bool WatchedMemory::History::NoteWrite(const Access& access, unsigned byt
     if (access.Races(read, bytes)) throw Conflict{read, false, offset};
   }
   if (access.Races(write, bytes)) return false;
-  const bool adds = write.agent == access.moment.agent && write.tick == access.moment.tick;
-  write = access.StampOf(bytes | (adds ? write.bytes : 0));
+  const bool adds = write.agent() == access.moment.agent && write.tick() == access.moment.tick;
+  write = access.StampOf(bytes | (adds ? write.bytes() : 0));
   return true;
 }
 
@@ -39,7 +39,7 @@ void WatchedMemory::ForEachWord(int64_t start, unsigned bytes, const Visit& visi
 void WatchedMemory::Reset(int64_t size) {
   bytes_.assign(size, 0);
   pieces_.resize((size + kPieceBytes - 1) / kPieceBytes);
-  if (size > 0) std::memset(pieces_.data(), 0, pieces_.size() * sizeof(Piece));
+  if (size > 0) std::memset(static_cast<void*>(pieces_.data()), 0, pieces_.size() * sizeof(Piece));
   words_.resize(4 * pieces_.size());
 }
 

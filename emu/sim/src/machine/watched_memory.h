@@ -10,21 +10,30 @@
 namespace fpemu::sim {
 
 // An earlier access to one word. All zeros stand for none.
-struct Stamp {
-  uint64_t tick : 28;
-  uint64_t agent : 12;
-  uint64_t instruction : 20;
-  uint64_t bytes : 4;  // a bit for each byte of the word
+// Compilers write bit fields piece by piece, which stalls the next load. So this packs them itself.
+class Stamp {
+ public:
+  Stamp() = default;
+  Stamp(Moment moment, uint64_t instruction, uint64_t bytes)
+      : bits_(uint64_t{moment.tick} << 36 | instruction << 16 | bytes << 12 | moment.agent) {}
+
+  Agent agent() const { return bits_ & (kMostAgents - 1); }
+  unsigned bytes() const { return bits_ >> 12 & 0xF; }  // a bit for each byte of the word
+  uint32_t instruction() const { return bits_ >> 16 & 0xFFFFF; }
+  uint32_t tick() const { return bits_ >> 36; }
+
+ private:
+  uint64_t bits_ = 0;
 };
 
 struct Access {
   bool Follows(const Stamp& stamp) const {
-    return stamp.agent == moment.agent || stamp.tick <= past[stamp.agent];
+    return stamp.agent() == moment.agent || stamp.tick() <= past[stamp.agent()];
   }
   bool Races(const Stamp& stamp, unsigned bytes) const {
-    return (stamp.bytes & bytes) != 0 && !Follows(stamp);
+    return (stamp.bytes() & bytes) != 0 && !Follows(stamp);
   }
-  Stamp StampOf(unsigned bytes) const { return {moment.tick, moment.agent, instruction, bytes}; }
+  Stamp StampOf(unsigned bytes) const { return {moment, instruction, bytes}; }
 
   const Clock& past;
   Moment moment;
@@ -37,8 +46,8 @@ struct Stamper {
   explicit Stamper(const Access& access) : ticks(access.past.ticks()), stamp(access.StampOf(0xF)) {}
 
   bool Follows(Stamp other) const {
-    return other.agent == stamp.agent ||
-           other.tick <= (other.agent < ticks.size() ? ticks[other.agent] : 0);
+    return other.agent() == stamp.agent() ||
+           other.tick() <= (other.agent() < ticks.size() ? ticks[other.agent()] : 0);
   }
 
   std::span<const uint32_t> ticks;

@@ -65,6 +65,25 @@ std::vector<Statement> AsMultiply(const Statement& own, size_t index) {
           Beside(own, "mul", plain, {own.operands[0], scaled, reciprocal})};
 }
 
+// In add.f32.f16 and its kin, all operands but the last are widened first.
+std::vector<Statement> WithWideOperands(const Statement& own, size_t index) {
+  const bool mixed = Has(own, "f32") && (Has(own, "f16") || Has(own, "bf16"));
+  if ((own.opcode != "add" && own.opcode != "sub" && own.opcode != "fma") || !mixed ||
+      own.operands.size() < 3 || own.operands.size() > 4)
+    return {};
+  const std::string narrow = Has(own, "f16") ? "f16" : "bf16";
+  Statement wide = Beside(own, own.opcode, own.modifiers, own.operands);
+  std::erase(wide.modifiers, narrow);
+  if (wide.modifiers.size() == 1) wide.modifiers.insert(wide.modifiers.begin(), "rn");
+  std::vector<Statement> all;
+  for (size_t i = 1; i + 1 < own.operands.size(); ++i) {
+    wide.operands[i] = Temporary(fmt::format("widened {}", i), index);
+    all.push_back(Beside(own, "cvt", {"f32", narrow}, {wide.operands[i], own.operands[i]}));
+  }
+  all.push_back(wide);
+  return all;
+}
+
 // A `mul` and an `add` or `sub` that both name no rounding become one `fma`, if every use of the
 // product is such an add. The adds choose in their order, but the products that have one use
 // go first, unless they are pairs of halves.
@@ -238,6 +257,7 @@ class Fuser {
 
 void Lower(Function& function, bool fuses) {
   Rewrite(function.statements, AsMultiply);
+  Rewrite(function.statements, WithWideOperands);
   if (!fuses) return;
   const Fuser fuser(function.statements);
   Rewrite(function.statements,
