@@ -170,8 +170,7 @@ void AddPtx(Seeds& seeds) {
   for (const char* body :
        {"ld.param.u64 %d0, [p+8]; @!%p0 st.global.v2.b32 [%d0+-4], {%r0, 0x1FU}; ret;",
         "mul.f32 %r0, %r1, 0f3F800001; neg.f32 %r2, %r0; mov.b32 %r3, %r2; sub.f32 %r4, %r3, 1.5;",
-        "div.full.ftz.f32 %r0, %r1, %r2; mul.ftz.f32 %r3, %r0, 0.5; div.approx.f32 %r4, %r3, "
-        "-0d40;",
+        "div.full.f32 %r0, %r1, %r2; mul.f32 %r3, %r0, 0.5; div.approx.f32 %r4, %r3, -0d40;",
         "{ .reg .pred q; wait: setp.lt.and.s32 q|%p1, %r0, 017, !%p0; @q bra.uni wait; }",
         "list: .branchtargets a, b; brx.idx %r0, list; a: b: .pragma \"nounroll\";\n",
         ".local .align 8 .b8 stack[4][16]; /* x */ cp.async.bulk.tensor.2d [s], [%d0, {%r0, 0b1}];",

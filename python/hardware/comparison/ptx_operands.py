@@ -1,5 +1,7 @@
 """Operands for random programs, aimed at ties, cancellation, overflow and special values."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,7 +27,7 @@ class _Source:
         words = self._generator.random_raw(self._shape)
         return words if end == 2**64 else words % np.uint64(end)
 
-    def one_of(self, *choices: Words | int) -> Words:
+    def one_of(self, *choices: Any) -> Words:
         return np.choose(self.below(len(choices)).astype(int), [np.uint64(x) for x in choices])
 
     def pattern(self, bits: int) -> Words:
@@ -46,7 +48,7 @@ class _Source:
         edges = self.one_of(0, near, top - near, top, bias // 2 + near)
         exponent = self.one_of(*[bias - 1 + near] * 3, *spans, anywhere, edges, edges) & top
         sign = self.below(2) << BITS[kind] - 1
-        return sign | exponent << mantissa | self.pattern(mantissa)
+        return np.asarray(sign | exponent << mantissa | self.pattern(mantissa), np.uint64)
 
     def of_kind(self, kind: str) -> Words:
         if kind == "pred":
@@ -54,7 +56,7 @@ class _Source:
         if kind == "count":
             return self.one_of(self.below(17), self.below(34), self.below(67), self.below(256))
         if kind.endswith("x2"):
-            return self.floats(kind[:-2]) << 16 | self.floats(kind[:-2])
+            return np.asarray(self.floats(kind[:-2]) << 16 | self.floats(kind[:-2]), np.uint64)
         return self.floats(kind) if kind in _MANTISSA_BITS else self.pattern(BITS[kind])
 
 

@@ -33,7 +33,7 @@ _NAMES: dict[str, Any] = {
     **{"triton": triton, "tl": tl, "tldevice": libdevice, "HAS_TRITON": True},
     **{"LOG2E": math.log2(math.e), "RCP_LN2": math.log2(math.e), "LOGE2": math.log(2)},
     **{"current_platform": _Platform(), "VLLM_BATCH_INVARIANT": False},
-    "KVQuantMode": enum.IntEnum("KVQuantMode", _QUANT_MODES, start=0),  # type: ignore[misc]
+    "KVQuantMode": enum.IntEnum("KVQuantMode", _QUANT_MODES, start=0),
     "get_max_shared_memory_bytes": lambda *_: 99 * 1024,
     "num_compute_units": lambda *_: 3,
     "scalar_types": SimpleNamespace(float4_e2m1f=SimpleNamespace(max=lambda: 6.0)),
