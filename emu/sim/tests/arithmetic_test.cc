@@ -171,6 +171,24 @@ TEST_CASE("a product that is only scaled by a small power of two is rounded afte
   CHECK(ResultOf(product + "mul.f32 %r0, %r2, 0.125;", false) == 0x7F800000);
 }
 
+TEST_CASE("a reciprocal cancels the reciprocal or exponential before it, if both flush") {
+  const auto twice = [](uint32_t bits) {
+    return std::bit_cast<uint32_t>(approximate::Rcp(approximate::Rcp(std::bit_cast<float>(bits))));
+  };
+  uint32_t bits = 0x3FAAAAAA;
+  while (twice(bits) == bits) ++bits;
+  const auto x = std::bit_cast<float>(bits);
+  const auto inverted = [&](const char* first, const char* second) {
+    return ResultOf(
+        fmt::format("mov.b32 %r1, {}; {}.f32 %r2, %r1; mov.b32 %r1, 0; {}", bits, first, second));
+  };
+  CHECK(inverted("rcp.approx.ftz", "rcp.approx.ftz.f32 %r0, %r2;") == bits);
+  CHECK(inverted("rcp.approx.ftz", "div.approx.ftz.f32 %r0, 1.0, %r2;") == bits);
+  CHECK(inverted("rcp.approx.ftz", "div.full.f32 %r0, 1.0, %r2;") == twice(bits));
+  CHECK(inverted("ex2.approx.ftz", "rcp.approx.ftz.f32 %r0, %r2;") ==
+        std::bit_cast<uint32_t>(approximate::Ex2(-x)));
+}
+
 TEST_CASE("a whole warp's rcp and ex2 have the bits of the functions that define them") {
   constexpr int kThreads = 1024;
   std::mt19937 random(2);

@@ -73,13 +73,13 @@ Operation FloatProduct(Decoder& d) {
   return Rounded(d, round, 2, product, product);
 }
 
-// Only from fusing (ptx/lower.cc). The third factor is a power of two, so the product is exact.
+// Only from fusing (ptx/fusing.cc). The third factor is a power of two, so the product is exact.
 Operation ScaledProduct(Decoder& d) {
   const Exact product = [](double x, double y, double z) { return x * y * z; };
   return Rounded(d, Rounder::Take(d, d.TakeType()), 3, product, product);
 }
 
-// The two negations come only from fusing (ptx/lower.cc).
+// The two negations come only from fusing (ptx/fusing.cc).
 Operation MultiplyAdd(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   const float of_product = d.Take("negated product") ? -1 : 1;
