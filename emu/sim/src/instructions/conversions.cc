@@ -105,6 +105,9 @@ Operation DecodeConversion(Decoder& d) {
                      round.direction == Direction::kNearest && d.left().empty();
   if (plain && from.name == "f32" && to.format == &kBf16) return Narrowed<kBf16>(d, from, to);
   if (plain && from.name == "f32" && to.format == &kF16) return Narrowed<kF16>(d, from, to);
+  if (plain && from.name == "f16" && to.name == "f32")
+    return Lanewise<1>(d, &from,
+                       [](Word x) { return BitsOf(static_cast<float>(Decode(kF16, Low(x, 16)))); });
   // These only move bits, so they leave a NaN as it is.
   if (plain && (to.name == "f32" ? from.name == "f32" || from.name == "bf16"
                                  : to.name == "f64" && from.name == "f64"))

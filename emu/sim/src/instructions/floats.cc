@@ -54,11 +54,39 @@ Operation OnHostFloats(const Decoder& d, const Type& type, Compute compute) {
                          : Lanewise<N>(d, &type, OnBothHalves(32, one));
 }
 
+// libdevice's functions are made of these.
+bool IsFlushingF32(Rounder round) {
+  return std::exchange(round.flushes, false) && IsPlainF32(round) && round.type->count == 1;
+}
+
+// `compute` gives its result times its first argument. Twice the result still has full precision
+// where the smallest normal number may have been rounded up from one that is flushed.
+template <size_t N, typename Compute>
+Operation OnFlushedFloats(const Decoder& d, const Type& type, Compute compute) {
+  return Lanewise<N>(d, &type, [compute](auto... words) {
+    constexpr uint32_t kSmallestNormal = 1 << 23;
+    const auto size = [](float x) { return std::bit_cast<uint32_t>(x) & ~SignBit(kF32); };
+    const auto flushed = [](uint32_t bits, bool tiny) {
+      return AsFloat(bits & (SignBit(kF32) | (static_cast<uint32_t>(tiny) - 1)));
+    };
+    const auto times = [&](float scale) {
+      return compute(scale, flushed(words, size(AsFloat(words)) < kSmallestNormal)...);
+    };
+    const float result = times(1);
+    const uint32_t doubled = size(times(2));
+    const uint32_t least = doubled < 2 * kSmallestNormal ? kSmallestNormal + 1 : kSmallestNormal;
+    return BitsOf(flushed(std::bit_cast<uint32_t>(result), size(result) < least));
+  });
+}
+
 Operation FloatSum(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   const float sign = d.opcode() == "add" ? 1 : -1;
   if (IsPlainF32(round))
     return OnHostFloats<2>(d, *round.type, [sign](float x, float y) { return x + sign * y; });
+  if (IsFlushingF32(round))
+    return OnFlushedFloats<2>(
+        d, *round.type, [sign](float scale, float x, float y) { return scale * (x + sign * y); });
   return Rounded(
       d, round, 2,
       [=](double x, double y, double) { return SumToOdd(x, sign * y, round.direction); },
@@ -69,6 +97,9 @@ Operation FloatProduct(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   if (IsPlainF32(round))
     return OnHostFloats<2>(d, *round.type, [](float x, float y) { return x * y; });
+  if (IsFlushingF32(round))
+    return OnFlushedFloats<2>(d, *round.type,
+                              [](float scale, float x, float y) { return scale * x * y; });
   const Exact product = [](double x, double y, double) { return x * y; };
   return Rounded(d, round, 2, product, product);
 }
@@ -87,6 +118,10 @@ Operation MultiplyAdd(Decoder& d) {
   if (IsPlainF32(round))
     return OnHostFloats<3>(d, *round.type, [=](float x, float y, float z) {
       return std::fma(of_product * x, y, of_addend * z);
+    });
+  if (IsFlushingF32(round))
+    return OnFlushedFloats<3>(d, *round.type, [=](float scale, float x, float y, float z) {
+      return std::fma(scale * of_product * x, y, scale * of_addend * z);
     });
   return Rounded(
       d, round, 3,

@@ -88,20 +88,32 @@ Operation Shuffle(Decoder& d) {
   return [mode, outs = d.Outs(0), value = d.In(1), choice = d.In(2), limits = d.In(3),
           members = d.In(4)](Warp& warp, Lanes lanes) {
     lanes = Members(warp, members, lanes);
-    Words results = {};
-    Words valid = {};
+    std::array<int, kWarpSize> sources;
+    Words valid;
+    const Word* steps = warp[choice];
+    const Word* bounds = warp[limits];
+    const auto find_sources = [&](auto wanted_by) {
+      for (int lane = 0; lane < kWarpSize; ++lane) {
+        const int segment = static_cast<int>(bounds[lane]) >> 8 & 31;
+        const int edge = (lane & segment) | (static_cast<int>(bounds[lane]) & 31 & ~segment);
+        const int wanted = wanted_by(lane, static_cast<int>(steps[lane]) & 31, segment);
+        const int within = (mode == 0 ? wanted - edge : edge - wanted) >= 0 ? 1 : 0;
+        valid[lane] = within;
+        sources[lane] = within != 0 ? wanted : lane;
+      }
+    };
+    if (mode < 2)
+      find_sources([sign = 2 * mode - 1](int lane, int step, int) { return lane + sign * step; });
+    if (mode == 2) find_sources([](int lane, int step, int) { return lane ^ step; });
+    if (mode == 3)
+      find_sources(
+          [](int lane, int step, int segment) { return (lane & segment) | (step & ~segment); });
+    Words results;
+    for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = warp[value][sources[lane]];
     Taint taint = {0, warp.TaintOf(value).origin};
-    ForEachLane(lanes, [&](int lane) {
-      const auto step = static_cast<int>(Low(warp[choice][lane], 5));
-      const auto segment = static_cast<int>(Low(warp[limits][lane] >> 8, 5));
-      const int edge = (lane & segment) | (static_cast<int>(Low(warp[limits][lane], 5)) & ~segment);
-      const int wanted = std::array{lane - step, lane + step, lane ^ step,
-                                    (lane & segment) | (step & ~segment)}[mode];
-      valid[lane] = (mode == 0 ? wanted >= edge : wanted <= edge) ? 1 : 0;
-      const int source = valid[lane] != 0 ? wanted : lane;
-      results[lane] = warp[value][source];
-      taint.lanes |= ((warp.TaintOf(value).lanes | ~lanes) >> source & 1) << lane;
-    });
+    const Lanes undefined = warp.TaintOf(value).lanes | ~lanes;
+    for (int lane = 0; undefined != 0 && lane < kWarpSize; ++lane)
+      taint.lanes |= (undefined >> sources[lane] & 1) << lane;
     for (size_t i = 0; i < outs.size(); ++i) {
       warp.Store(outs[i], lanes, i == 0 ? results : valid);
       warp.Define(outs[i], lanes, i == 0 ? taint : Taint());
