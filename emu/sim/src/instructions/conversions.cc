@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fpemu/emu/activation.h"
 #include "instructions/lanewise.h"
 #include "instructions/rounding.h"
 
@@ -36,14 +37,29 @@ Convert FromInteger(const Type& from, const Rounder& round) {
   };
 }
 
+// ptxas builds this one from integer instructions, which treat a NaN like any other bits.
+Convert ToTf32Away(bool stays_finite) {
+  return [stays_finite](Word word) {
+    constexpr Word kLastPlace = 0x2000;
+    const auto is_finite = [](Word bits) { return Low(bits >> 23, 8) != 0xFF; };
+    const Word rounded = (word + (is_finite(word) ? kLastPlace / 2 : 0)) & -kLastPlace;
+    return stays_finite && !is_finite(rounded) ? rounded - kLastPlace : rounded;
+  };
+}
+
 Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
   const Type& to = *round.type;
   const int whole = d.TakeOneOf({"rni", "rzi", "rmi", "rpi"});
-  // .ftz acts only on the side that is f32.
-  const bool flushes = round.flushes && from.format == &kF32;
+  if (round.direction == Direction::kNearestAway) return ToTf32Away(round.stays_finite);
+  // .ftz acts only on the side that is f32, and ptxas drops it on the way to f16.
+  const bool flushes = round.flushes && from.format == &kF32 && to.format != &kF16;
   round.flushes &= to.format == &kF32;
+  const bool keeps_payload =
+      to.is_float() && !round.saturates && (from.format == nullptr || to.format == nullptr);
   return [=, &from, &to](Word word) -> Word {
     double x = FlushedValue(from, word, flushes);
+    if (std::isnan(x) && keeps_payload)
+      return NanOfPayload(from, flushes ? NanCode(kF32) : word, to);
     if (whole >= 0)
       x = whole == 0   ? std::nearbyint(x)
           : whole == 1 ? std::trunc(x)
@@ -51,9 +67,26 @@ Convert FromFloat(Decoder& d, const Type& from, Rounder round) {
                        : std::ceil(x);
     if (to.is_float()) return round(x);
     if (std::isnan(x))
-      return to.bits == 64 || from.format == nullptr ? Word{1} << (to.bits - 1) : 0;
+      return to.bits == 64 || from.format == nullptr ? to.Extended(Word{1} << (to.bits - 1)) : 0;
     return Saturated(to, static_cast<__int128_t>(std::clamp(x, -0x1p65, 0x1p65)));
   };
+}
+
+template <typename Compute>
+Operation Converted(const Decoder& d, const Type& from, const Type& to, Compute convert) {
+  const auto pair = [=, bits = to.bits](Word high, Word low) {
+    return convert(high) << bits | convert(low);
+  };
+  if (to.count == 1) return Lanewise<1>(d, &from, convert);
+  if (from.count == 1) return Lanewise<2>(d, &from, pair, Spreads::kFromAll);
+  return Lanewise<1>(d, &from, [=, bits = from.bits](Word x) { return pair(x >> bits, x); });
+}
+
+// Nearly every kernel has these, and they run several times faster with a constant format.
+template <const FloatFormat& Format>
+Operation Narrowed(const Decoder& d, const Type& from, const Type& to) {
+  return Converted(d, from, to,
+                   [](uint32_t x) -> Word { return Cast(Format, std::bit_cast<float>(x)); });
 }
 
 }  // namespace
@@ -68,13 +101,19 @@ Operation DecodeConversion(Decoder& d) {
           d, from, [&](Word x, Word, Word) { return Saturated(to, WholeValue(from, x)); }, 1);
     return Lanewise<1>(d, &from, [to, from](Word x) { return to.Extended(from.Extended(x)); });
   }
-  const Convert convert = from.is_float() ? FromFloat(d, from, round) : FromInteger(from, round);
-  const auto pair = [=, bits = to.bits](Word high, Word low) {
-    return convert(high) << bits | convert(low);
-  };
-  if (to.count == 1) return Lanewise<1>(d, &from, convert);
-  if (from.count == 1) return Lanewise<2>(d, &from, pair, Spreads::kFromAll);
-  return Lanewise<1>(d, &from, [=, bits = from.bits](Word x) { return pair(x >> bits, x); });
+  const bool plain = !round.flushes && !round.saturates && !round.stays_finite && !round.relu &&
+                     round.direction == Direction::kNearest && d.left().empty();
+  if (plain && from.name == "f32" && to.format == &kBf16) return Narrowed<kBf16>(d, from, to);
+  if (plain && from.name == "f32" && to.format == &kF16) return Narrowed<kF16>(d, from, to);
+  if (plain && from.name == "f16" && to.name == "f32")
+    return Lanewise<1>(d, &from,
+                       [](Word x) { return BitsOf(static_cast<float>(Decode(kF16, Low(x, 16)))); });
+  // These only move bits, so they leave a NaN as it is.
+  if (plain && (to.name == "f32" ? from.name == "f32" || from.name == "bf16"
+                                 : to.name == "f64" && from.name == "f64"))
+    return Lanewise<1>(d, &from, [shift = to.bits - from.bits](Word x) { return x << shift; });
+  return Converted(d, from, to,
+                   from.is_float() ? FromFloat(d, from, round) : FromInteger(from, round));
 }
 
 }  // namespace fpemu::sim

@@ -1,9 +1,9 @@
-// Float arithmetic, in every type and rounding, and the approximate instructions.
+// Float arithmetic, in every type and rounding.
 #include <cmath>
 #include <limits>
 
-#include "fpemu/formats/approximate.h"
 #include "fpemu/formats/float_environment.h"
+#include "instructions/approximations.h"
 #include "instructions/lanewise.h"
 #include "instructions/rounding.h"
 
@@ -12,11 +12,7 @@ namespace {
 
 using Word = uint64_t;
 
-float AsFloat(Word word) { return std::bit_cast<float>(static_cast<uint32_t>(word)); }
-// A card has one NaN.
-Word BitsOf(float value) {
-  return std::isnan(value) ? NanCode(kF32) : std::bit_cast<uint32_t>(value);
-}
+constexpr Word kInvalidF64 = 0xFFF8'0000'0000'0000;
 
 using Exact = std::function<double(double, double, double)>;
 
@@ -26,9 +22,17 @@ Operation Rounded(const Decoder& d, const Rounder& round, size_t operands, const
   const Type& type = *round.type;
   Operation operation = Elementwise(
       d, type,
-      [=, &type, exact = type.format != nullptr ? narrow : wide](Word x, Word y, Word z) {
+      [=, &type, divides = d.opcode() == "div", exact = type.format != nullptr ? narrow : wide](
+          Word x, Word y, Word z) {
         const auto value = [&](Word word) { return FlushedValue(type, word, round.flushes); };
-        return round(exact(value(x), value(y), value(z)));
+        const double result = exact(value(x), value(y), value(z));
+        if (type.format != nullptr || !std::isnan(result)) return round(result);
+        // Of several NaNs, the second operand's wins, and then the third's. A dividend's comes
+        // first.
+        for (const Word word : {divides ? x : y, y, z, x}) {
+          if (std::isnan(value(word))) return NanOfPayload(type, word, type);
+        }
+        return kInvalidF64;
       },
       operands);
   if (type.format != nullptr || round.direction == Direction::kNearest) return operation;
@@ -50,11 +54,39 @@ Operation OnHostFloats(const Decoder& d, const Type& type, Compute compute) {
                          : Lanewise<N>(d, &type, OnBothHalves(32, one));
 }
 
+// libdevice's functions are made of these.
+bool IsFlushingF32(Rounder round) {
+  return std::exchange(round.flushes, false) && IsPlainF32(round) && round.type->count == 1;
+}
+
+// `compute` gives its result times its first argument. Twice the result still has full precision
+// where the smallest normal number may have been rounded up from one that is flushed.
+template <size_t N, typename Compute>
+Operation OnFlushedFloats(const Decoder& d, const Type& type, Compute compute) {
+  return Lanewise<N>(d, &type, [compute](auto... words) {
+    constexpr uint32_t kSmallestNormal = 1 << 23;
+    const auto size = [](float x) { return std::bit_cast<uint32_t>(x) & ~SignBit(kF32); };
+    const auto flushed = [](uint32_t bits, bool tiny) {
+      return AsFloat(bits & (SignBit(kF32) | (static_cast<uint32_t>(tiny) - 1)));
+    };
+    const auto times = [&](float scale) {
+      return compute(scale, flushed(words, size(AsFloat(words)) < kSmallestNormal)...);
+    };
+    const float result = times(1);
+    const uint32_t doubled = size(times(2));
+    const uint32_t least = doubled < 2 * kSmallestNormal ? kSmallestNormal + 1 : kSmallestNormal;
+    return BitsOf(flushed(std::bit_cast<uint32_t>(result), size(result) < least));
+  });
+}
+
 Operation FloatSum(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   const float sign = d.opcode() == "add" ? 1 : -1;
   if (IsPlainF32(round))
     return OnHostFloats<2>(d, *round.type, [sign](float x, float y) { return x + sign * y; });
+  if (IsFlushingF32(round))
+    return OnFlushedFloats<2>(
+        d, *round.type, [sign](float scale, float x, float y) { return scale * (x + sign * y); });
   return Rounded(
       d, round, 2,
       [=](double x, double y, double) { return SumToOdd(x, sign * y, round.direction); },
@@ -65,11 +97,20 @@ Operation FloatProduct(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   if (IsPlainF32(round))
     return OnHostFloats<2>(d, *round.type, [](float x, float y) { return x * y; });
+  if (IsFlushingF32(round))
+    return OnFlushedFloats<2>(d, *round.type,
+                              [](float scale, float x, float y) { return scale * x * y; });
   const Exact product = [](double x, double y, double) { return x * y; };
   return Rounded(d, round, 2, product, product);
 }
 
-// The two negations come only from fusing (ptx/lower.cc).
+// Only from fusing (ptx/fusing.cc). The third factor is a power of two, so the product is exact.
+Operation ScaledProduct(Decoder& d) {
+  const Exact product = [](double x, double y, double z) { return x * y * z; };
+  return Rounded(d, Rounder::Take(d, d.TakeType()), 3, product, product);
+}
+
+// The two negations come only from fusing (ptx/fusing.cc).
 Operation MultiplyAdd(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   const float of_product = d.Take("negated product") ? -1 : 1;
@@ -77,6 +118,10 @@ Operation MultiplyAdd(Decoder& d) {
   if (IsPlainF32(round))
     return OnHostFloats<3>(d, *round.type, [=](float x, float y, float z) {
       return std::fma(of_product * x, y, of_addend * z);
+    });
+  if (IsFlushingF32(round))
+    return OnFlushedFloats<3>(d, *round.type, [=](float scale, float x, float y, float z) {
+      return std::fma(scale * of_product * x, y, scale * of_addend * z);
     });
   return Rounded(
       d, round, 3,
@@ -93,65 +138,6 @@ Operation FloatQuotient(Decoder& d) {
   return Rounded(d, Rounder::Take(d, d.TakeType()), 2, quotient, quotient);
 }
 
-constexpr float kSmallestNormal = std::numeric_limits<float>::min();
-
-// What takes a divisor into the range of the approximate reciprocal.
-float ScaleOfDivisor(float divisor, bool full, bool flushes) {
-  if (full && std::abs(divisor) > 0x1p126F) return 0.25F;
-  return !flushes && std::abs(divisor) < kSmallestNormal ? 0x1p24F : 1;
-}
-
-// The two factors of div.full and div.approx (ptx/lower.cc).
-Operation FactorOfQuotient(Decoder& d) {
-  const bool full = d.RequireOneOf({"full", "approx"}) == 0;
-  const bool flushes = d.Take("ftz");
-  const Type& type = d.TakeType();
-  const auto scaled = [=](Word x, Word divisor) {
-    return AsFloat(x) * ScaleOfDivisor(AsFloat(divisor), full, flushes);
-  };
-  if (d.opcode() == "div dividend")
-    return Elementwise(
-        d, type, [=](Word x, Word y, Word) { return BitsOf(scaled(x, y)); }, 2);
-  return Elementwise(
-      d, type, [=](Word y, Word, Word) { return BitsOf(approximate::Rcp(scaled(y, y))); }, 1);
-}
-
-// The table unit flushes subnormals. Without .ftz, ptxas scales such arguments and results.
-struct Approximation {
-  std::string_view opcode;
-  float (*flushing)(float);
-  float (*keeping)(float);
-};
-
-constexpr Approximation kApproximations[] = {
-    {"rcp", approximate::Rcp,
-     [](float x) {
-       const float scale = ScaleOfDivisor(x, true, false);
-       return scale * approximate::Rcp(x * scale);
-     }},
-    {"sqrt", approximate::Sqrt,
-     [](float x) {
-       return std::abs(x) < kSmallestNormal ? approximate::Sqrt(x * 0x1p24F) * 0x1p-12F
-                                            : approximate::Sqrt(x);
-     }},
-    {"rsqrt", approximate::Rsqrt,
-     [](float x) {
-       return std::abs(x) < kSmallestNormal ? approximate::Rsqrt(x * 0x1p24F) * 0x1p12F
-                                            : approximate::Rsqrt(x);
-     }},
-    {"lg2", approximate::Lg2,
-     [](float x) {
-       return std::abs(x) < kSmallestNormal ? approximate::Lg2(x * 0x1p24F) - 24
-                                            : approximate::Lg2(x);
-     }},
-    {"ex2", approximate::Ex2,
-     [](float x) {
-       return x < -126 ? approximate::Ex2(x / 2) * approximate::Ex2(x / 2) : approximate::Ex2(x);
-     }},
-    {"tanh", approximate::Tanh, approximate::Tanh},
-    {"sin", approximate::Sin, approximate::Sin},
-    {"cos", approximate::Cos, approximate::Cos}};
-
 Operation Elementary(Decoder& d) {
   const Rounder round = Rounder::Take(d, d.TakeType());
   const bool is_root = d.opcode() == "sqrt";
@@ -161,16 +147,7 @@ Operation Elementary(Decoder& d) {
     };
     return Rounded(d, round, 1, exact, exact);
   }
-  d.RequireOneOf({"approx"});
-  if (round.type->name != "f32") d.Refuse("fpemu has the approximate instructions only for f32");
-  const Approximation& own =
-      *std::ranges::find(kApproximations, d.opcode(), &Approximation::opcode);
-  return Elementwise(
-      d, *round.type,
-      [function = round.flushes ? own.flushing : own.keeping](Word x, Word, Word) {
-        return BitsOf(function(AsFloat(x)));
-      },
-      1);
+  return DecodeApproximation(d, *round.type, round.flushes);
 }
 
 Operation ChangeSign(Decoder& d) {
@@ -180,10 +157,16 @@ Operation ChangeSign(Decoder& d) {
   if (d.opcode() == "copysign")
     return Elementwise(
         d, type, [=](Word x, Word y, Word) { return (x & sign) | (y & ~sign); }, 2);
+  if (type.name == "f32" && !flushes)
+    return OnHostFloats<1>(
+        d, type, [negates = d.opcode() == "neg"](float x) { return negates ? -x : std::abs(x); });
   return Elementwise(
       d, type,
       [=, &type, negates = d.opcode() == "neg"](Word x, Word, Word) {
-        if (flushes && FlushedValue(type, x, true) == 0) x &= sign;
+        const double value = FlushedValue(type, x, flushes);
+        if (std::isnan(value))
+          return type.format != nullptr ? NanCode(*type.format) : NanOfPayload(type, x, type);
+        if (value == 0) x &= sign;
         return negates ? x ^ sign : x & ~sign;
       },
       1);
@@ -195,12 +178,12 @@ Operation FloatExtreme(Decoder& d) {
   const bool joins_signs = d.Take("xorsign");
   const bool of_sizes = d.Take("abs");
   const auto of_two = [=, least = d.opcode() == "min"](double x, double y) {
-    if (std::isnan(x) || std::isnan(y)) return keeps_nan ? x + y : std::isnan(x) ? y : x;
     const double sign = std::signbit(x) != std::signbit(y) ? -1 : 1;
     if (of_sizes) x = std::abs(x);
     if (of_sizes) y = std::abs(y);
     const bool less = x < y || (x == y && std::signbit(x));
-    return (less == least ? x : y) * (joins_signs ? sign : 1);
+    const bool first = std::isnan(x) || std::isnan(y) ? std::isnan(x) == keeps_nan : less == least;
+    return (first ? x : y) * (joins_signs ? sign : 1);
   };
   const size_t operands = d.operands() == 4 ? 3 : 2;
   const Exact extreme = [=](double x, double y, double z) {
@@ -221,7 +204,7 @@ Operation TestClass(Decoder& d) {
       [=, &type](Word word, Word, Word) {
         const double x = type.Value(word);
         const bool subnormal =
-            x != 0 && std::abs(x) < (type.format != nullptr ? kSmallestNormal
+            x != 0 && std::abs(x) < (type.format != nullptr ? std::numeric_limits<float>::min()
                                                             : std::numeric_limits<double>::min());
         return std::array{std::isfinite(x),
                           std::isinf(x),
@@ -236,6 +219,7 @@ Operation TestClass(Decoder& d) {
 constexpr Row kFloatRows[] = {{"add", FloatSum},
                               {"sub", FloatSum},
                               {"mul", FloatProduct},
+                              {"mul scaled", ScaledProduct},
                               {"fma", MultiplyAdd},
                               {"mad", MultiplyAdd},
                               {"div", FloatQuotient},

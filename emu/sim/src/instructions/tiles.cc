@@ -20,6 +20,18 @@ void Tile::Condense(int row) {
     own[i] = (own[2 * i] >> 2 & 15) | (own[2 * i + 1] >> 2 & 15) << 4;
 }
 
+// A row's unused end is copied too. The next step overwrites it.
+void Panel::Put(const Tile& tile, const BlockFormat& format, int k, int rows, int first, int step) {
+  uint8_t* codes =
+      &codes_[first * kCodeStride + step * k / format.elements_per_item() * format.item_bytes()];
+  for (int row = 0; row < rows; ++row)
+    std::memcpy(codes + row * kCodeStride, tile.codes[row].data(), kRowBytes);
+  if (!format.scaled()) return;
+  uint8_t* scales = &scales_[first * kScaleStride + step * k / format.block];
+  for (int row = 0; row < rows; ++row)
+    std::memcpy(scales + row * kScaleStride, tile.scales[row].data(), 4);
+}
+
 SharedMatrix SharedMatrix::OfWgmma(uint64_t descriptor, int64_t rank) {
   constexpr uint64_t kSpans[] = {16, 128, 64, 32};
   return Described(descriptor, rank, kSpans[descriptor >> 62]);
@@ -30,21 +42,21 @@ SharedMatrix SharedMatrix::OfTcgen05(uint64_t descriptor, int64_t rank) {
   return OfWgmma(descriptor, rank);
 }
 
-uint64_t SharedMatrix::AddressOf(int row, int byte) const {
-  const uint64_t along = span == 16 ? byte / 16 * leading : byte;
-  return Swizzled(start + row / 8 * stride + row % 8 * span + along, span);
-}
-
 void SharedMatrix::ReadRows(const Memory& memory, int count, bool padded, Tile& tile, int first,
                             int skipped) const {
+  const SharedMatrix matrix = *this;  // a copy, which the stores below cannot alias
+  const uint64_t base = start & -(uint64_t{1} << kRankShift);
+  const PieceReader reader = memory.ReaderOf(
+      memory.cluster().block(static_cast<int64_t>((start - kSharedWindow) >> kRankShift)));
   const int size = padded ? 8 : 16;
   for (int row = 0; row < count; ++row) {
     bool undefined = false;
-    for (int piece = 0; piece < kRowBytes / 16; ++piece)
-      undefined |= memory
-                       .Read(AddressOf(skipped + row, 16 * piece), size,
-                             &tile.codes[first + row][piece * size])
-                       .some_undefined;
+    for (int piece = 0; piece < kRowBytes / 16; ++piece) {
+      const uint64_t at = matrix.AddressOf(skipped + row, 16 * piece);
+      uint8_t* codes = &tile.codes[first + row][size * piece];
+      if (padded || !reader.TryRead(at - base, codes))
+        undefined |= memory.Read(at, size, codes).some_undefined;
+    }
     tile.undefined[first + row] = undefined;
   }
 }
