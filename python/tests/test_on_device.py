@@ -105,6 +105,19 @@ def test_the_check_waits_for_the_current_stream():
         assert fpemu.verify(out.copy_(right), **case).verdict == "bit-exact"
 
 
+def test_a_nearly_full_gpu_still_gives_a_verdict():
+    case = generated(16384, 8192, 64, out_dtype="bf16") | {"alpha": 2.0}  # 1 GiB to compare
+    case["out"] = fpemu.emulate(**case, device="cpu")
+    fpemu.verify(**(small := generated(64, 64, 64)), out=fpemu.emulate(**small))
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2**28, dtype=torch.uint8, device="cuda")
+    try:
+        assert fpemu.verify(**case).verdict == "bit-exact"
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+
+
 def test_a_failing_case_is_saved(tmp_path):
     case = generated(64, 128, 256)
     with pytest.raises(fpemu.Mismatch) as failure:

@@ -17,10 +17,10 @@ void CheckAllocation(cudaError_t status, int64_t bytes) {
   size_t free = 0;
   size_t total = 0;
   cudaMemGetInfo(&free, &total);
-  Fail(
+  throw OutOfMemory(fmt::format(
       "the GPU is out of memory: {} MiB more are needed, and {} of its {} MiB are free. Free some, "
       "or use a smaller case.",
-      CeilDiv(bytes, 1 << 20), free >> 20, total >> 20);
+      CeilDiv(bytes, 1 << 20), free >> 20, total >> 20));
 }
 
 // Our own, because the default pool gives all its memory back whenever a stream is waited for.

@@ -132,7 +132,7 @@ void CudaResident::Gather(std::span<const Strand> strands) {
     std::copy_n(all + (own[i].to - packed), own[i].count * own[i].item_bytes, strands[i].to);
 }
 
-Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
+Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) try {
   RequireComparable(problem, exact);
   UseDevice(index_);
   const Plan plan = MakePlan(problem, exact);
@@ -178,10 +178,12 @@ Survey CudaResident::Compare(const Problem& problem, const Arithmetic& exact) {
   survey.ulps.all[0] =
       survey.sums.finite - std::reduce(survey.ulps.all.begin(), survey.ulps.all.end());
   return survey;
+} catch (const OutOfMemory&) {
+  throw NeedsHost();  // which works in small windows
 }
 
 Missed CudaResident::Misses(const Problem& problem, const Arithmetic& arithmetic,
-                            const Window& window) {
+                            const Window& window) try {
   RequireComparable(problem, arithmetic);
   UseDevice(index_);
   const Plan plan = MakePlan(problem, arithmetic);
@@ -200,6 +202,8 @@ Missed CudaResident::Misses(const Problem& problem, const Arithmetic& arithmetic
     if (chunk.count > 0) missed.examples.push_back(chunk.first);
   }
   return missed;
+} catch (const OutOfMemory&) {
+  throw NeedsHost();
 }
 
 bool CudaResident::IsQuick(const Problem& problem, const Arithmetic& arithmetic) {

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "fpemu/formats/error.h"
 #include "fpemu/formats/recipe.h"
 #include "fpemu/gpu/device.h"
 
@@ -18,6 +19,11 @@ struct CUstream_st;
 namespace fpemu::cuda {
 
 using Stream = CUstream_st*;  // cudaStream_t
+
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
 
 // Launches the production kernel that suits the problem, without waiting for it. With `a_recipe`,
 // problem.a is plain bf16, which the kernel quantizes.
