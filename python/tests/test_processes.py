@@ -148,3 +148,18 @@ def test_a_file_that_is_truncated_during_load_harms_nothing(tmp_path, monkeypatc
 
     monkeypatch.setattr(fpemu._core, "read", read_then_truncate)
     assert np.array_equal(fpemu.load(path)["b"], case["b"])
+
+
+@pytest.mark.parametrize(
+    "misread", [{"sfb_layout": "blocked_128x4"}, {"a_layout": "aiter_data_16x16"}]
+)
+def test_a_diagnosis_does_not_depend_on_the_number_of_threads(
+    tmp_path, monkeypatch, command, misread
+):
+    case = fpemu.generate(32, 128, 512, profile="outliers")
+    fpemu.save(path := tmp_path / "case.safetensors", **case, out=fpemu.emulate(**case, **misread))
+    texts = []
+    for threads in ("1", "8"):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        texts.append(command("verify", path).stdout)
+    assert texts[0] == texts[1] and "-layout" in texts[0]
