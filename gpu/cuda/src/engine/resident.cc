@@ -84,10 +84,9 @@ Tensor CudaResident::ToHost(const Tensor& tensor) {
   Prefault(memory.data, bytes);
   Check(cudaMemcpy(memory.data, tensor.data, bytes, cudaMemcpyDeviceToHost),
         "copying from the GPU");
-  const Tensor copy = {tensor.dtype, tensor.shape, tensor.strides, memory.data,
-                       memory.tensor.owner};
+
   mirrors_.push_back({tensor, memory.tensor});
-  return copy;
+  return {tensor.dtype, tensor.shape, tensor.strides, memory.data, memory.tensor.owner};
 }
 
 Problem CudaResident::OnDevice(const Problem& problem, const Window& window,

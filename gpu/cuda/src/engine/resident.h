@@ -25,7 +25,7 @@ class CudaResident : public Resident {
  private:
   struct Mirror {
     Tensor original;
-    Tensor copy;  // with the same strides
+    Tensor copy;  // of all its bytes, so that offsets are the same in both
   };
 
   int index_;
