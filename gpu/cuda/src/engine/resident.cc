@@ -84,7 +84,6 @@ Tensor CudaResident::ToHost(const Tensor& tensor) {
   Prefault(memory.data, bytes);
   Check(cudaMemcpy(memory.data, tensor.data, bytes, cudaMemcpyDeviceToHost),
         "copying from the GPU");
-
   mirrors_.push_back({tensor, memory.tensor});
   return {tensor.dtype, tensor.shape, tensor.strides, memory.data, memory.tensor.owner};
 }
