@@ -1,11 +1,26 @@
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
-add_executable(fpemu ${sources})
+add_library(fpemu_commands OBJECT ${sources})
 set_source_files_properties(src/highway_timer.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_link_libraries(fpemu PRIVATE fpemu::gpu fpemu::verify CLI11::CLI11 hwy::hwy)
-target_compile_definitions(fpemu PRIVATE FPEMU_VERSION="${PROJECT_VERSION}")
-fpemu_options(fpemu)
+target_link_libraries(fpemu_commands PUBLIC fpemu::gpu fpemu::sim fpemu::verify CLI11::CLI11 hwy::hwy)
+target_compile_definitions(fpemu_commands PRIVATE FPEMU_VERSION="${PROJECT_VERSION}")
+fpemu_options(fpemu_commands)
+
+add_executable(fpemu)
+target_link_libraries(fpemu PRIVATE fpemu_commands)
+add_dependencies(fpemu fpemu_stand_in)
 set_target_properties(fpemu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS fpemu)
+
+# The program has CUDA's runtime linked statically, which no stand-in can replace. So inside
+# `fpemu simulate` it hands over to this twin, which has the same code and the stand-in.
+if(FPEMU_CUDA AND FPEMU_STAND_IN)
+  add_executable(fpemu_simulated)
+  target_link_libraries(fpemu_simulated PRIVATE fpemu_libcudart_so_13 fpemu_commands)
+  target_link_options(fpemu_simulated PRIVATE LINKER:--no-as-needed)
+  set_target_properties(fpemu_simulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/fpemu)
+  add_dependencies(fpemu fpemu_simulated)
+  fpemu_install_beside_program(TARGETS fpemu_simulated)
+endif()
 
 fpemu_tests(cli fpemu::emu nlohmann_json::nlohmann_json ZLIB::ZLIB)
 if(FPEMU_TESTS)

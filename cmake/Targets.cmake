@@ -37,6 +37,19 @@ function(fpemu_library name)
   install(DIRECTORY include/ TYPE INCLUDE)
 endfunction()
 
+# Installs FILES or TARGETS to lib/fpemu, and in a wheel to the same place as seen from the program.
+function(fpemu_install_beside_program kind item)
+  install(${kind} ${item} DESTINATION lib/fpemu)
+  if(FPEMU_PYTHON)
+    install(${kind} ${item} DESTINATION fpemu/lib/fpemu COMPONENT python)
+  endif()
+  if(kind STREQUAL "TARGETS" AND FPEMU_PYTHON)
+    set_target_properties(${item} PROPERTIES INSTALL_RPATH $ORIGIN/..)
+  elseif(kind STREQUAL "TARGETS")
+    set_target_properties(${item} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
+endfunction()
+
 # Every user of Highway is built for the same targets.
 function(fpemu_use_highway target)
   list(TRANSFORM FPEMU_SIMD_TARGETS PREPEND HWY_ OUTPUT_VARIABLE wanted)

@@ -51,8 +51,12 @@ struct Command {
 Command DriftCommand();
 Command ListCommand();
 Command RunCommand();
+Command SimulateCommand();
 std::vector<Command> CaseCommands();
 std::vector<Command> DeviceCommands();
 std::vector<Command> FormatCommands();
+
+// Inside `fpemu simulate`, replaces the process with the build whose own kernels can be simulated.
+void SwitchIfSimulated(char** words);
 
 }  // namespace fpemu::cli

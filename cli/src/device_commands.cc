@@ -14,7 +14,7 @@ int RunSelfTest(const Arguments& arguments) {
   options.seed = WholeNumber(arguments, "seed", 0);
   const SelfTestReport report =
       SelfTest(arguments.Get("device").value_or("cuda"), options, ProgressBar().progress());
-  constexpr std::string_view kRow = "{:<34}{:<15}{:>12}{:>12}  {}\n";
+  constexpr std::string_view kRow = "{:<48}{:<15}{:>12}{:>12}  {}\n";
   fmt::print("{}\n\n", report.card);
   fmt::print(kRow, "instruction", "unit", "outputs", "mismatches", "pins down");
   int64_t outputs = 0;
@@ -26,12 +26,19 @@ int RunSelfTest(const Arguments& arguments) {
     outputs += check.outputs;
     mismatches += check.mismatches;
   }
-  if (mismatches == 0) {
+  if (report.is_simulated) {
+    fmt::print(
+        "\nSimulated, not run on a card: {} of {} outputs differ. The simulator computes with the "
+        "model,\nso this checks the test's own kernels, and confirms nothing about hardware.\n",
+        mismatches, outputs);
+  } else if (mismatches == 0) {
     fmt::print("\nThe model holds on this card: all {} outputs have its bits.\n", outputs);
   } else {
     fmt::print("\nThe model does not hold on this card: {} of {} outputs differ.\n", mismatches,
                outputs);
   }
+  if (report.has_block_scales && !report.is_simulated)
+    fmt::print("fpemu's authors have run the kernels for block scales only in the simulator.\n");
   if (!report.untested.empty()) fmt::print("Not tested: {}.\n", report.untested);
   return mismatches == 0 ? kPassed : kFailed;
 }
@@ -41,6 +48,7 @@ int RunSelfTest(const Arguments& arguments) {
 std::vector<Command> DeviceCommands() {
   return {
       RunCommand(),
+      SimulateCommand(),
       {"selftest",
        "Check the card's own matrix and approximate instructions against the model",
        {{"--device", "DEVICE", "cuda (default), or cuda:N"},

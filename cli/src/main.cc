@@ -82,6 +82,7 @@ int RunOnSteadyInputs(const Command& command, const Arguments& arguments) {
 }
 
 int Run(int argc, char** argv) {
+  SwitchIfSimulated(argv);
   const char* simd = std::getenv("FPEMU_SIMD");
   if (simd != nullptr && *simd != '\0') LimitSimdTarget(simd);
   CLI::App app(
@@ -102,7 +103,9 @@ int Run(int argc, char** argv) {
     FailUnknownName("command", argv[1], NamesOf(commands));
   }
   std::vector<std::string> reversed;
-  for (int i = argc - 1; i > 0; --i) reversed.push_back(CanonicalFlag(argv[i]));
+  const int64_t dashes = std::find(argv, argv + argc, std::string_view("--")) - argv;
+  for (int i = argc - 1; i > 0; --i)
+    reversed.push_back(i < dashes ? CanonicalFlag(argv[i]) : argv[i]);
   if (help) {
     reversed.pop_back();
     reversed.insert(reversed.begin(), "--help");

@@ -26,7 +26,7 @@ target_include_directories(fpemu_cuda_kernels PRIVATE src ${PROJECT_SOURCE_DIR}/
 # The first lets device code call the shared definitions; the second keeps their roundings.
 target_compile_options(fpemu_cuda_kernels PRIVATE --expt-relaxed-constexpr --fmad=false)
 
-# Machine code for the listed GPUs, and PTX for the driver to compile on any other.
+# Machine code for the listed GPUs, and PTX for the driver to compile on any other, and to simulate.
 function(fpemu_cuda_targets file)
   list(TRANSFORM ARGN PREPEND "--generate-code=")
   set_source_files_properties(src/${file}.cu PROPERTIES COMPILE_OPTIONS "${ARGN}")
@@ -39,11 +39,13 @@ foreach(file kernels/gemv kernels/mma_gemm engine/widen engine/native_sums engin
   fpemu_cuda_targets(${file} "arch=compute_80,code=[sm_80,sm_90,sm_100,sm_120,compute_80]")
 endforeach()
 fpemu_cuda_targets(engine/proven_sums "arch=compute_80,code=[sm_80,compute_80]"
-                   "arch=compute_90,code=[sm_90,sm_100,sm_120]")
+                   "arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
 foreach(file kernels/wgmma_gemm selftest/probe_wgmma engine/native_fp8_sums)
-  fpemu_cuda_targets(${file} "arch=compute_90a,code=sm_90a")
+  fpemu_cuda_targets(${file} "arch=compute_90a,code=[sm_90a,compute_90a]")
 endforeach()
-fpemu_cuda_targets(selftest/probe_mma "arch=compute_75,code=sm_75" "arch=compute_80,code=sm_80"
+fpemu_cuda_targets(selftest/probe_tcgen05 "arch=compute_100a,code=[sm_100a,compute_100a]")
+fpemu_cuda_targets(selftest/probe_scaled_mma "arch=compute_120a,code=[sm_120a,compute_120a]")
+fpemu_cuda_targets(selftest/probe_mma "arch=compute_75,code=sm_75" "arch=compute_80,code=[sm_80,compute_80]"
                    "arch=compute_89,code=[sm_89,sm_90,sm_100,sm_120,compute_89]")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)

@@ -1,6 +1,7 @@
 """Between the arrays of NumPy, PyTorch and JAX and the tensors of the C++ libraries."""
 
 import importlib
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +17,9 @@ from ._errors import Error
 
 Array: TypeAlias = Any
 """An array of NumPy, PyTorch or JAX."""
+
+IN_SIMULATED_PROGRAM = "FPEMU_SIMULATED_CARD" in os.environ
+"""Inside `fpemu simulate`, where CUDA tensors lie in the host's memory."""
 
 # NumPy, ml_dtypes and PyTorch agree on these names.
 _DTYPES = {
@@ -184,7 +188,8 @@ class Kind:
 
     def engine(self) -> str:
         """Where emulation runs by default: on the arrays' GPU, if this build can use it."""
-        return f"cuda:{self.device.index}" if self.on_cuda and "cuda" in _devices() else "cpu"
+        usable = self.on_cuda and not IN_SIMULATED_PROGRAM and "cuda" in _devices()
+        return f"cuda:{self.device.index}" if usable else "cpu"
 
     def guard(self) -> AbstractContextManager[object]:
         """Restores PyTorch's current GPU, which the C++ side may change."""

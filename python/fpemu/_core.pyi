@@ -177,8 +177,9 @@ def shared_limit(capability: int, /) -> int: ...
 class Launch:
     grid: Sequence[int]
     block: Sequence[int]
-    cluster: int
+    cluster: Sequence[int]
     shared_bytes: int
+    resident_blocks: int
     most_instructions: int
     def add_buffer(self, name: str, data: int, size: int, /) -> int: ...
     def add_parameter(self, data: bytes, /) -> None: ...
@@ -205,6 +206,7 @@ class Fault:
 class Simulation:
     instructions: int
     fault: Fault | None
+    printed: bytes
 
 class PtxKernel:
     uses_tensor_memory: bool

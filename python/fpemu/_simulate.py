@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from . import _core
-from ._arrays import Array
+from ._arrays import IN_SIMULATED_PROGRAM, Array
 from ._errors import Error, plain_errors
 
 UNCONFIRMED = "The model of tcgen05 rests on agreement with compilers, and has met no card."
@@ -55,19 +55,46 @@ class Simulation:
     def run(self, name: str, kernel: _core.PtxKernel, launch: _core.Launch) -> None:
         __tracebackhide__ = True
         launch.most_instructions = self.most_instructions
-        with plain_errors():
+        self.complete(launch)
+        with self.refusing():
             outcome = kernel.run(launch)
-        self.launches.append(name)
-        self.instructions += outcome.instructions
-        self.used_tcgen05 |= kernel.uses_tensor_memory
-        if (own := outcome.fault) is None:
+        print(outcome.printed.decode(errors="replace"), end="")
+        own = outcome.fault
+        fault = own and Fault(own.id, own.text, own.file, own.line, (*own.block,), (*own.thread,))
+        self.note_launch(name, outcome.instructions, kernel.uses_tensor_memory, fault)
+        if fault is None:
             return
         note = f"\n{UNCONFIRMED}" if kernel.uses_tensor_memory else ""
         failure = KernelFault(f"{name}, simulated for {self.card}:\n{own}{note}")
-        failure.faults = (
-            Fault(own.id, own.text, own.file, own.line, tuple(own.block), tuple(own.thread)),
-        )
+        failure.faults = (fault,)
         raise failure
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Around work whose errors mean that a kernel cannot be simulated."""
+        try:
+            with plain_errors():
+                yield
+        except Error as error:
+            self.note_refusal(str(error))
+            raise
+
+    # `fpemu simulate` replaces the next five.
+    home = "the CPU, as the kernel is simulated"
+
+    def can_reach(self, tensor: Array) -> bool:
+        return bool(tensor.is_cpu or (tensor.is_cuda and IN_SIMULATED_PROGRAM))
+
+    def complete(self, launch: _core.Launch) -> None:
+        """Adds memory that no argument names."""
+
+    def note_launch(self, name: str, instructions: int, tcgen05: bool, fault: Fault | None) -> None:
+        self.launches.append(name)
+        self.instructions += instructions
+        self.used_tcgen05 |= tcgen05
+
+    def note_refusal(self, text: str) -> None:
+        pass
 
     def __str__(self) -> str:
         launches = f"{len(self.launches)} launch{'' if len(self.launches) == 1 else 'es'}"
@@ -101,10 +128,11 @@ def simulating(
     limit = _core.Launch().most_instructions if most_instructions is None else most_instructions
     simulation = Simulation(card, capability, limit, whole_storages)
     try:
+        importlib.import_module("triton")  # first, as `fpemu simulate` then imports the driver too
         driver = importlib.import_module("._triton_driver", __package__)
     except ImportError as error:
         raise Error(f"simulating needs Triton 3.6 or later, and PyTorch: {error}") from error
-    with driver.installed(simulation):
+    with driver.on_cpu_tensors(simulation):
         simulations.append(simulation)
         try:
             yield simulation

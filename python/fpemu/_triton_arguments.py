@@ -9,6 +9,7 @@ import torch
 
 from . import _core
 from ._errors import Error, plain_errors
+from ._simulate import Simulation
 
 _FLOATS = {
     "fp16": np.float16,
@@ -17,6 +18,7 @@ _FLOATS = {
     "f32": np.float32,
     "fp64": np.float64,
 }
+_SCRATCH_ALIGNMENT = 128
 _TF32 = 11  # a tensor map's type that rounds what it loads
 
 
@@ -40,11 +42,11 @@ class Packer:
         self,
         launch: _core.Launch,
         descriptors: Sequence[dict[str, Any]] | None,
-        whole_storages: bool,
+        simulation: Simulation,
     ) -> None:
         """`descriptors` say how each tensor descriptor is compiled. Before sm_90 there are none."""
         self._launch = launch
-        self._whole_storages = whole_storages
+        self._simulation = simulation
         self._descriptors = iter(descriptors or ())
         self._tensors: list[Any] = []  # which must outlive the launch
 
@@ -63,20 +65,26 @@ class Packer:
             size = max(int(kind[1:]) // 8, 1)
             self._launch.add_parameter((int(value) % 256**size).to_bytes(size, "little"))
 
+    def add_scratch(self, size: int) -> None:
+        scratch = np.zeros(size + _SCRATCH_ALIGNMENT, np.uint8)
+        self._tensors.append(scratch)
+        start = scratch.ctypes.data + -scratch.ctypes.data % _SCRATCH_ALIGNMENT
+        self.add("scratch", "u64", self._launch.add_buffer("Triton's scratch memory", start, size))
+
     def address_of(self, name: str, value: Any) -> int:
         """The kernel may reach a tensor from its first element to its last, and no further."""
         if value is None or isinstance(value, int):
             return value or 0
         tensor = tensor_in(value, value.data_ptr())
-        if tensor is None or tensor.device.type != "cpu":
-            raise Error(f'"{name}" must be a PyTorch tensor on the CPU, as the kernel is simulated')
+        if tensor is None or not self._simulation.can_reach(tensor):
+            raise Error(f'"{name}" must be a PyTorch tensor on {self._simulation.home}')
         size = extent_of(tensor)
         if size > 0 and tensor.data_ptr() == 0:
             raise Error(
                 f'"{name}" is a {type(tensor).__name__} that wraps its data. Give the plain tensor.'
             )
         self._tensors.append(tensor)
-        if self._whole_storages and size > 0:
+        if self._simulation.whole_storages and size > 0:
             storage = tensor.untyped_storage()
             offset: int = tensor.data_ptr() - storage.data_ptr()
             return self._launch.add_buffer(name, storage.data_ptr(), storage.nbytes()) + offset

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -51,13 +51,14 @@ class Compiled:
         metadata, (x, y, z) = self._metadata, grid
         launch = _core.Launch()
         launch.grid, launch.block = (x * metadata.num_ctas, y, z), (32 * metadata.num_warps, 1, 1)
-        launch.cluster, launch.shared_bytes = metadata.num_ctas, metadata.shared
-        packer = Packer(launch, metadata.tensordesc_meta, simulation.whole_storages)
+        launch.cluster, launch.shared_bytes = (metadata.num_ctas, 1, 1), metadata.shared
+        if metadata.launch_cooperative_grid:
+            launch.resident_blocks = math.prod(launch.grid)
+        packer = Packer(launch, metadata.tensordesc_meta, simulation)
         for (name, kind), value in zip(self._signature.items(), values, strict=True):
             packer.add(str(name), kind, value)
         for size in (metadata.global_scratch_size, metadata.profile_scratch_size):
-            scratch = torch.zeros(size * math.prod(launch.grid), dtype=torch.uint8)
-            packer.add("Triton's scratch memory", "*u8", scratch)
+            packer.add_scratch(size * math.prod(launch.grid))
         for name, tensor in simulation.exposed.items():
             packer.address_of(name, tensor)
         simulation.run(metadata.name, self._kernel, launch)
@@ -66,18 +67,19 @@ class Compiled:
 class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self._name = metadata.name
-        self._compiled = Compiled(ptx_of(source, metadata), source.signature, metadata)
+        with triton.runtime.driver.active.simulation.refusing():
+            self._compiled = Compiled(ptx_of(source, metadata), source.signature, metadata)
 
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
         __tracebackhide__ = True
         driver = triton.runtime.driver.active
-        if not isinstance(driver, _Driver):
+        if not isinstance(driver, Driver):
             raise Error(f"{self._name} was compiled inside `simulating`, and runs only there")
         if not driver.only_compiles and x * y * z != 0:
             self._compiled.run(driver.simulation, (x, y, z), rest[BEFORE_ARGUMENTS:])
 
 
-class _Driver:
+class Driver:
     """The part of Triton's driver, and of that driver's `utils`, which launches need."""
 
     launcher_cls = _Launcher
@@ -135,7 +137,7 @@ class _Driver:
 
 
 @contextmanager
-def _first_fitting_configs(driver: _Driver) -> Iterator[None]:
+def _first_fitting_configs(driver: Driver) -> Iterator[None]:
     """Nothing is timed here, so an autotuner takes its first configuration that fits the card.
 
     That choice must not outlive the simulation, nor enter the tuner's cache on disk.
@@ -164,20 +166,22 @@ def _first_fitting_configs(driver: _Driver) -> Iterator[None]:
 
 
 @contextmanager
-def installed(simulation: Simulation) -> Iterator[None]:
+def installed(driver: Driver) -> Iterator[None]:
+    # Asking for the active driver would look for a card.
+    with patch.object(triton.runtime.driver, "_active", driver), _first_fitting_configs(driver):
+        yield
+
+
+@contextmanager
+def on_cpu_tensors(simulation: Simulation) -> Iterator[None]:
     if triton.knobs.runtime.interpret:
         raise Error("TRITON_INTERPRET is set, so Triton compiles nothing to simulate. Unset it.")
-    driver = _Driver(simulation)
-    with ExitStack() as stack:
-        # Asking for the active driver would look for a card.
-        stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
-        stack.enter_context(_first_fitting_configs(driver))
-        # Launchers ask PyTorch about the card, to choose their tiles and grids.
-        stack.enter_context(
-            patch.multiple(
-                torch.cuda,
-                get_device_capability=driver.get_device_capability,
-                get_device_properties=driver.get_torch_properties,
-            )
-        )
+    driver = Driver(simulation)
+    # Launchers ask PyTorch about the card, to choose their tiles and grids.
+    answers = patch.multiple(
+        torch.cuda,
+        get_device_capability=driver.get_device_capability,
+        get_device_properties=driver.get_torch_properties,
+    )
+    with installed(driver), answers:
         yield

@@ -54,6 +54,7 @@ void BindSimulator(nb::module_& module) {
       .def_rw("block", &sim::Launch::block)
       .def_rw("cluster", &sim::Launch::cluster)
       .def_rw("shared_bytes", &sim::Launch::shared_bytes)
+      .def_rw("resident_blocks", &sim::Launch::resident_blocks)
       .def_rw("most_instructions", &sim::Launch::most_instructions)
       .def("add_buffer",
            [](sim::Launch& self, std::string name, uintptr_t data, size_t size) {
@@ -75,7 +76,10 @@ void BindSimulator(nb::module_& module) {
       .def("__str__", [](const sim::Fault& self) { return ToText(self); });
   nb::class_<sim::Outcome>(module, "Simulation")
       .def_ro("instructions", &sim::Outcome::instructions)
-      .def_ro("fault", &sim::Outcome::fault);
+      .def_ro("fault", &sim::Outcome::fault)
+      .def_prop_ro("printed", [](const sim::Outcome& self) {
+        return nb::bytes(self.printed.data(), self.printed.size());
+      });
   nb::class_<sim::Kernel>(module, "PtxKernel")
       .def(nb::init<std::string_view, std::string_view, int, bool>())
       .def_prop_ro("uses_tensor_memory", &sim::Kernel::uses_tensor_memory)

@@ -2,20 +2,22 @@
 #include <stdexcept>
 
 #include "harness.h"
-#include "ptx/syntax.h"
+#include "ptx/outline.h"
 
 namespace fpemu::fuzz {
 namespace {
 
 void Try(std::string_view input) {
-  sim::Function kernel = sim::Parse(input, "k");
+  sim::Function kernel = sim::Parse(sim::Outline(input), "k");
   sim::Lower(kernel, true);
   // The simulator relies on both of these.
   if (kernel.statements.back().opcode != "exit")
     throw std::logic_error("a warp could run past the last instruction");
   for (const sim::Statement& statement : kernel.statements) {
-    if (statement.line != 0 && !kernel.files.contains(statement.file))
-      throw std::logic_error("an instruction has a line in no file");
+    for (const sim::Location& at : {statement.at, statement.called_at}) {
+      if (at.line != 0 && !kernel.files.contains(at.file))
+        throw std::logic_error("an instruction has a line in no file");
+    }
   }
 }
 

@@ -17,8 +17,8 @@ std::string Spelling(const Statement& statement) {
 
 const Row& RowOf(const Decoder& decoder) {
   const bool floats = decoder.HasFloatType();
-  for (const auto rows : {floats ? FloatRows : IntegerRows, MoveRows, ControlRows, MemoryRows,
-                          BarrierRows, CopyRows, MatrixRows, TensorMemoryRows}) {
+  for (const auto rows : {floats ? FloatRows : IntegerRows, MoveRows, ControlRows, CallRows,
+                          MemoryRows, BarrierRows, CopyRows, MatrixRows, TensorMemoryRows}) {
     for (const Row& row : rows()) {
       if (row.opcode == decoder.opcode()) return row;
     }
@@ -35,17 +35,24 @@ bool NamesOneOf(const std::vector<Term>& terms, const std::set<std::string>& nam
 }  // namespace
 
 SourceLine Program::LineOf(uint32_t instruction) const {
-  const Statement& statement = source.statements[instruction];
+  const int ptx_line = source.statements[instruction].ptx_line;
   // Code that the compiler has made up has line 0, and belongs to what comes before it.
-  while (instruction > 0 && source.statements[instruction].line == 0) --instruction;
-  const Statement& placed = source.statements[instruction];
-  if (placed.line == 0) return {"ptx", statement.ptx_line};
-  return {source.files.at(placed.file), placed.line};
+  while (instruction > 0 && source.statements[instruction].at.line == 0) --instruction;
+  const Location& at = source.statements[instruction].at;
+  if (at.line == 0) return {"ptx", ptx_line};
+  return {source.files.at(at.file), at.line};
+}
+
+std::string Program::CallerOf(uint32_t instruction) const {
+  const Statement& own = source.statements[instruction];
+  if (own.called_at.line == 0 || own.called_at == own.at) return "";
+  return fmt::format(", called at {}:{}", source.files.at(own.called_at.file), own.called_at.line);
 }
 
 std::string Program::Describe(uint32_t instruction) const {
   const SourceLine at = LineOf(instruction);
-  return fmt::format("{} at {}:{}", Spelling(source.statements[instruction]), at.file, at.line);
+  return fmt::format("{} at {}:{}{}", Spelling(source.statements[instruction]), at.file, at.line,
+                     CallerOf(instruction));
 }
 
 bool Decoder::Has(std::string_view modifier) const {
@@ -167,12 +174,12 @@ Address Decoder::AddressAt(size_t i, uint64_t window) const {
   return {In(term.parts[0]), term.number, window};
 }
 
-Program Decode(Function source, std::string name, int capability) {
-  constexpr size_t kMostInstructions = 1 << 20;  // as a Stamp holds
+Program Decode(Function source, std::string name, int capability,
+               const std::map<std::string, uint64_t>& addresses) {
   if (source.statements.size() > kMostInstructions)
     Fail("{} has more than {} instructions", name, kMostInstructions);
   Program program = {std::move(name), capability, std::move(source)};
-  Names names(program);
+  Names names(program, addresses);
   std::set<std::string> deferred;
   for (const Statement& statement : program.source.statements) {
     try {

@@ -19,7 +19,7 @@ struct Address {
 // The slots, labels and variables of a kernel.
 class Names {
  public:
-  explicit Names(Program& program);
+  Names(Program& program, std::map<std::string, uint64_t> addresses);
 
   Slot SlotOf(const Term& term);
   Slot Constant(uint64_t value);
@@ -38,7 +38,8 @@ class Names {
   std::map<std::string, Slot> slots_;
   std::map<std::string, uint32_t> labels_;
   std::map<std::vector<Slot>, uint32_t> lists_;
-  std::map<std::string, uint64_t> addresses_;  // of variables; short ones for shared memory
+  std::map<std::string, uint64_t> addresses_;  // of variables outside shared memory
+  std::map<std::string, int64_t> shared_offsets_;
 };
 
 class Decoder {
@@ -106,6 +107,7 @@ std::span<const Row> IntegerRows();
 std::span<const Row> FloatRows();
 std::span<const Row> MoveRows();
 std::span<const Row> ControlRows();
+std::span<const Row> CallRows();
 std::span<const Row> MemoryRows();
 std::span<const Row> BarrierRows();
 std::span<const Row> CopyRows();

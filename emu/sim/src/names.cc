@@ -22,16 +22,38 @@ constexpr SpecialRegister kSpecialRegisters[] = {
     {"%nctaid", [](const Warp& warp, int, int axis) { return warp.cluster().launch().grid[axis]; }},
     {"%clusterid",
      [](const Warp& warp, int, int axis) {
-       return warp.block().index[axis] / (axis == 0 ? warp.cluster().size() : 1);
+       return warp.block().index[axis] / warp.cluster().shape()[axis];
      }},
     {"%nclusterid",
      [](const Warp& warp, int, int axis) {
-       return warp.cluster().launch().grid[axis] / (axis == 0 ? warp.cluster().size() : 1);
+       return warp.cluster().launch().grid[axis] / warp.cluster().shape()[axis];
      }},
     {"%cluster_ctaid",
-     [](const Warp& warp, int, int axis) { return axis == 0 ? warp.block().rank : 0; }},
+     [](const Warp& warp, int, int axis) {
+       return warp.block().index[axis] % warp.cluster().shape()[axis];
+     }},
     {"%cluster_nctaid",
-     [](const Warp& warp, int, int axis) { return axis == 0 ? warp.cluster().size() : 1; }},
+     [](const Warp& warp, int, int axis) { return warp.cluster().shape()[axis]; }},
+    {"%is_explicit_cluster",
+     [](const Warp& warp, int, int) { return int64_t{warp.cluster().size() > 1}; }},
+    {"%smid",
+     [](const Warp& warp, int, int) {
+       const Cluster& cluster = warp.cluster();
+       return (cluster.number() * cluster.size() + warp.block().rank) %
+              cluster.launch().multiprocessors;
+     }},
+    {"%nsmid", [](const Warp& warp, int, int) { return warp.cluster().launch().multiprocessors; }},
+    {"%dynamic_smem_size",
+     [](const Warp& warp, int, int) { return warp.cluster().launch().shared_bytes; }},
+    // Cooperative groups find the grid's barrier in these two.
+    {"%envreg1",
+     [](const Warp& warp, int, int) {
+       return static_cast<int64_t>(warp.cluster().launch().grid_barrier >> 32);
+     }},
+    {"%envreg2",
+     [](const Warp& warp, int, int) {
+       return static_cast<int64_t>(Low(warp.cluster().launch().grid_barrier, 32));
+     }},
     {"%cluster_ctarank", [](const Warp& warp, int, int) { return warp.block().rank; }},
     {"%cluster_nctarank", [](const Warp& warp, int, int) { return warp.cluster().size(); }},
     {"%warpid", [](const Warp& warp, int, int) { return warp.index(); }},
@@ -46,7 +68,8 @@ constexpr SpecialRegister kSpecialRegisters[] = {
 
 }  // namespace
 
-Names::Names(Program& program) : program_(program) {
+Names::Names(Program& program, std::map<std::string, uint64_t> addresses)
+    : program_(program), addresses_(std::move(addresses)) {
   const std::vector<Statement>& statements = program.source.statements;
   for (uint32_t i = 0; i < statements.size(); ++i) {
     for (const std::string& label : statements[i].labels) labels_[label] = i;
@@ -57,27 +80,38 @@ Names::Names(Program& program) : program_(program) {
 void Names::PlaceVariables() {
   using enum Variable::Space;
   constexpr int64_t kMostBytes = int64_t{1} << 24;
-  constexpr int64_t kMostLocalBytes = int64_t{1} << 16;  // each thread has them
-  int64_t constants = 0;
-  const auto place = [&](const Variable& variable, int64_t& end, uint64_t window) {
+  constexpr int64_t kMostLocalBytes = int64_t{1} << 19;  // each thread has them
+  const auto place = [&](const Variable& variable, int64_t& end) {
     const int64_t start = CeilDiv(end, variable.alignment) * variable.alignment;
     end = start + variable.size;
-    if (end > (window == kLocalWindow ? kMostLocalBytes : kMostBytes))
+    if (end > (variable.space == kLocal ? kMostLocalBytes : kMostBytes))
       Fail("the variable {} is too large to simulate", variable.name);
-    addresses_[variable.name] = window + start;
     return start;
   };
+  int64_t constants = 0;
+  Variable dynamic = {.space = kDynamicShared};  // every such array starts at the same place
   for (const Variable& variable : program_.source.variables) {
-    if (variable.space == kShared) place(variable, program_.static_shared_end, 0);
-    if (variable.space == kLocal) place(variable, program_.local_bytes, kLocalWindow);
-    if (variable.space != kParameter && variable.space != kConstant) continue;
-    const int64_t start = place(variable, constants, kConstantWindow);
-    program_.constants.resize(constants);
-    std::ranges::copy(variable.initial, program_.constants.begin() + start);
-    if (variable.space == kParameter) program_.parameters.push_back({start, variable.size});
+    if (variable.space == kShared) {
+      shared_offsets_[variable.name] = place(variable, program_.static_shared_end);
+    } else if (variable.space == kDynamicShared) {
+      dynamic.alignment = std::max(dynamic.alignment, variable.alignment);
+    } else if (variable.space == kLocal) {
+      int64_t end = variable.offset;
+      addresses_[variable.name] = kLocalWindow + place(variable, end);
+      program_.local_bytes = std::max(program_.local_bytes, end);
+    } else if (variable.space != kGlobal || !addresses_.contains(variable.name)) {
+      const Parameter own = {place(variable, constants), variable.size};
+      addresses_[variable.name] = kConstantWindow + own.offset;
+      program_.constants.resize(constants);
+      std::ranges::copy(variable.initial, program_.constants.begin() + own.offset);
+      if (variable.space == kParameter) program_.parameters.push_back(own);
+      if (variable.space == kConstant) program_.constant_variables[variable.name] = own;
+    }
   }
+  place(dynamic, program_.static_shared_end);
   for (const Variable& variable : program_.source.variables) {
-    if (variable.space == kDynamicShared) place(variable, program_.static_shared_end, 0);
+    if (variable.space == kDynamicShared)
+      shared_offsets_[variable.name] = program_.static_shared_end;
   }
 }
 
@@ -94,9 +128,10 @@ Slot Names::Constant(uint64_t value) {
 }
 
 Slot Names::SymbolSlot(const Term& term) {
-  if (const auto variable = addresses_.find(term.name); variable != addresses_.end()) {
+  if (const auto variable = addresses_.find(term.name); variable != addresses_.end())
+    return Constant(variable->second + term.number);
+  if (const auto variable = shared_offsets_.find(term.name); variable != shared_offsets_.end()) {
     const uint64_t address = variable->second + term.number;
-    if (variable->second >= kSharedWindow) return Constant(address);
     return Add(fmt::format("shared {}", address), {.value = [address](const Warp& warp, int) {
                  return (warp.block().rank << kRankShift) + address;
                }});

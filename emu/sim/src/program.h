@@ -46,11 +46,6 @@ struct Preset {
   bool by_lane = false;
 };
 
-struct Parameter {
-  int64_t offset = 0;  // among the constants
-  int64_t size = 0;
-};
-
 struct Program {
   std::string name;
   int capability = 0;
@@ -58,18 +53,25 @@ struct Program {
   std::vector<Instruction> instructions;
   Slot slots = 0;
   std::vector<Preset> presets;
-  std::vector<Parameter> parameters;
+  std::vector<Parameter> parameters;  // the first of the constants
   std::vector<uint8_t> constants;
+  std::map<std::string, Parameter> constant_variables;
   int64_t static_shared_end = kSharedStart;
   int64_t local_bytes = 0;
   bool uses_tensor_memory = false;
-  bool has_global_atomics = false;
+  // The order of its blocks shows: it prints, or has atomics or flags in global memory.
+  bool runs_in_order = false;
+  bool takes_over_clusters = false;  // with clusterlaunchcontrol
 
   SourceLine LineOf(uint32_t instruction) const;
+  // ", called at kernel.cu:40" if that line lies in a function that the kernel calls. Else empty.
+  std::string CallerOf(uint32_t instruction) const;
   // "st.shared.b32 at kernel.py:12"
   std::string Describe(uint32_t instruction) const;
 };
 
-Program Decode(Function source, std::string name, int capability);
+// `addresses` are those of Module.
+Program Decode(Function source, std::string name, int capability,
+               const std::map<std::string, uint64_t>& addresses);
 
 }  // namespace fpemu::sim

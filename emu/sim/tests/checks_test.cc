@@ -182,7 +182,7 @@ barrier.cluster.arrive; barrier.cluster.wait;
 ld.shared.u32 %r3, [%shared]; setp.eq.u32 %p0, %r0, 0; @%p0 st.global.u32 [%out], %r3;)";
   Bench bench;
   bench.launch.grid = {2, 1, 1};
-  bench.launch.cluster = 2;
+  bench.launch.cluster = {2, 1, 1};
   CHECK(!bench.Run(body).fault);
   CHECK(bench.out == std::vector<uint32_t>(64, 1));
   const std::string unordered = std::string(body).erase(body.find("barrier.cluster.wait;"), 21);

@@ -115,6 +115,8 @@ struct ProbeTile {
   uint32_t a[kSide][8];
   uint32_t b[kSide][8];
   uint32_t c[kSide][kSide];  // one code each; replaced by the result
+  uint32_t sfa[kSide];       // each row's 1, 2 or 4 block scales, from the lowest byte on
+  uint32_t sfb[kSide];
 };
 
 enum class ProbeForm : uint8_t {
@@ -129,9 +131,16 @@ enum class ProbeForm : uint8_t {
   kE5M2ToF16,
   kMixed,  // e4m3 by e5m2
   kMixedToF16,
+  kNvfp4,  // from here on with block scales
+  kMxfp4,
+  kMxfp8E4M3,
+  kMxfp8E5M2,
+  kMxfp8ByMxfp4,
 };
 
 void ProbeMma(ProbeForm form, ProbeTile* tiles, int count);
 void ProbeWgmma(ProbeForm form, ProbeTile* tiles, int count);
+void ProbeScaledMma(ProbeForm form, ProbeTile* tiles, int count);
+void ProbeTcgen05(ProbeForm form, ProbeTile* tiles, int count);
 
 }  // namespace fpemu::cuda

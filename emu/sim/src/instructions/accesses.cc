@@ -1,9 +1,7 @@
 // Loads, stores and atomics, by single threads and by the rows of 8 x 8 matrices.
-#include <cmath>
 #include <cstring>
 
-#include "instructions/lanewise.h"
-#include "instructions/rounding.h"
+#include "instructions/updates.h"
 #include "machine/memory.h"
 
 namespace fpemu::sim {
@@ -71,7 +69,7 @@ bool StoreToBuffer(Warp& warp, Lanes lanes, const Address& address, std::span<co
   return true;
 }
 
-Operation Load(Decoder& d) {
+Operation PlainLoad(Decoder& d) {
   const Address address = d.AddressAt(1, d.TakeSpace());
   const std::vector<Slot> outs = d.Outs(0, TakeVector(d));
   const Type& type = d.TakeType();
@@ -110,7 +108,40 @@ Operation Load(Decoder& d) {
   };
 }
 
+// Blocks wait for each other with loads that no cache may serve.
+Operation Load(Decoder& d) {
+  const bool may_poll = d.Has("volatile") || d.Has("acquire") || d.Has("relaxed") || d.Has("cv");
+  const Address address = d.AddressAt(1, Decoder(d).TakeSpace());
+  Operation load = PlainLoad(d);
+  if (!may_poll || address.window != 0) return load;
+  d.program().runs_in_order = true;
+  return [address, load](Warp& warp, Lanes lanes) {
+    warp.Poll(warp.AddressIn(address, std::countr_zero(lanes)));
+    load(warp, lanes);
+  };
+}
+
+// To another block's shared memory. The bytes count toward an mbarrier there.
+Operation StoreAsynchronously(Decoder& d) {
+  d.RequireOneOf({"mbarrier::complete_tx::bytes"});
+  const uint64_t window = d.TakeSpace();
+  const std::vector<Slot> ins = d.Ins(d.Operand(1), TakeVector(d));
+  return [=, address = d.AddressAt(0, window), signal = d.AddressAt(2, window),
+          size = BytesOf(d, d.TakeType())](Warp& warp, Lanes lanes) {
+    ForEachLane(lanes, [&](int lane) {
+      Memory(warp, lane).Signal(warp.AddressIn(signal, lane), [&](const Memory& memory) {
+        const Word at = warp.AddressIn(address, lane);
+        memory.RequireAligned(at, size * std::ssize(ins));
+        for (size_t i = 0; i < ins.size(); ++i)
+          memory.Write(at + i * size, size, &warp[ins[i]][lane], warp.TaintOf(ins[i]));
+        return size * std::ssize(ins);
+      });
+    });
+  };
+}
+
 Operation Store(Decoder& d) {
+  if (d.Take("async")) return StoreAsynchronously(d);
   const Address address = d.AddressAt(0, d.TakeSpace());
   const std::vector<Slot> ins = d.Ins(d.Operand(1), TakeVector(d));
   return [=, size = BytesOf(d, d.TakeType())](Warp& warp, Lanes lanes) {
@@ -130,69 +161,40 @@ Operation Store(Decoder& d) {
   };
 }
 
-// The new value, from the old one and the operands.
-Slowly UpdateOf(Decoder& d, const Type& type, bool is_shared) {
-  const int mode =
-      d.RequireOneOf({"add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec"});
-  if (!type.is_float()) {
-    return [mode, &type](Word old, Word x, Word y) {
-      x = Low(x, type.bits);
-      const bool less = type.is_signed() ? Signed(x, type.bits) < Signed(old, type.bits) : x < old;
-      return std::array{old + x,
-                        less ? x : old,
-                        less ? old : x,
-                        old & x,
-                        old | x,
-                        old ^ x,
-                        x,
-                        old == x ? y : old,
-                        old >= x ? 0 : old + 1,
-                        old == 0 || old > x ? x : old - 1}[mode];
-    };
-  }
-  if (mode > 2) d.Refuse("it does not take floats");
-  d.Take("noftz");
-  const Rounder round = {.type = &type, .flushes = type.format == &kF32 && !is_shared};
-  const Slowly one = [=, &type](Word old, Word operand, Word) {
-    const double x = FlushedValue(type, old, round.flushes);
-    const double y = FlushedValue(type, operand, round.flushes);
-    if (type.format == nullptr && (std::isnan(x) || std::isnan(y)))
-      return std::isnan(y) ? operand : old;
-    return round(mode == 0 ? x + y : mode == 1 ? std::fmin(x, y) : std::fmax(x, y));
-  };
-  return type.count == 1 ? one : Slowly(OnBothHalves(type.bits, one));
-}
-
 // The threads of a warp go in the order of their lanes.
 Operation Atomic(Decoder& d) {
   const uint64_t window = d.TakeSpace();
   const bool is_shared = window == kSharedWindow;
-  d.program().has_global_atomics |= !is_shared;
+  d.program().runs_in_order |= !is_shared;
   const size_t count = TakeVector(d);
   const size_t first = d.opcode() == "atom" ? 1 : 0;
   const Type& type = d.TakeType();
   const std::vector<Slot> ins = d.Ins(d.Operand(first + 1), count);
   const Slot other = d.Has("cas") ? d.In(first + 2) : ins[0];
   const std::vector<Slot> outs = first == 1 ? d.Outs(0, count) : std::vector<Slot>();
-  return [=, address = d.AddressAt(first, window), update = UpdateOf(d, type, is_shared),
-          size = BytesOf(d, type)](Warp& warp, Lanes lanes) {
-    warp.RequireDefined(TaintOf(warp, ins), lanes, "the operand of an atomic");
-    ForEachLane(lanes, [&](int lane) {
-      const Memory memory(warp, lane);
-      const Word at = warp.AddressIn(address, lane);
-      memory.RequireAligned(at, size * std::ssize(ins));
-      uint8_t* bytes = memory.Unwatched(at, size * std::ssize(ins));
-      for (size_t i = 0; i < count; ++i, bytes += size) {
-        Word old = 0;
-        std::memcpy(&old, bytes, size);
-        const Word updated = Low(update(old, warp[ins[i]][lane], warp[other][lane]), 8 * size);
-        if (updated != old) warp.cluster().NoteProgress();
-        std::memcpy(bytes, &updated, size);
-        if (!outs.empty()) warp[outs[i]][lane] = old;
-      }
-    });
-    for (const Slot out : outs) warp.Define(out, lanes);
-  };
+  return
+      [=, address = d.AddressAt(first, window), update = UpdateOf(TakeUpdate(d), type, is_shared),
+       size = BytesOf(d, type)](Warp& warp, Lanes lanes) {
+        warp.RequireDefined(TaintOf(warp, ins), lanes, "the operand of an atomic");
+        bool changed = false;
+        ForEachLane(lanes, [&](int lane) {
+          const Memory memory(warp, lane);
+          const Word at = warp.AddressIn(address, lane);
+          memory.RequireAligned(at, size * std::ssize(ins));
+          uint8_t* bytes = memory.Unwatched(at, size * std::ssize(ins));
+          for (size_t i = 0; i < count; ++i, bytes += size) {
+            Word old = 0;
+            std::memcpy(&old, bytes, size);
+            const Word updated = Low(update(old, warp[ins[i]][lane], warp[other][lane]), 8 * size);
+            changed |= updated != old;
+            std::memcpy(bytes, &updated, size);
+            if (!outs.empty()) warp[outs[i]][lane] = old;
+          }
+        });
+        for (const Slot out : outs) warp.Define(out, lanes);
+        if (changed) warp.cluster().NoteProgress();
+        if (!changed && !outs.empty()) warp.Poll(warp.AddressIn(address, std::countr_zero(lanes)));
+      };
 }
 
 // Of an 8 x 8 matrix, lane t holds the elements 2(t mod 4) and the next of row t / 4, or of that
@@ -208,6 +210,20 @@ SmallMatrix Transposed(const SmallMatrix& matrix) {
 
 Lanes HoldersOfRow(int row, bool transposed) {
   return transposed ? 0x11111111U << row / 2 : 0xFU << 4 * row;
+}
+
+// A row of 16 FP4 elements, with 8 bytes of padding after them, gives each element a byte.
+void LoadPaddedFp4(Warp& warp, const Word* rows, int first, bool /*transposed*/, Slot slot) {
+  Lanes defined = 0;
+  for (int r = 0; r < 8; ++r) {
+    Word codes = 0;
+    if (Memory(warp, first + r).Read(rows[r], 8, &codes).some_defined)
+      defined |= HoldersOfRow(r, false);
+    for (int q = 0; q < 4; ++q, codes >>= 16)
+      warp[slot][4 * r + q] =
+          (codes & 0xF) | (codes & 0xF0) << 4 | (codes & 0xF00) << 8 | (codes & 0xF000) << 12;
+  }
+  warp.Define(slot, kAllLanes, {~defined, warp.instruction()});
 }
 
 // `rows` are addresses, which the lanes from `first` on have given.
@@ -239,13 +255,15 @@ void StoreMatrix(Warp& warp, const Word* rows, int first, bool transposed, Slot 
 // Lane 8m + r gives the address of row r of matrix m.
 Operation MoveMatrices(Decoder& d) {
   d.Ignore({"sync", "aligned"});
-  d.RequireOneOf({"m8n8"});
-  d.RequireOneOf({"b16"});
-  const size_t count = size_t{1} << d.RequireOneOf({"x1", "x2", "x4"});
   const bool loads = d.opcode() == "ldmatrix";
+  const bool of_fp4 = loads && d.Take("b4x16_p64");
+  d.RequireOneOf({of_fp4 ? "m8n16" : "m8n8"});
+  d.RequireOneOf({of_fp4 ? "b8x16" : "b16"});
+  const auto move = of_fp4 ? LoadPaddedFp4 : loads ? LoadMatrix : StoreMatrix;
+  const size_t count = size_t{1} << d.RequireOneOf({"x1", "x2", "x4"});
   const Address address = d.AddressAt(loads ? 1 : 0, d.TakeSpace());
   const std::vector<Slot> slots = loads ? d.Outs(0, count) : d.Ins(d.Operand(1), count);
-  return [=, transposed = d.Take("trans")](Warp& warp, Lanes /*lanes*/) {
+  return [=, transposed = !of_fp4 && d.Take("trans")](Warp& warp, Lanes /*lanes*/) {
     if (!warp.Gather()) return;
     Word rows[kWarpSize];
     for (int lane = 0; lane < 8 * std::ssize(slots); ++lane) {
@@ -253,7 +271,20 @@ Operation MoveMatrices(Decoder& d) {
       Memory(warp, lane).RequireAligned(rows[lane], 16);
     }
     for (int m = 0; m < std::ssize(slots); ++m)
-      (loads ? LoadMatrix : StoreMatrix)(warp, &rows[8 * m], 8 * m, transposed, slots[m]);
+      move(warp, &rows[8 * m], 8 * m, transposed, slots[m]);
+  };
+}
+
+Operation TransposeMatrix(Decoder& d) {
+  d.Ignore({"sync", "aligned", "m8n8", "trans", "b16"});
+  return [out = d.Out(), in = d.In(1)](Warp& warp, Lanes /*lanes*/) {
+    if (!warp.Gather()) return;
+    Pairs pairs;
+    std::copy_n(warp[in], kWarpSize, pairs.begin());
+    std::ranges::copy(std::bit_cast<Pairs>(Transposed(std::bit_cast<SmallMatrix>(pairs))),
+                      warp[out]);
+    const Taint taint = warp.TaintOf(in);
+    warp.Define(out, kAllLanes, taint.lanes == kAllLanes ? taint : Taint());
   };
 }
 
@@ -263,7 +294,8 @@ constexpr Row kMemoryRows[] = {{"ld", Load, true},
                                {"atom", Atomic, true},
                                {"red", Atomic, true},
                                {"ldmatrix", MoveMatrices, true},
-                               {"stmatrix", MoveMatrices, true}};
+                               {"stmatrix", MoveMatrices, true},
+                               {"movmatrix", TransposeMatrix}};
 
 }  // namespace
 

@@ -36,12 +36,8 @@ Operation Exit(Decoder& d) {
 }
 
 Operation Trap(Decoder& /*d*/) {
-  return [](Warp& /*warp*/, Lanes /*lanes*/) { Fail("the kernel has trapped"); };
-}
-
-Operation FailAssertion(Decoder& /*d*/) {
   return [](Warp& warp, Lanes lanes) {
-    warp.Fail("assertion", "the kernel's assertion is false", std::countr_zero(lanes));
+    warp.Fail("assertion", "the kernel traps", std::countr_zero(lanes));
   };
 }
 
@@ -61,14 +57,14 @@ Operation MakeCachePolicy(Decoder& d) {
   return [out = d.Out()](Warp& warp, Lanes lanes) { warp.Define(out, lanes); };
 }
 
-constexpr Row kControlRows[] = {
-    {"bra", Branch, true},        {"brx", BranchByIndex, true},
-    {"ret", Exit, true},          {"exit", Exit, true},
-    {"trap", Trap, true},         {"failed assertion", FailAssertion, true},
-    {"nanosleep", Sleep},         {"fence", NoEffect},
-    {"membar", NoEffect},         {"prefetch", NoEffect},
-    {"prefetchu", NoEffect},      {"setmaxnreg", NoEffect},
-    {"griddepcontrol", NoEffect}, {"createpolicy", MakeCachePolicy}};
+constexpr Row kControlRows[] = {{"bra", Branch, true},        {"brx", BranchByIndex, true},
+                                {"ret", Exit, true},          {"exit", Exit, true},
+                                {"trap", Trap, true},         {"brkpt", Trap, true},
+                                {"applypriority", NoEffect},  {"pmevent", NoEffect},
+                                {"nanosleep", Sleep},         {"fence", NoEffect},
+                                {"membar", NoEffect},         {"prefetch", NoEffect},
+                                {"prefetchu", NoEffect},      {"setmaxnreg", NoEffect},
+                                {"griddepcontrol", NoEffect}, {"createpolicy", MakeCachePolicy}};
 
 }  // namespace
 

@@ -3,25 +3,27 @@
 #include <cstddef>
 
 #include "instructions/tensor_box.h"
+#include "instructions/updates.h"
 
 namespace fpemu::sim {
 namespace {
 
-// A fourth operand says how many of the bytes to read. The others become zero.
+// A fourth operand says how many of the bytes to read, or as a predicate to read none. The others
+// become zero.
 Operation CopyByThreads(Decoder& d) {
   const bool has_policy = d.Has("L2::cache_hint");
   const Address to = d.AddressAt(0, d.TakeSpace());
   const auto size = static_cast<int64_t>(d.Literal(2));
   if (size != 4 && size != 8 && size != 16) d.Refuse("it copies 4, 8 or 16 bytes");
   const bool is_cut = d.operands() > (has_policy ? 4 : 3);
-  if (is_cut && d.Operand(3).name.starts_with("%p"))
-    d.Refuse("a predicate that ignores the source is not covered");
+  const bool may_ignore = is_cut && d.Operand(3).is_predicate;
   return [=, from = d.AddressAt(1), count = d.In(is_cut ? 3 : 2)](Warp& warp, Lanes lanes) {
     const Moment group = warp.OpenGroup(Queue::kCopies);
     ForEachLane(lanes, [&](int lane) {
       const Memory memory(warp, lane, group);
       uint8_t bytes[16] = {};
-      if (const int64_t read = std::min<int64_t>(warp.Steering(count, lane), size); read > 0) {
+      const int64_t given = warp.Steering(count, lane);
+      if (const int64_t read = may_ignore ? (~given & 1) * size : std::min(given, size); read > 0) {
         memory.RequireAligned(warp.AddressIn(from, lane), size);
         memory.Read(warp.AddressIn(from, lane), read, bytes);
       }
@@ -46,12 +48,16 @@ Operation ArriveAfterCopies(Decoder& d) {
       };
 }
 
-// The global side of a bulk copy: a box of a tensor, or a plain run of bytes.
-class GlobalSide {
+// The far side of a bulk copy: a box of a tensor, or a plain run of bytes.
+class FarSide {
  public:
-  GlobalSide(Decoder& d, size_t operand) : address_(d.AddressAt(operand)) {
+  // `window` is that of Address. With `update`, a store is a reduction.
+  FarSide(Decoder& d, size_t operand, uint64_t window, std::optional<int> update = std::nullopt)
+      : address_(d.AddressAt(operand, window)), update_(update) {
     if (!d.Take("tensor")) {
       size_ = d.In(2);
+      if (update) type_ = &d.TakeType();
+      if (update && (type_->bits < 16 || type_->count != 1)) d.Refuse("its type is not covered");
       return;
     }
     d.Take("tile");
@@ -65,33 +71,50 @@ class GlobalSide {
   bool is_tensor() const { return !coordinates_.empty(); }
 
   // Returns the bytes that count toward an mbarrier.
-  int64_t Copy(Warp& warp, int lane, Moment moment, uint64_t shared, bool loads) const {
-    const Memory memory(warp, lane, moment);
-    const uint64_t global = warp.AddressIn(address_, lane);
+  int64_t Copy(Warp& warp, int lane, const Memory& memory, uint64_t shared, bool loads) const {
+    const uint64_t far = warp.AddressIn(address_, lane);
     if (is_tensor()) {
       std::vector<int32_t> coordinates;
       coordinates.reserve(coordinates_.size());
       for (const Slot slot : coordinates_)
         coordinates.push_back(static_cast<int32_t>(warp.Steering(slot, lane)));
-      const TensorBox box(memory, global, coordinates, gathers_);
-      loads ? box.Load(memory, shared) : box.Store(memory, shared, warp.instruction());
+      const TensorBox box(memory, far, coordinates, gathers_);
+      memory.RequireAligned(shared, 128);
+      loads ? box.Load(memory, shared)
+            : box.Store(shared, MoverOf(warp, memory, update_ ? &box.type() : nullptr));
       return box.bytes();
     }
     const int64_t size = warp.Steering(size_, lane);
-    for (const uint64_t address : {shared, global, global + size})
-      memory.RequireAligned(address, 16);
-    for (int64_t byte = 0; byte < size; byte += 16) {
-      uint8_t piece[16];
-      const bool undefined =
-          memory.Read((loads ? global : shared) + byte, 16, piece).some_undefined;
-      memory.Write((loads ? shared : global) + byte, 16, piece,
-                   {undefined ? kAllLanes : 0, warp.instruction()});
-    }
+    for (const uint64_t address : {shared, far, far + size}) memory.RequireAligned(address, 16);
+    const TensorBox::Mover move = MoverOf(warp, memory, type_);
+    for (int64_t byte = 0; byte < size; byte += 16)
+      move((loads ? far : shared) + byte, (loads ? shared : far) + byte, 16);
     return size;
   }
 
  private:
+  // `type` is that of a reduction's elements.
+  TensorBox::Mover MoverOf(const Warp& warp, const Memory& memory, const Type* type) const {
+    const Slowly update = update_ ? UpdateOf(*update_, *type, false) : Slowly();
+    return [&memory, update, type, instruction = warp.instruction()](uint64_t from, uint64_t to,
+                                                                     int64_t size) {
+      uint8_t piece[16];
+      const bool undefined = memory.Read(from, size, piece).some_undefined;
+      for (int64_t at = 0; update && at < size; at += type->bits / 8) {
+        uint64_t old = 0;
+        uint64_t operand = 0;
+        memory.Read(to + at, type->bits / 8, &old);
+        std::memcpy(&operand, piece + at, type->bits / 8);
+        const uint64_t updated = update(old, operand, 0);
+        std::memcpy(piece + at, &updated, type->bits / 8);
+      }
+      memory.Write(to, size, piece, {undefined ? kAllLanes : 0, instruction});
+    };
+  }
+
   Address address_;
+  std::optional<int> update_;
+  const Type* type_ = nullptr;
   Slot size_ = 0;
   std::vector<Slot> coordinates_;
   bool gathers_ = false;
@@ -100,9 +123,9 @@ class GlobalSide {
 // A multicast writes to the same place in each block of its mask, and signals the mbarrier there.
 // With pairs, it signals that block of each pair whose rank has the parity of the barrier's
 // address.
-Operation BulkLoad(Decoder& d) {
+Operation BulkLoad(Decoder& d, uint64_t window) {
   const bool in_pairs = d.TakeOneOf({"cta_group::1", "cta_group::2"}) == 1;
-  const GlobalSide source(d, 1);
+  const FarSide source(d, 1, window);
   const size_t next = source.is_tensor() ? 2 : 3;
   const std::optional<Slot> mask =
       d.Take("multicast::cluster") ? std::optional(d.In(next + 1)) : std::nullopt;
@@ -110,13 +133,9 @@ Operation BulkLoad(Decoder& d) {
              Warp& warp, Lanes lanes) {
     ForEachLane(lanes, [&](int lane) {
       const auto copy = [&](uint64_t shared, uint64_t address) {
-        Mbarrier& barrier = Memory(warp, lane).MbarrierAt(address);
-        if (barrier.copies.tick == 0)
-          barrier.copies = {warp.cluster().NewAgent(warp, "a bulk copy of warp"), 1};
-        const int64_t bytes = source.Copy(warp, lane, barrier.copies, shared, true);
-        barrier.arriving.Learn(barrier.copies.agent, barrier.copies.tick);
-        warp.Release(barrier.arriving);
-        barrier.Update(0, -bytes);
+        Memory(warp, lane).Signal(address, [&](const Memory& memory) {
+          return source.Copy(warp, lane, memory, shared, true);
+        });
       };
       const uint64_t shared = warp.AddressIn(to, lane);
       const uint64_t address = warp.AddressIn(signal, lane);
@@ -135,20 +154,25 @@ Operation BulkCopy(Decoder& d) {
     d.TakeAll();
     return [](Warp& /*warp*/, Lanes /*lanes*/) {};
   }
-  if (!d.Has("global")) d.Refuse("a copy from one block to another is not covered");
-  d.TakeSpace();
-  if (d.RequireOneOf({"mbarrier::complete_tx::bytes", "bulk_group"}) == 0) return BulkLoad(d);
-  return
-      [target = GlobalSide(d, 0), from = d.AddressAt(1, kSharedWindow)](Warp& warp, Lanes lanes) {
-        ForEachLane(lanes, [&](int lane) {
-          target.Copy(warp, lane, warp.OpenGroup(Queue::kBulkStores), warp.AddressIn(from, lane),
-                      false);
-        });
-      };
+  const bool between_blocks = !d.Has("global");
+  while (d.TakeSpace() != 0) continue;
+  std::optional<int> update;
+  if (d.Take("reduce")) update = TakeUpdate(d);
+  if (update && between_blocks) d.Refuse("a reduction from one block to another is not covered");
+  d.program().runs_in_order |= update.has_value();
+  if (!update && d.Take("mbarrier::complete_tx::bytes"))
+    return BulkLoad(d, between_blocks ? kSharedWindow : 0);
+  d.RequireOneOf({"bulk_group"});
+  return [target = FarSide(d, 0, 0, update), from = d.AddressAt(1, kSharedWindow)](Warp& warp,
+                                                                                   Lanes lanes) {
+    ForEachLane(lanes, [&](int lane) {
+      const Memory memory(warp, lane, warp.OpenGroup(Queue::kBulkStores));
+      target.Copy(warp, lane, memory, warp.AddressIn(from, lane), false);
+    });
+  };
 }
 
 Operation Copy(Decoder& d) {
-  if (d.Has("reduce")) d.Refuse("bulk reductions are not covered");
   d.RequireOneOf({"async"});
   const Queue queue = d.Take("bulk") ? Queue::kBulkStores : Queue::kCopies;
   if (d.Take("commit_group")) return [queue](Warp& warp, Lanes /*lanes*/) { warp.Commit(queue); };

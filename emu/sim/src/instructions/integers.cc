@@ -239,20 +239,61 @@ Operation PermuteBytes(Decoder& d) {
       Spreads::kFromAll);
 }
 
+// dp4a takes four bytes of each operand. dp2a takes two halves of the first, and two bytes.
 Operation DotOfBytes(Decoder& d) {
+  const int count = d.opcode() == "dp4a" ? 4 : 2;
+  const int skipped = count == 2 ? 16 * d.RequireOneOf({"lo", "hi"}) : 0;
   const Type& a = d.TakeType();
   const Type& b = d.TakeType();
   return Elementwise(
       d, a,
-      [&a, &b](Word x, Word y, Word sum) {
-        const auto byte = [](const Type& type, Word word) -> Word {
-          return type.is_signed() ? Signed(word, 8) : Low(word, 8);
+      [=, &a, &b](Word x, Word y, Word sum) {
+        const auto part = [](const Type& type, Word word, int bits, int i) -> Word {
+          return type.is_signed() ? Signed(word >> bits * i, bits) : Low(word >> bits * i, bits);
         };
-        for (int shift = 0; shift < 32; shift += 8)
-          sum += byte(a, x >> shift) * byte(b, y >> shift);
+        for (int i = 0; i < count; ++i)
+          sum += part(a, x, 32 / count, i) * part(b, y >> skipped, 8, i);
         return sum;
       },
       3);
+}
+
+Operation Multiply24(Decoder& d) {
+  const int shift = d.RequireOneOf({"lo", "hi"}) * 16;
+  const bool is_signed = d.TakeType().is_signed();
+  const std::array ins = {d.In(1), d.In(2),
+                          d.opcode() == "mad24" ? d.In(3) : d.names().Constant(0)};
+  return Lanewise(d.Out(), ins, [=](Word x, Word y, Word z) {
+    const auto value = [&](Word word) -> Word {
+      return is_signed ? Signed(word, 24) : Low(word, 24);
+    };
+    return (value(x) * value(y) >> shift) + z;
+  });
+}
+
+Operation AddDistance(Decoder& d) {
+  const Type& type = d.TakeType();
+  return Elementwise(
+      d, type,
+      [&type](Word x, Word y, Word sum) {
+        x = type.Extended(x);
+        y = type.Extended(y);
+        return sum + ((type.is_signed() ? Signed(x, 64) < Signed(y, 64) : x < y) ? y - x : x - y);
+      },
+      3);
+}
+
+Operation MakeMask(Decoder& d) {
+  const bool clamps = d.RequireOneOf({"clamp", "wrap"}) == 0;
+  return Elementwise(
+      d, d.TakeType(),
+      [clamps](Word first, Word length, Word) {
+        const auto limited = [&](Word n) {
+          return clamps ? std::min<Word>(Low(n, 32), 32) : Low(n, 5);
+        };
+        return ((Word{1} << limited(length)) - 1) << limited(first);
+      },
+      2);
 }
 
 constexpr Row kIntegerRows[] = {{"add", AddOrSubtract},
@@ -262,6 +303,10 @@ constexpr Row kIntegerRows[] = {{"add", AddOrSubtract},
                                 {"mul", Multiply},
                                 {"madc", Multiply},
                                 {"mad", Multiply},
+                                {"mul24", Multiply24},
+                                {"mad24", Multiply24},
+                                {"sad", AddDistance},
+                                {"bmsk", MakeMask},
                                 {"div", Divide},
                                 {"rem", Divide},
                                 {"min", Extreme},
@@ -285,6 +330,7 @@ constexpr Row kIntegerRows[] = {{"add", AddOrSubtract},
                                 {"bfi", InsertField},
                                 {"szext", SizeExtend},
                                 {"prmt", PermuteBytes},
+                                {"dp2a", DotOfBytes},
                                 {"dp4a", DotOfBytes}};
 
 }  // namespace

@@ -1,6 +1,7 @@
 // mma.sync and wgmma, whose accumulators lie in registers.
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 #include "instructions/product_grid.h"
 
@@ -97,9 +98,45 @@ Operation WarpProductOfBytes(Decoder& d, const MmaForm& form) {
   };
 }
 
+// A chain of fused multiply-adds, in the order of k. With h = rows / 8, lane 4g + q has in register
+// i A's element (g + 8(i mod h), q + 4(i / h)), B's (q + 4i, g) and C's (g + 8(i / 2), 2q + i mod
+// 2).
+Operation WarpProductOfDoubles(Decoder& d) {
+  const int shape = d.RequireOneOf({"m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"});
+  d.Ignore({"f64", "rn"});
+  const int halves = shape == 0 ? 1 : 2;
+  const int depth = 4 << std::max(shape - 1, 0);
+  return [=, outs = d.Outs(0, 2 * halves), a = d.Ins(d.Operand(1), halves * depth / 4),
+          b = d.Ins(d.Operand(2), depth / 4),
+          c = d.Ins(d.Operand(3), 2 * halves)](Warp& warp, Lanes /*lanes*/) {
+    if (!warp.Gather()) return;
+    std::array<uint64_t, kWarpSize> sums[4];
+    Taint taints[4] = {};
+    for (int i = 0; i < 2 * halves; ++i) {
+      for (int lane = 0; lane < kWarpSize; ++lane) {
+        const auto value = [&](Slot slot, int holder) {
+          if (const Taint own = warp.TaintOf(slot); (own.lanes >> holder & 1) != 0)
+            taints[i] = {taints[i].lanes | 1U << lane, own.origin};
+          return std::bit_cast<double>(warp[slot][holder]);
+        };
+        double sum = value(c[i], lane);
+        for (int k = 0; k < depth; ++k)
+          sum = std::fma(value(a[k / 4 * halves + i / 2], lane / 4 * 4 + k % 4),
+                         value(b[k / 4], (lane % 4 * 2 + i % 2) * 4 + k % 4), sum);
+        sums[i][lane] = std::bit_cast<uint64_t>(sum);
+      }
+    }
+    for (int i = 0; i < 2 * halves; ++i) {
+      warp.Store(outs[i], kAllLanes, sums[i]);
+      warp.Define(outs[i], kAllLanes, taints[i]);
+    }
+  };
+}
+
 Operation DecodeWarpProduct(Decoder& d) {
   d.Ignore({"sync", "aligned", "row", "col"});
   if (d.TakeAfter("sp")) d.Refuse("sparse products are not covered");
+  if (d.Has("f64")) return WarpProductOfDoubles(d);
   MmaForm form = {d.program().capability, Opcode::kMmaSync};
   const bool dense = d.TakeAfter("kind::").value_or("").starts_with("mxf4");
   TakeShape(d, kWarpRows, form);

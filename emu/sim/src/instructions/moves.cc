@@ -10,8 +10,20 @@ namespace {
 using Word = uint64_t;
 using Words = std::array<Word, kWarpSize>;
 
+Operation ReadClock(Decoder& d) {
+  constexpr Word kTicksBetweenReadings = 256;
+  return [out = d.Out()](Warp& warp, Lanes lanes) {
+    warp.time += kTicksBetweenReadings;
+    ForEachLane(lanes, [&](int lane) { warp[out][lane] = warp.time; });
+    warp.Define(out, lanes);
+  };
+}
+
 Operation Move(Decoder& d) {
   const Type& type = d.TakeType();
+  for (const std::string_view clock : {"%clock", "%clock64", "%globaltimer", "%globaltimer_lo"}) {
+    if (d.Operand(1).name == clock) return ReadClock(d);
+  }
   const std::vector<Slot> outs = d.Outs(0);
   if (outs.size() == 1 && d.Operand(1).parts.size() < 2)
     return Lanewise<1>(d, &type, [](Word x) { return x; });
@@ -65,6 +77,22 @@ Operation ConvertAddress(Decoder& d) {
   return Lanewise<1>(d, &d.TakeType(), [=](Word x) {
     return window == 0 ? x : Low(x, 32) + (to_space ? 0 : window);
   });
+}
+
+Operation IsInSpace(Decoder& d) {
+  const bool own_block = d.Has("shared") || d.Has("shared::cta");
+  const uint64_t window = d.TakeSpace();
+  const Slot rank = d.In({Term::Kind::kSymbol, "%cluster_ctarank"});
+  return Lanewise(d.Out(), std::array{d.In(1), rank}, [=](Word x, Word own_rank) {
+    const Word start = x >> kWindowBits << kWindowBits;
+    if (window == 0) return start < kSharedWindow || start > kConstantWindow;
+    return start == window && (!own_block || Low(x >> kRankShift, 8) == own_rank);
+  });
+}
+
+Operation RankOfAddress(Decoder& d) {
+  d.TakeSpace();
+  return Lanewise<1>(d, &d.TakeType(), [](Word x) { return Low(x >> kRankShift, 8); });
 }
 
 // The same place in another block's shared memory. A generic address keeps its high bits.
@@ -180,6 +208,31 @@ Operation Reduce(Decoder& d) {
   });
 }
 
+// Which lanes have the same value: each lane's equals, or with .all everyone or no one.
+Operation Match(Decoder& d) {
+  d.RequireOneOf({"sync"});
+  const bool needs_all = d.RequireOneOf({"any", "all"}) == 1;
+  return [needs_all, bits = d.TakeType().bits, outs = d.Outs(0), value = d.In(1),
+          members = d.In(2)](Warp& warp, Lanes lanes) {
+    lanes = Members(warp, members, lanes);
+    const Taint taint = warp.TaintOf(value);
+    std::array<Words, 2> results = {};
+    ForEachLane(lanes, [&](int lane) {
+      const Lanes asked = lanes & static_cast<Lanes>(warp[members][lane]);
+      Lanes equal = 0;
+      ForEachLane(asked, [&](int other) {
+        if (Low(warp[value][other] ^ warp[value][lane], bits) == 0) equal |= 1U << other;
+      });
+      results[0][lane] = !needs_all || equal == asked ? equal : 0;
+      results[1][lane] = equal == asked ? 1 : 0;
+    });
+    for (size_t i = 0; i < outs.size(); ++i) {
+      warp.Store(outs[i], lanes, results[i % 2]);
+      warp.Define(outs[i], lanes, taint);
+    }
+  };
+}
+
 Operation Elect(Decoder& d) {
   d.RequireOneOf({"sync"});
   return [outs = d.Outs(0, 2), members = d.In(1)](Warp& warp, Lanes lanes) {
@@ -207,6 +260,9 @@ constexpr Row kMoveRows[] = {{"mov", Move},
                              {"cvt", DecodeConversion},
                              {"cvta", ConvertAddress},
                              {"mapa", MapAddress},
+                             {"isspacep", IsInSpace},
+                             {"getctarank", RankOfAddress},
+                             {"match", Match},
                              {"shfl", Shuffle},
                              {"vote", Vote},
                              {"redux", Reduce},

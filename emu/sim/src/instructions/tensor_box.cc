@@ -65,7 +65,6 @@ uint64_t TensorBox::PieceAt(uint64_t shared, int64_t row, int64_t byte) const {
 }
 
 void TensorBox::Load(const Memory& memory, uint64_t shared) const {
-  memory.RequireAligned(shared, 128);
   std::vector<uint8_t> line(row_bytes_);
   // Swizzling keeps each piece within its span. So a box of whole spans is written as one range.
   constexpr int64_t kLargestImage = 1 << 18;
@@ -86,18 +85,20 @@ void TensorBox::Load(const Memory& memory, uint64_t shared) const {
   if (at_once) memory.Write(shared, std::ssize(image), image.data());
 }
 
-void TensorBox::Store(const Memory& memory, uint64_t shared, uint32_t instruction) const {
-  memory.RequireAligned(shared, 128);
+void TensorBox::Store(uint64_t shared, const Mover& move) const {
   for (int64_t row = 0; row < rows_; ++row) {
     const Inside inside = InsideOf(row);
-    for (int64_t byte = 0; byte < inside.count; byte += piece_bytes_) {
-      uint8_t piece[16];
-      const int64_t size = std::min(piece_bytes_, inside.count - byte);
-      const bool undefined =
-          memory.Read(PieceAt(shared, row, inside.first + byte), size, piece).some_undefined;
-      memory.Write(inside.address + byte, size, piece, {undefined ? kAllLanes : 0, instruction});
-    }
+    for (int64_t byte = 0; byte < inside.count; byte += piece_bytes_)
+      move(PieceAt(shared, row, inside.first + byte), inside.address + byte,
+           std::min(piece_bytes_, inside.count - byte));
   }
+}
+
+const Type& TensorBox::type() const {
+  constexpr std::string_view kNames[] = {"u8",  "u16", "u32", "s32", "u64", "s64",
+                                         "f16", "f32", "",    "f64", "bf16"};
+  if (map_.type >= std::size(kNames)) Fail("a reduction does not take 4-bit elements");
+  return *FindType(kNames[map_.type]);
 }
 
 }  // namespace fpemu::sim

@@ -20,7 +20,11 @@ class TensorBox {
   int64_t bytes() const { return rows_ * row_bytes_; }
   // Elements outside the tensor load as zero, and are not stored.
   void Load(const Memory& memory, uint64_t shared) const;
-  void Store(const Memory& memory, uint64_t shared, uint32_t instruction) const;
+  // `move` gets each piece of at most 16 bytes.
+  using Mover = std::function<void(uint64_t from, uint64_t to, int64_t size)>;
+  void Store(uint64_t shared, const Mover& move) const;
+  // Fails for elements that no reduction takes.
+  const Type& type() const;
 
  private:
   // The bytes of one row of the box that lie within the tensor.

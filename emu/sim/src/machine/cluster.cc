@@ -23,28 +23,32 @@ void Block::ReleaseIfComplete(NamedBarrier& barrier) const {
   for (Warp* warp : barrier.waiting) {
     warp->past().Learn(barrier.clock);
     warp->at_barrier = Warp::AtBarrier::kReleased;
+    warp->votes = barrier.votes;
   }
   barrier = {};
 }
 
-Cluster::Cluster(const Program& program, const Launch& launch, std::span<const uint8_t> constants,
-                 int64_t size)
-    : program_(program), launch_(launch), constants_(constants), blocks_(size) {
-  for (int64_t rank = 0; rank < size; ++rank) {
+Cluster::Cluster(const Grid& grid, std::string& printed)
+    : grid_(grid), printed_(printed), blocks_(Volume(grid.cluster)) {
+  for (int64_t rank = 0; rank < size(); ++rank) {
     Block& block = blocks_[rank];
     block.rank = rank;
-    for (int64_t i = 0; i < CeilDiv(Volume(launch.block), kWarpSize); ++i)
+    for (int64_t i = 0; i < CeilDiv(Volume(launch().block), kWarpSize); ++i)
       warps_.emplace_back(*this, block, i);
   }
 }
 
 void Cluster::Start(int64_t number) {
+  number_ = number;
+  instructions_ = 0;
   for (Block& block : blocks_) {
     if (block.deferred) block.deferred->Settle();
-    block.index = Unflatten(number * size() + block.rank, launch_.grid);
+    block.index = grid_.CornerOf(number);
+    for (size_t axis = 0; axis < 3; ++axis)
+      block.index[axis] += Unflatten(block.rank, shape())[axis];
     block.warps_alive = std::ssize(warps_) / size();
-    block.shared.Reset(program_.static_shared_end + launch_.shared_bytes);
-    block.tensor.Reset(program_.uses_tensor_memory ? 4 * kTensorLanes * kTensorColumns : 0);
+    block.shared.Reset(program().static_shared_end + launch().shared_bytes);
+    block.tensor.Reset(program().uses_tensor_memory ? 4 * kTensorLanes * kTensorColumns : 0);
     block.mbarriers.clear();
     block.barriers = {};
     block.allocated = {};
@@ -54,29 +58,27 @@ void Cluster::Start(int64_t number) {
   for (Warp& warp : warps_) warp.Start();
 }
 
-int64_t Cluster::Run(int64_t number, const std::function<void()>& poll) {
+Cluster::Round Cluster::RunRound() {
   constexpr int64_t kTurn = 2048;
-  // A warp may poll a barrier a few times and then give up, which is no deadlock.
-  constexpr int kMostIdleRounds = 1000;
-  Start(number);
-  int64_t count = 0;
-  for (int idle = 0; !std::ranges::all_of(warps_, &Warp::finished);) {
-    poll();
-    progressed_ = false;
-    for (Warp& warp : warps_) {
-      const int64_t own = warp.Run(kTurn);
-      count += own;
-      progressed_ |= own >= kTurn;
-    }
-    idle = progressed_ ? 0 : idle + 1;
-    if (idle > kMostIdleRounds) FailDeadlocked("no warp can go on");
-    if (count > launch_.most_instructions)
-      FailDeadlocked(
-          fmt::format("the block has run {} warp instructions, which is the limit, and may be in "
-                      "an endless loop",
-                      launch_.most_instructions));
+  round_ = {};
+  for (Warp& warp : warps_) {
+    const int64_t own = warp.Run(kTurn);
+    instructions_ += own;
+    round_.progressed |= own >= kTurn;
   }
-  return count;
+  round_.finished = std::ranges::all_of(warps_, &Warp::finished);
+  if (!round_.finished && instructions_ > launch().most_instructions)
+    FailDeadlocked(
+        fmt::format("the block has run {} warp instructions, which is the limit, and may be in an "
+                    "endless loop",
+                    launch().most_instructions));
+  return round_;
+}
+
+std::optional<int64_t> Cluster::TakeWaiting() {
+  if (waiting.count <= 0) return std::nullopt;
+  --waiting.count;
+  return waiting.first++;
 }
 
 void Cluster::FailDeadlocked(const std::string& reason) const {
@@ -96,7 +98,7 @@ void Cluster::FailDeadlocked(const std::string& reason) const {
   for (const auto& [instruction, warps] : by_instruction) {
     text +=
         fmt::format(". {} {} {} at {}", warps.size() > 1 ? "Warps" : "Warp", fmt::join(warps, ", "),
-                    warps.size() > 1 ? "are" : "is", program_.Describe(instruction));
+                    warps.size() > 1 ? "are" : "is", program().Describe(instruction));
   }
   lead->Fail("deadlock", text, 0);
 }
@@ -135,10 +137,10 @@ const Mma& Cluster::MmaOf(const MmaForm& form) {
   const auto key = [](const MmaForm& x) {
     return std::tie(x.m, x.n, x.k, x.opcode, x.a, x.b, x.accumulator);
   };
-  for (const Mma& mma : instructions_) {
+  for (const Mma& mma : products_) {
     if (key(mma.form()) == key(form)) return mma;
   }
-  return instructions_.emplace_back(form);
+  return products_.emplace_back(form);
 }
 
 }  // namespace fpemu::sim

@@ -9,14 +9,10 @@
 #include "fpemu/emu/mma.h"
 #include "fpemu/formats/error.h"
 #include "fpemu/formats/placement.h"
+#include "machine/grid.h"
 #include "machine/warp.h"
 
 namespace fpemu::sim {
-
-constexpr int64_t Volume(const Dim3& size) { return size[0] * size[1] * size[2]; }
-constexpr Dim3 Unflatten(int64_t index, const Dim3& size) {
-  return {index % size[0], index / size[0] % size[1], index / size[0] / size[1]};
-}
 
 // A phase ends when no arrival and no byte is pending. The bytes may go negative meanwhile.
 struct Mbarrier {
@@ -37,6 +33,7 @@ struct NamedBarrier {
   int64_t expected = 0;  // 0 for all that have not exited
   Clock clock;
   std::vector<Warp*> waiting;
+  Warp::Votes votes;
 };
 
 // Tensor memory: 128 lanes of 512 columns of 32 bits.
@@ -67,26 +64,41 @@ struct ClusterBarrier {
 
 class Cluster {
  public:
-  Cluster(const Program& program, const Launch& launch, std::span<const uint8_t> constants,
-          int64_t size);
+  Cluster(const Grid& grid, std::string& printed);
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
   ~Cluster() = default;
 
-  const Program& program() const { return program_; }
-  const Launch& launch() const { return launch_; }
-  std::span<const uint8_t> constants() const { return constants_; }
+  const Grid& grid() const { return grid_; }
+  const Program& program() const { return grid_.program; }
+  const Launch& launch() const { return grid_.launch; }
+  const Dim3& shape() const { return grid_.cluster; }
+  int64_t number() const { return number_; }
   int64_t size() const { return std::ssize(blocks_); }
   Block& block(int64_t rank) { return blocks_[rank]; }
   ClusterBarrier& barrier() { return barrier_; }
 
-  // Throws a Fault. `poll` is called now and then, and may throw too. Returns the instructions run.
-  int64_t Run(int64_t number, const std::function<void()>& poll);
+  struct Round {
+    bool progressed = false;
+    bool polled = false;  // a warp read the same flag in global memory again
+    bool finished = false;
+  };
+
+  void Start(int64_t number);
+  // Gives each warp a turn. Throws a Fault.
+  Round RunRound();
+  int64_t instructions() const { return instructions_; }
+  [[noreturn]] void FailDeadlocked(const std::string& reason) const;
+  std::optional<int64_t> TakeWaiting();
+  void Print(std::string_view text) { printed_ += text; }
+
+  Range waiting;  // the numbers of clusters that have not started, and that this one may take over
 
   // `kind` comes before the warp's number in messages.
   Agent NewAgent(const Warp& warp, const char* kind);
   std::string NameOf(Agent agent) const;
-  void NoteProgress() { progressed_ = true; }
+  void NoteProgress() { round_.progressed = true; }
+  void NotePoll() { round_.polled = true; }
   void NoteExit(Warp& warp);
   void EndClusterPhaseIfComplete();
 
@@ -96,18 +108,16 @@ class Cluster {
   std::vector<uint32_t>& sums() { return sums_; }
 
  private:
-  void Start(int64_t number);
-  [[noreturn]] void FailDeadlocked(const std::string& reason) const;
-
-  const Program& program_;
-  const Launch& launch_;
-  std::span<const uint8_t> constants_;
+  const Grid& grid_;
+  std::string& printed_;
+  int64_t number_ = 0;
+  int64_t instructions_ = 0;
   std::vector<Block> blocks_;
   std::deque<Warp> warps_;
   ClusterBarrier barrier_;
   std::vector<std::pair<const Warp*, const char*>> agents_;
-  bool progressed_ = false;
-  std::deque<Mma> instructions_;
+  Round round_;
+  std::deque<Mma> products_;
   Mma::Workspace workspace_;
   std::vector<uint32_t> sums_;
 };

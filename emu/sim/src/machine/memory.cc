@@ -14,24 +14,14 @@ bool Fits(int64_t offset, int64_t size, int64_t all) { return offset >= 0 && siz
 
 }  // namespace
 
-// In the middle of its window, so that an underrun stays there too, and aligned as its data is.
-uint64_t AddressOfBuffer(size_t index, const uint8_t* data) {
-  constexpr int kAlignedBits = 10;
-  return kFirstBufferWindow + (index << kWindowBits) + (uint64_t{1} << (kWindowBits - 1)) +
-         Low(reinterpret_cast<uintptr_t>(data), kAlignedBits);
-}
-
 uint8_t* PlacesInBuffer(Warp& warp, const Address& address, Lanes lanes, int64_t size,
                         std::array<uint64_t, kWarpSize>& offsets) {
-  const std::vector<Buffer>& buffers = warp.cluster().launch().buffers;
+  if (address.window != 0 || (warp.TaintOf(address.base).lanes & lanes) != 0) return nullptr;
   const uint64_t* bases = warp[address.base];
-  const uint64_t first = bases[std::countr_zero(lanes)] + address.offset;
-  const uint64_t index = (first - kFirstBufferWindow) >> kWindowBits;
-  if (address.window != 0 || (warp.TaintOf(address.base).lanes & lanes) != 0 ||
-      index >= buffers.size())
-    return nullptr;
-  const std::span<uint8_t> bytes = buffers[index].bytes;
-  const uint64_t start = AddressOfBuffer(index, bytes.data());
+  const auto [buffer, start] =
+      warp.cluster().grid().BufferAt(bases[std::countr_zero(lanes)] + address.offset);
+  if (buffer == nullptr) return nullptr;
+  const std::span<uint8_t> bytes = buffer->bytes;
   const uint64_t last = bytes.size() - size;
   // An offset outside [0, last] sets the top bit of one of the first two terms.
   std::array<uint64_t, kWarpSize> wrong;
@@ -44,17 +34,9 @@ uint8_t* PlacesInBuffer(Warp& warp, const Address& address, Lanes lanes, int64_t
 }
 
 const Buffer* Memory::BufferOf(uint64_t address, int64_t& offset) const {
-  const std::vector<Buffer>& buffers = warp_.cluster().launch().buffers;
-  if (const uint64_t index = (address - kFirstBufferWindow) >> kWindowBits;
-      index < buffers.size()) {
-    offset = static_cast<int64_t>(address - AddressOfBuffer(index, buffers[index].bytes.data()));
-    return &buffers[index];
-  }
-  for (const Buffer& buffer : buffers) {
-    offset = static_cast<int64_t>(address - reinterpret_cast<uintptr_t>(buffer.bytes.data()));
-    if (Fits(offset, 1, std::ssize(buffer.bytes))) return &buffer;
-  }
-  return nullptr;
+  const auto [buffer, start] = warp_.cluster().grid().BufferAt(address);
+  offset = static_cast<int64_t>(address - start);
+  return buffer;
 }
 
 uint8_t* Memory::InBuffer(uint64_t address, int64_t size, std::string_view verb) const {
@@ -62,6 +44,10 @@ uint8_t* Memory::InBuffer(uint64_t address, int64_t size, std::string_view verb)
     const int64_t each = warp_.cluster().program().local_bytes;
     const auto offset = static_cast<int64_t>(address - kLocalWindow);
     if (Fits(offset, size, each)) return &warp_.local_memory[lane_ * each + offset];
+    warp_.Fail("out-of-bounds",
+               fmt::format("{} {} bytes at byte {} of the thread's local memory, which has {}",
+                           verb, size, offset, each),
+               lane_);
   }
   int64_t offset = 0;
   const Buffer* buffer = BufferOf(address, offset);
@@ -114,7 +100,7 @@ void Memory::FailRacing(const Conflict& conflict, std::string_view verb, bool in
 }
 
 Definedness Memory::ReadUnshared(uint64_t address, int64_t size, void* to) const {
-  const std::span<const uint8_t> constants = warp_.cluster().constants();
+  const std::span<const uint8_t> constants = warp_.cluster().grid().constants;
   const auto offset = static_cast<int64_t>(address - kConstantWindow);
   const bool constant = IsIn(address, kConstantWindow) && Fits(offset, size, std::ssize(constants));
   std::memcpy(to, constant ? &constants[offset] : InBuffer(address, size, "reads"), size);
@@ -123,7 +109,7 @@ Definedness Memory::ReadUnshared(uint64_t address, int64_t size, void* to) const
 
 void Memory::Write(uint64_t address, int64_t size, const void* from, Taint taint) const {
   const bool defined = (taint.lanes >> lane_ & 1) == 0;
-  warp_.cluster().NoteProgress();
+  if (!IsIn(address, kLocalWindow)) warp_.cluster().NoteProgress();
   if (IsShared(address)) {
     const auto [block, offset] = InShared(address, size);
     try {
@@ -155,6 +141,16 @@ Mbarrier& Memory::MbarrierAt(uint64_t address, bool initializes) const {
                            offset - kSharedStart),
                lane_);
   return block->mbarriers[offset];
+}
+
+void Memory::Signal(uint64_t address, const std::function<int64_t(const Memory&)>& copy) const {
+  Mbarrier& barrier = MbarrierAt(address);
+  if (barrier.copies.tick == 0)
+    barrier.copies = {warp_.cluster().NewAgent(warp_, "a bulk copy of warp"), 1};
+  const int64_t bytes = copy(Memory(warp_, lane_, barrier.copies));
+  barrier.arriving.Learn(barrier.copies.agent, barrier.copies.tick);
+  warp_.Release(barrier.arriving);
+  barrier.Update(0, -bytes);
 }
 
 uint8_t* Memory::UnwatchedTensor(Block& block, int64_t lane, int64_t column, int64_t count) const {

@@ -42,6 +42,9 @@ class Memory {
   // For an atomic operation, which races with no other.
   uint8_t* Unwatched(uint64_t address, int64_t size) const;
   Mbarrier& MbarrierAt(uint64_t address, bool initializes = false) const;
+  // Runs `copy` as asynchronous work that the mbarrier at `address` stands for. `copy` returns the
+  // bytes that count toward that mbarrier.
+  void Signal(uint64_t address, const std::function<int64_t(const Memory&)>& copy) const;
 
   // `count` columns of one lane of a block's tensor memory.
   Definedness ReadTensor(Block& block, int64_t lane, int64_t column, int64_t count, void* to) const;
@@ -77,8 +80,5 @@ class Memory {
 // their offsets. If not, gives null, and each lane must go through Memory, which names any fault.
 uint8_t* PlacesInBuffer(Warp& warp, const Address& address, Lanes lanes, int64_t size,
                         std::array<uint64_t, kWarpSize>& offsets);
-
-// Where a launch's buffer of that number starts.
-uint64_t AddressOfBuffer(size_t index, const uint8_t* data);
 
 }  // namespace fpemu::sim

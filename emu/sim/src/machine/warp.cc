@@ -33,9 +33,12 @@ void Warp::Start() {
   paths_ = {{0, alive_}};
   past_ = {};
   own_ = {cluster_.NewAgent(*this, "warp"), 1};
+  past_.Learn(own_.agent, own_.tick);
   open_groups_ = {};
   at_barrier = AtBarrier::kNo;
   cluster_arrivals = 0;
+  time = 0;
+  polled_.clear();
 }
 
 // The lanes that are furthest behind go first, so that lanes which have parted meet again.
@@ -107,6 +110,14 @@ void Warp::Exit(Lanes lanes) {
   if (alive_ == 0) cluster_.NoteExit(*this);
 }
 
+void Warp::Poll(uint64_t address) {
+  constexpr size_t kMostRemembered = 4096;
+  if (polled_.size() == kMostRemembered) polled_.clear();
+  if (polled_.emplace(instruction_, address).second) return;
+  cluster_.NotePoll();
+  Yield();
+}
+
 bool Warp::Gather(Lanes lanes) {
   if ((lanes & alive_ & ~active_) == 0) return true;
   Retry();
@@ -125,7 +136,7 @@ void Warp::RequireDefined(Taint taint, Lanes lanes, std::string_view use) const 
 
 void Warp::Release(Clock& clock) {
   clock.Learn(past_);
-  clock.Learn(own_.agent, own_.tick++);
+  past_.Learn(own_.agent, ++own_.tick);
   cluster_.NoteProgress();
 }
 
@@ -151,6 +162,9 @@ void Warp::Await(Queue queue, uint32_t pending) {
 
 void Warp::Fail(std::string id, std::string text, int lane) const {
   const SourceLine at = cluster_.program().LineOf(instruction_);
+  if (const std::string caller = cluster_.program().CallerOf(instruction_);
+      !caller.empty() && id != "deadlock")
+    text += ". This line is in a function" + caller.substr(1);
   throw Fault{std::move(id), std::move(text), std::string(at.file),
               at.line,       block_.index,    ThreadIndex(lane)};
 }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <bit>
+#include <set>
 #include <string>
 
 #include "decoder.h"
@@ -100,6 +101,8 @@ class Warp {
   void Exit(Lanes lanes);
   void Retry() { flow_ = Flow::kRetry; }  // the same instruction, once others have run
   void Yield() { flow_ = Flow::kYield; }
+  // Lets the others run if the warp has looked at that flag in global memory before.
+  void Poll(uint64_t address);
   // Whether those of `lanes` that have not exited are all here. If not, the warp will retry.
   bool Gather(Lanes lanes = kAllLanes);
 
@@ -118,7 +121,14 @@ class Warp {
   // Whether it has arrived at the named barrier of its present instruction, and has been let go.
   enum class AtBarrier : uint8_t { kNo, kWaiting, kReleased };
   AtBarrier at_barrier = AtBarrier::kNo;
+  // Of the threads that met at that barrier, for bar.red.
+  struct Votes {
+    int64_t all = 0;
+    int64_t ayes = 0;
+  };
+  Votes votes;
   int64_t cluster_arrivals = 0;
+  uint64_t time = 0;  // nothing is timed, but a loop that waits for the clock must end
   std::vector<uint8_t> local_memory;   // lane after lane
   std::unique_ptr<Deferred> deferred;  // products of mma.sync
 
@@ -150,7 +160,8 @@ class Warp {
   uint32_t instruction_ = 0;
   uint32_t next_ = 0;
   Flow flow_ = Flow::kOn;
-  Clock past_;
+  std::set<std::pair<uint32_t, uint64_t>> polled_;  // instructions and their addresses
+  Clock past_;  // with the warp's own present, which the asynchronous work that it issues follows
   Moment own_;
   std::array<Moment, 5> open_groups_ = {};  // by Queue; a tick of 0 until a queue is first used
 };

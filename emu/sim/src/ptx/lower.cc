@@ -84,9 +84,29 @@ std::vector<Statement> WithWideOperands(const Statement& own, size_t index) {
   return all;
 }
 
+// A register of 128 bits becomes two of 64.
+std::vector<Statement> InHalves(const Statement& own, size_t /*index*/) {
+  if (!Has(own, "b128") || own.operands.size() != 2) return {};
+  Statement whole = own;
+  for (size_t i = 0; i < 2; ++i) {
+    const Term low = own.operands[i];
+    if (low.kind != Term::Kind::kRegister || (own.opcode == "clusterlaunchcontrol" && i == 0))
+      continue;
+    whole.operands[i] = {.kind = Term::Kind::kList, .parts = {low, {low.kind, low.name + " high"}}};
+  }
+  std::ranges::replace(whole.modifiers, std::string("b128"), std::string("b64"));
+  if (own.opcode == "ld" || own.opcode == "st") whole.modifiers.emplace_back("v2");
+  const std::vector<Term>& to = whole.operands[0].parts;
+  const std::vector<Term>& from = whole.operands[1].parts;
+  if (own.opcode != "mov" || to.size() != 2 || from.size() != 2) return {whole};
+  return {Beside(own, "mov", {"b64"}, {to[0], from[0]}),
+          Beside(own, "mov", {"b64"}, {to[1], from[1]})};
+}
+
 }  // namespace
 
 void Lower(Function& function, bool fuses) {
+  Rewrite(function.statements, InHalves);
   Rewrite(function.statements, AsMultiply);
   CancelReciprocals(function.statements);
   Rewrite(function.statements, WithWideOperands);

@@ -1,33 +1,49 @@
+// The body of a kernel. A call is replaced with its function's body, whose parameters are then
+// the caller's own variables in local memory.
 #include <algorithm>
-#include <bit>
-#include <charconv>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "fpemu/formats/numbers.h"
-#include "ptx/syntax.h"
-#include "ptx/tokens.h"
-#include "ptx/types.h"
+#include "fpemu/formats/placement.h"
+#include "ptx/outline.h"
+#include "ptx/terms.h"
 
 namespace fpemu::sim {
 namespace {
 
-constexpr int64_t kMostCount = 1 << 24;
-constexpr int kMostDepth = 64;
+constexpr int kMostDepth = 256;
+
+// A line inside one of these, such as that of tl.sum or __shfl_sync, would not help its caller.
+constexpr std::string_view kLibraryFolders[] = {
+    "-packages/triton/", "-packages/nvidia/", "-linux/include/", "/bin/../include/",
+    "/cuda/include/",    "/cute/arch/",       "/cutlass/arch/"};
+
+// The functions that the driver supplies, each with the instruction that stands for it.
+constexpr std::pair<std::string_view, std::string_view> kSystemCalls[] = {
+    {"__assertfail", "failed assertion"}, {"vprintf", "call printf"}};
 
 // A pair of braces. Inline assembly declares the same names in many of them.
 struct Scope {
-  int parent = -1;
-  std::set<std::string> registers;
-  std::map<std::string, int64_t> numbered;  // %r<5> declares %r0 to %r4
-  std::set<std::string> labels;
+  struct Registers {
+    int64_t count;
+    bool are_predicates;
+  };
 
-  bool HasRegister(const std::string& name) const {
+  int parent = -1;
+  bool is_called = false;  // it lies in a function, not in the kernel itself
+  std::map<std::string, Registers> registers;
+  std::map<std::string, Registers> numbered;  // %r<5> declares %r0 to %r4
+  std::set<std::string> labels;
+  std::map<std::string, std::string> locals;  // the unique names of variables in local memory
+
+  const Registers* FindRegister(const std::string& name) const {
+    if (const auto own = registers.find(name); own != registers.end()) return &own->second;
     const size_t digits = name.find_last_not_of("0123456789") + 1;
     const auto family = numbered.find(name.substr(0, digits));
-    return registers.contains(name) ||
-           (family != numbered.end() &&
-            ParseNumber<int64_t>(name.substr(digits)).value_or(kMostCount) < family->second);
+    const int64_t number = ParseNumber<int64_t>(name.substr(digits)).value_or(kMostCount);
+    return family != numbered.end() && number < family->second.count ? &family->second : nullptr;
   }
 };
 
@@ -36,14 +52,21 @@ using Mark = std::tuple<int, int, int>;
 
 class Parser {
  public:
-  Parser(std::string_view ptx, std::string_view name) : in_(ptx), name_(name) {}
+  Parser(const Outline& outline, const Definition& kernel)
+      : outline_(outline),
+        in_(kernel.body),
+        function_{outline.capability, kernel.cluster, kernel.most_threads, kernel.parameters} {}
 
   Function Run() {
-    while (!in_.peek().empty()) ParseDirective();
-    if (scopes_.empty()) Fail("the PTX has no kernel called \"{}\"", name_);
+    function_.files = outline_.files;
+    ParseScope({}, 0);
+    Add({.opcode = "exit", .ptx_line = in_.line()}, 0);
     for (size_t i = 0; i < places_.size(); ++i) Place(function_.statements[i], places_[i]);
     for (auto& [name, targets] : function_.branch_targets) {
       for (Term& target : targets) Resolve(target, scope_of_targets_[name]);
+    }
+    for (const Variable& variable : outline_.variables) {
+      if (outer_names_.contains(variable.name)) function_.variables.push_back(variable);
     }
     return std::move(function_);
   }
@@ -54,105 +77,22 @@ class Parser {
     std::vector<Mark> marks;  // from the innermost call outwards
   };
 
-  void ParseDirective() {
-    const int line = in_.line();
-    if (in_.Take(".version") || in_.Take(".address_size") || in_.Take(".pragma"))
-      return in_.SkipLine(line);
-    if (in_.Take(".target")) {
-      const std::string target = in_.Word();
-      if (target.starts_with("sm_"))
-        std::from_chars(target.data() + 3, target.data() + target.size(), function_.capability);
-      return in_.SkipLine(line);
-    }
-    if (in_.Take(".file")) {
-      const auto index = static_cast<int>(in_.Count(kMostCount));
-      const std::string_view path = in_.peek();
-      if (path.size() < 2 || path[0] != '"') in_.Refuse("a file's name");
-      function_.files[index] = path.substr(1, path.size() - 2);
-      return in_.SkipLine(line);
-    }
-    if (in_.Take(".section")) {
-      in_.Next();
-      return in_.SkipBraces();
-    }
-    const bool external = in_.Take(".extern");
-    if (!external && !in_.Take(".visible")) in_.Take(".weak");
-    const bool is_kernel = in_.Take(".entry");
-    if (is_kernel && in_.peek() == name_ && scopes_.empty()) return ParseKernel();
-    if (is_kernel || in_.Take(".func")) {
-      while (!in_.peek().empty() && in_.peek() != "{" && in_.peek() != ";") in_.Next();
-      if (!in_.Take(";")) in_.SkipBraces();
-    } else if (in_.Take(".shared")) {
-      ParseVariable(external ? Variable::Space::kDynamicShared : Variable::Space::kShared);
-      in_.Expect(";");
-    } else if (in_.Take(".global") || in_.Take(".const")) {
-      ParseVariable(Variable::Space::kConstant);
-      in_.Expect(";");
-    } else {
-      in_.Refuse("a directive");
-    }
-  }
+  struct Call {
+    std::string function;
+    Term end;                 // the label that `ret` goes to
+    std::vector<Mark> marks;  // of the call, and of those that led to it
+  };
 
-  void ParseVariable(Variable::Space space) {
-    constexpr int64_t kMostAlignment = 1024;
-    Variable variable = {.space = space};
-    int64_t item = 0;
-    bool is_pointer = false;  // then `.align` is that of what it points to
-    while (in_.peek().starts_with('.')) {
-      const std::string_view word = in_.Next().substr(1);
-      is_pointer |= word == "ptr";
-      if (const Type* type = FindType(word)) item = std::max(type->total_bits() / 8, 1);
-      const int64_t alignment = word == "align" ? in_.Count(kMostAlignment) : 1;
-      variable.alignment = std::max({variable.alignment, item, is_pointer ? 1 : alignment});
-    }
-    if (item == 0) in_.Refuse("a type");
-    variable.name = in_.Word();
-    variable.size = item;
-    while (in_.Take("[")) {
-      variable.size *=
-          in_.peek() == "]" ? 0 : in_.Count(kMostCount / std::max<int64_t>(variable.size, 1));
-      in_.Expect("]");
-    }
-    if (in_.Take("=")) {
-      const Term value = ParseTerm(0);
-      for (const Term& part : value.parts.empty() ? std::vector{value} : value.parts) {
-        if (part.kind != Term::Kind::kInteger) in_.Refuse("a list of whole numbers before it");
-        for (int64_t i = 0; i < item; ++i) variable.initial.push_back(part.number >> 8 * i);
-      }
-      variable.size = std::max<int64_t>(variable.size, std::ssize(variable.initial));
-    }
-    function_.variables.push_back(std::move(variable));
-  }
-
-  void ParseKernel() {
-    in_.Next();
-    if (in_.Take("(") && !in_.Take(")")) {
-      do {
-        in_.Expect(".param");
-        ParseVariable(Variable::Space::kParameter);
-      } while (in_.Take(","));
-      in_.Expect(")");
-    }
-    while (!in_.peek().empty() && in_.peek() != "{") {
-      if (in_.Next() != ".reqnctapercluster") continue;
-      function_.cluster = in_.Count(kMostCount);
-      while (in_.Take(",")) {
-        if (in_.Count(kMostCount) != 1) Fail("the simulator covers only clusters along x");
-      }
-    }
-    ParseScope(-1, 0);
-    Add({.opcode = "exit", .ptx_line = in_.line()}, 0);
-  }
-
-  void ParseScope(int parent, int depth) {
+  void ParseScope(Scope start, int depth) {
     if (depth > kMostDepth) in_.Refuse("a shallower scope");
     in_.Expect("{");
     const auto scope = static_cast<int>(scopes_.size());
-    scopes_.push_back({parent});
+    scopes_.push_back(std::move(start));
+    const int64_t stack = stack_;
     while (!in_.Take("}")) {
       const int line = in_.line();
       if (in_.peek() == "{") {
-        ParseScope(scope, depth + 1);
+        ParseScope({scope, !calls_.empty()}, depth + 1);
       } else if (in_.peek() == ".pragma" || (in_.peek() == ".loc" && in_.in_inline_assembly())) {
         // LLVM counts inline assembly's lines on from the caller's, which names unrelated source.
         in_.SkipLine(line);
@@ -160,31 +100,30 @@ class Parser {
         ParseMark(line);
       } else if (in_.peek().starts_with(".reg")) {
         ParseRegisters(scopes_[scope]);
-      } else if (in_.peek() == ".local" || in_.peek() == ".shared") {
-        ParseVariable(in_.Next() == ".local" ? Variable::Space::kLocal : Variable::Space::kShared);
-      } else if (in_.peek() == ".param") {
-        ParseCall(scope);
+      } else if (in_.Take(".local") || in_.Take(".param")) {
+        ParseLocal(scope);
+      } else if (in_.Take(".shared")) {
+        ParseShared();
       } else if (!in_.Take(";")) {
-        ParseStatement(scope);
+        ParseStatement(scope, depth);
       }
     }
+    stack_ = stack;
   }
 
-  // A call has a scope of its own, which starts with its parameters.
-  void ParseCall(int scope) {
-    const int line = in_.line();
-    while (!in_.peek().empty() && !in_.peek().starts_with("call")) in_.Next();
-    in_.Next();
-    if (in_.Take("(")) {
-      in_.Next();
-      in_.Expect(")");
-      in_.Expect(",");
-    }
-    if (const std::string callee = in_.Word(); callee != "__assertfail")
-      Fail("line {} of the PTX calls {}, and the simulator covers no call but that of an assertion",
-           line, callee);
-    while (!in_.peek().empty() && !in_.Take(";")) in_.Next();
-    Add({.opcode = "failed assertion", .ptx_line = line}, scope);
+  void ParseLocal(int scope) {
+    Variable variable = ParseVariable(in_, Variable::Space::kLocal);
+    variable.name = scopes_[scope].locals[variable.name] = Unique(variable.name, scope);
+    variable.offset = CeilDiv(stack_, variable.alignment) * variable.alignment;
+    stack_ = variable.offset + variable.size;
+    function_.variables.push_back(std::move(variable));
+  }
+
+  // Every call of a function has the same shared memory.
+  void ParseShared() {
+    Variable variable = ParseVariable(in_, Variable::Space::kShared);
+    if (shared_names_.insert(variable.name).second)
+      function_.variables.push_back(std::move(variable));
   }
 
   void ParseMark(int line) {
@@ -205,20 +144,21 @@ class Parser {
   }
 
   void ParseRegisters(Scope& scope) {
-    while (in_.peek().starts_with('.')) in_.Next();
+    bool are_predicates = false;
+    while (in_.peek().starts_with('.')) are_predicates |= in_.Next().ends_with(".pred");
     do {
       const std::string name = in_.Word();
       if (in_.Take("<")) {
-        scope.numbered[name] = in_.Count(kMostCount);
+        scope.numbered[name] = {in_.Count(kMostCount), are_predicates};
         in_.Expect(">");
       } else {
-        scope.registers.insert(name);
+        scope.registers[name] = {1, are_predicates};
       }
     } while (in_.Take(","));
     in_.Expect(";");
   }
 
-  void ParseStatement(int scope) {
+  void ParseStatement(int scope, int depth) {
     Statement statement = {.ptx_line = in_.line()};
     if (in_.Take("@")) {
       const bool negated = in_.Take("!");
@@ -234,122 +174,162 @@ class Parser {
       dot = word.find('.', first);
       statement.modifiers.push_back(word.substr(first, dot - first));
     }
-    if (in_.peek() != ";") statement.operands = ParseTerms(0);
+    if (in_.peek() != ";") statement.operands = ParseTerms(in_);
     in_.Expect(";");
+    if (statement.opcode == "call") return AddCall(std::move(statement), scope, depth);
+    if (statement.opcode == "ret" && !calls_.empty())
+      statement = {"bra", {}, {calls_.back().end}, statement.guard, {}, statement.ptx_line};
     Add(std::move(statement), scope);
   }
 
+  // "call (results), function, (arguments)", where both lists may be missing.
+  void AddCall(Statement call, int scope, int depth) {
+    const auto is_list = [](const Term& term) { return term.kind == Term::Kind::kList; };
+    const auto callee = std::ranges::find_if_not(call.operands, is_list);
+    if (callee == call.operands.end()) Fail("line {} of the PTX calls nothing", call.ptx_line);
+    const std::string name = callee->name;
+    std::vector<Term> values = callee + 1 != call.operands.end() ? callee[1].parts : callee->parts;
+    if (callee != call.operands.begin())
+      std::ranges::copy(call.operands[0].parts, std::back_inserter(values));
+    for (const auto& [own, opcode] : kSystemCalls) {
+      if (own != name) continue;
+      return Add({std::string(opcode), {}, values, call.guard, {}, call.ptx_line}, scope);
+    }
+    const auto found = outline_.functions.find(name);
+    if (found == outline_.functions.end())
+      Fail("line {} of the PTX calls {}, which is not covered as this module does not define it",
+           call.ptx_line, name);
+    if (std::ranges::count(calls_, name, &Call::function) > 0)
+      Fail("{} calls itself, and recursion is not covered", name);
+    const Term end = {Term::Kind::kSymbol, fmt::format("return {}", scopes_.size())};
+    if (call.guard) {
+      call.guard->negated = !call.guard->negated;
+      Add({"bra", {}, {end}, call.guard, {}, call.ptx_line}, scope);
+    }
+    Scope body = ScopeOfCall(found->second, values, scope);
+    calls_.push_back({name, end, AllMarks()});
+    const Tokens after = std::exchange(in_, found->second.body);
+    std::vector<Mark> marks = std::exchange(marks_, {});
+    ParseScope(std::move(body), depth + 1);
+    marks_ = std::move(marks);
+    in_ = after;
+    calls_.pop_back();
+    labels_.push_back(end.name);
+  }
+
+  // `values` are the arguments and then the results.
+  Scope ScopeOfCall(const Definition& function, std::vector<Term>& values, int caller) {
+    if (values.size() != function.parameters.size() + function.results.size())
+      in_.Refuse("a call with its function's number of parameters before it");
+    Scope scope = {.is_called = true};
+    auto value = values.begin();
+    for (const std::vector<Variable>* own : {&function.parameters, &function.results}) {
+      for (const Variable& parameter : *own) {
+        if (!Resolve(*value, caller)) in_.Refuse("a call that passes .param variables before it");
+        scope.locals[parameter.name] = value++->name;
+      }
+    }
+    return scope;
+  }
+
   void ParseLabel(const std::string& name, int scope) {
+    if (in_.peek() == ".callprototype" || in_.peek() == ".calltargets")
+      Fail("line {} of the PTX calls through a pointer, which is not covered", in_.line());
     scopes_[scope].labels.insert(name);
     const std::string unique = Unique(name, scope);
     if (!in_.Take(".branchtargets")) return labels_.push_back(unique);
-    function_.branch_targets[unique] = ParseTerms(0);
+    function_.branch_targets[unique] = ParseTerms(in_);
     scope_of_targets_[unique] = scope;
   }
 
+  std::vector<Mark> AllMarks() const {
+    std::vector<Mark> marks = marks_;
+    if (!calls_.empty()) std::ranges::copy(calls_.back().marks, std::back_inserter(marks));
+    return marks;
+  }
+
   void Add(Statement statement, int scope) {
+    if (places_.size() + scopes_.size() >= kMostInstructions)
+      Fail("the kernel has more than {} instructions", kMostInstructions);
     statement.labels = std::exchange(labels_, {});
     function_.statements.push_back(std::move(statement));
-    places_.push_back({scope, marks_});
-  }
-
-  std::vector<Term> ParseTerms(int depth) {
-    std::vector<Term> terms;
-    do {
-      terms.push_back(ParseTerm(depth));
-      if (in_.Take("|"))
-        terms.back() = {.kind = Term::Kind::kList, .parts = {terms.back(), ParseTerm(depth)}};
-    } while (in_.Take(","));
-    return terms;
-  }
-
-  Term ParseTerm(int depth) {
-    using enum Term::Kind;
-    if (depth > 2) in_.Refuse("a name or a number");
-    for (const auto& [open, close, kind] :
-         {std::tuple("{", "}", kList), {"(", ")", kList}, {"[", "]", kAddress}}) {
-      if (!in_.Take(open)) continue;
-      Term term = {.kind = kind, .parts = ParseTerms(depth + 1)};
-      in_.Expect(close);
-      if (kind == kAddress && term.parts[0].kind == kSymbol)
-        term.number = std::exchange(term.parts[0].number, 0);
-      return term;
-    }
-    if (in_.peek() == "-" || (!in_.peek().empty() && IsDigit(in_.peek()[0]))) return ParseLiteral();
-    const bool negated = in_.Take("!");
-    Term term = {kSymbol, in_.Word(), 0, negated};
-    while (in_.Take("+") || in_.peek() == "-") term.number += ParseLiteral().number;
-    return term;
-  }
-
-  Term ParseLiteral() {
-    const bool negative = in_.Take("-");
-    std::string_view text = in_.peek();
-    if (text.find('.') != std::string_view::npos) {
-      const std::optional<double> value = ParseNumber<double>(text);
-      if (!value) in_.Refuse("a number");
-      in_.Next();
-      return {.kind = Term::Kind::kReal,
-              .number = std::bit_cast<uint64_t>(negative ? -*value : *value)};
-    }
-    const char prefix = text.size() > 2 && text[0] == '0' ? static_cast<char>(text[1] | ' ') : '\0';
-    const int base = prefix == 'x' || prefix == 'f' || prefix == 'd' ? 16
-                     : prefix == 'b'                                 ? 2
-                     : text.starts_with('0')                         ? 8
-                                                                     : 10;
-    if (base == 16 || base == 2) text.remove_prefix(2);
-    if (text.ends_with('U')) text.remove_suffix(1);
-    Term term = {prefix == 'd' ? Term::Kind::kReal : Term::Kind::kInteger};
-    const auto [end, error] =
-        std::from_chars(text.data(), text.data() + text.size(), term.number, base);
-    if (error != std::errc() || end != text.data() + text.size()) in_.Refuse("a number");
-    in_.Next();
-    const uint64_t sign = prefix == 'f' ? uint64_t{1} << 31 : prefix == 'd' ? uint64_t{1} << 63 : 0;
-    if (negative) term.number = sign != 0 ? term.number ^ sign : -term.number;
-    return term;
+    places_.push_back({scope, AllMarks()});
   }
 
   static std::string Unique(const std::string& name, int scope) {
     return scope == 0 ? name : fmt::format("{}@{}", name, scope);
   }
 
-  void Resolve(Term& term, int scope) const {
-    for (Term& part : term.parts) Resolve(part, scope);
-    for (; term.kind == Term::Kind::kSymbol && scope >= 0; scope = scopes_[scope].parent) {
-      if (scopes_[scope].HasRegister(term.name)) {
-        term.kind = Term::Kind::kRegister;
-      } else if (!scopes_[scope].labels.contains(term.name)) {
-        continue;
+  // Returns whether the term names a variable in local memory.
+  bool Resolve(Term& term, int scope) {
+    bool is_local = false;
+    for (Term& part : term.parts) is_local |= Resolve(part, scope);
+    if (term.kind != Term::Kind::kSymbol) return is_local;
+    for (; scope >= 0; scope = scopes_[scope].parent) {
+      const Scope& own = scopes_[scope];
+      if (const auto local = own.locals.find(term.name); local != own.locals.end()) {
+        term.name = local->second;
+        return true;
       }
-      term.name = Unique(term.name, scope);
-      return;
+      if (const Scope::Registers* registers = own.FindRegister(term.name)) {
+        term.kind = Term::Kind::kRegister;
+        term.is_predicate = registers->are_predicates;
+      }
+      if (term.kind == Term::Kind::kRegister || own.labels.contains(term.name)) {
+        term.name = Unique(term.name, scope);
+        return false;
+      }
     }
+    outer_names_.insert(term.name);
+    return false;
+  }
+
+  bool IsInLibrary(int file) {
+    if (const auto known = in_library_.find(file); known != in_library_.end()) return known->second;
+    return in_library_[file] = std::ranges::any_of(kLibraryFolders, [&](std::string_view folder) {
+             return function_.files[file].find(folder) != std::string::npos;
+           });
   }
 
   void Place(Statement& statement, const StatementPlace& place) {
-    for (Term& operand : statement.operands) Resolve(operand, place.scope);
+    bool names_local = false;
+    for (Term& operand : statement.operands) names_local |= Resolve(operand, place.scope);
     if (statement.guard) Resolve(*statement.guard, place.scope);
-    // A line inside Triton's own library, such as that of tl.sum, would not help its caller.
+    for (std::string& modifier : statement.modifiers) {
+      if (modifier.starts_with("param") && (names_local || scopes_[place.scope].is_called))
+        modifier = "local";
+    }
+    bool is_placed = false;
     for (const auto& [file, line, column] : place.marks) {
-      statement.file = file;
-      statement.line = line;
-      if (function_.files[file].find("-packages/triton/") == std::string::npos) break;
+      const bool is_own = !IsInLibrary(file);
+      if (!is_placed) statement.at = {file, line};
+      if (is_placed && is_own && line != 0) statement.called_at = {file, line};
+      is_placed |= is_own;
     }
   }
 
+  const Outline& outline_;
   Tokens in_;
-  std::string_view name_;
   Function function_;
   std::vector<Scope> scopes_;
+  std::vector<Call> calls_;             // that are being inlined
+  int64_t stack_ = 0;                   // the bytes of local memory that open scopes hold
   std::vector<StatementPlace> places_;  // by statement
   std::vector<std::string> labels_;     // of the next statement
   std::vector<Mark> marks_;
   std::map<Mark, std::vector<Mark>> chains_;  // the latest callers of each mark
   std::map<std::string, int> scope_of_targets_;
+  std::set<std::string> shared_names_;
+  std::set<std::string> outer_names_;  // that no scope declares
+  std::map<int, bool> in_library_;     // by file
 };
 
 }  // namespace
 
-Function Parse(std::string_view ptx, std::string_view name) { return Parser(ptx, name).Run(); }
+Function Parse(const Outline& outline, std::string_view name) {
+  const auto kernel = outline.kernels.find(name);
+  if (kernel == outline.kernels.end()) Fail("the PTX has no kernel called \"{}\"", name);
+  return Parser(outline, kernel->second).Run();
+}
 
 }  // namespace fpemu::sim

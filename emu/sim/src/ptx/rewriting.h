@@ -23,8 +23,8 @@ inline Term Temporary(std::string_view purpose, size_t statement) {
 // Another instruction in the same place, under the same guard.
 inline Statement Beside(const Statement& own, const std::string& opcode,
                         std::vector<std::string> modifiers, std::vector<Term> operands) {
-  return {opcode,  std::move(modifiers), std::move(operands), own.guard, {}, own.ptx_line, own.file,
-          own.line};
+  return {opcode, std::move(modifiers), std::move(operands), own.guard, {}, own.ptx_line,
+          own.at, own.called_at};
 }
 
 // Replaces each statement with those that `expand` gives, if it gives any.
@@ -33,7 +33,10 @@ inline void Rewrite(std::vector<Statement>& statements,
   std::vector<Statement> all;
   for (size_t i = 0; i < statements.size(); ++i) {
     std::vector<Statement> own = expand(statements[i], i);
-    if (own.empty()) own = {statements[i]};
+    if (own.empty()) {
+      all.push_back(statements[i]);
+      continue;
+    }
     own.front().labels = statements[i].labels;
     std::ranges::move(own, std::back_inserter(all));
   }

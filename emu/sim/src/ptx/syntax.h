@@ -8,7 +8,11 @@
 #include <string_view>
 #include <vector>
 
+#include "fpemu/sim/simulator.h"
+
 namespace fpemu::sim {
+
+inline constexpr size_t kMostInstructions = 1 << 20;  // as a Stamp holds
 
 struct Term {
   enum class Kind : uint8_t {
@@ -25,11 +29,19 @@ struct Term {
   uint64_t number = 0;
   bool negated = false;  // !p
   std::vector<Term> parts;
+  bool is_predicate = false;  // of a register
 };
 
 struct SourceLine {
   std::string_view file;
   int line = 0;
+};
+
+struct Location {
+  int file = -1;  // an index into Function::files
+  int line = 0;
+
+  bool operator==(const Location&) const = default;
 };
 
 struct Statement {
@@ -39,31 +51,19 @@ struct Statement {
   std::optional<Term> guard;
   std::vector<std::string> labels;  // that lead here
   int ptx_line = 0;
-  int file = -1;  // an index into Function::files
-  int line = 0;
-};
-
-struct Variable {
-  enum class Space : uint8_t { kParameter, kConstant, kShared, kDynamicShared, kLocal };
-
-  std::string name;
-  Space space = Space::kParameter;
-  int64_t alignment = 1;
-  int64_t size = 0;
-  std::vector<uint8_t> initial;
+  Location at;
+  Location called_at;  // the outermost call, if `at` lies in a function that the kernel calls
 };
 
 struct Function {
   int capability = 0;  // of `.target`
-  int64_t cluster = 0;
+  Dim3 cluster = {};
+  int64_t most_threads = kMostThreads;
   std::vector<Variable> variables;  // the parameters are in order
   std::vector<Statement> statements;
   std::map<std::string, std::vector<Term>> branch_targets;
   std::map<int, std::string> files;
 };
-
-// The kernel of that name, with the module's variables.
-Function Parse(std::string_view ptx, std::string_view name);
 
 // Rewrites approximate divisions, and with `fuses` multiplies that feed only adds, as ptxas does.
 void Lower(Function& function, bool fuses);

@@ -78,11 +78,11 @@ void Tokens::SkipLine(int line) {
   while (!token_.empty() && line_ == line) Next();
 }
 
-void Tokens::SkipBraces() {
-  Expect("{");
+void Tokens::SkipPair(std::string_view open, std::string_view close) {
+  Expect(open);
   for (int depth = 1; depth > 0; Next()) {
-    if (token_.empty()) Refuse("\"}\"");
-    depth += token_ == "{" ? 1 : token_ == "}" ? -1 : 0;
+    if (token_.empty()) Expect(close);
+    depth += token_ == open ? 1 : token_ == close ? -1 : 0;
   }
 }
 

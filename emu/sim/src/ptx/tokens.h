@@ -24,8 +24,8 @@ class Tokens {
   // From 0 to `most`.
   int64_t Count(int64_t most);
   void SkipLine(int line);
-  // Passes over a pair of braces and all that is inside.
-  void SkipBraces();
+  // Passes over a pair of brackets and all that is inside.
+  void SkipPair(std::string_view open, std::string_view close);
 
   [[noreturn]] void Refuse(std::string_view wanted) const;
 

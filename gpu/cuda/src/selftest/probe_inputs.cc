@@ -46,7 +46,7 @@ class Style {
     const uint32_t rest =
         (negative ? SignBit(format_) : 0) | (bits >> 16 & ((1U << format_.padding_bits) - 1));
     if (random.Below(100) < zero_percent_) return rest;
-    if (specials_ && random.Below(40) == 0) {
+    if (specials_ && format_ != kE2M1 && random.Below(40) == 0) {
       const uint32_t infinity = OverflowCode(format_, false);
       return rest | infinity | (random.Below(4) == 0 ? bits & NanCode(format_) : 0);
     }
@@ -82,14 +82,49 @@ void FillOperand(uint32_t (&rows)[ProbeTile::kSide][8], const BlockFormat& forma
       if (mirror != 0 && k >= depth / 2 && random.Below(depth) != 0) {
         code = ProbeCode(row, format, k - depth / 2) ^ (mirror < 0 ? SignBit(format.element) : 0);
       }
-      StoreItem(reinterpret_cast<uint8_t*>(row) + k * bytes, bytes, code);
+      if (format.element == kE2M1) {
+        row[k / 8] |= code << k % 8 * 4;
+      } else {
+        StoreItem(reinterpret_cast<uint8_t*>(row) + k * bytes, bytes, code);
+      }
     }
   }
+}
+
+// With `mirror`, the blocks of a row's second half have the scales of its first.
+void FillScales(uint32_t (&rows)[ProbeTile::kSide], const BlockFormat& format, int depth,
+                int exponent, bool specials, bool mirror, Random& random) {
+  const FloatFormat& scale = format.scale;
+  const int spread = OneOf(random, {0, 1, 2, 4, 8, 20});
+  const int blocks = depth / format.block;
+  for (uint32_t& row : rows) {
+    for (int i = 0; i < blocks; ++i) {
+      const int field = std::max(exponent + scale.bias + random.Below(2 * spread + 1) - spread, 0);
+      uint32_t code =
+          std::min<uint32_t>(field << scale.mantissa_bits | random.Below(1 << scale.mantissa_bits),
+                             MaxFiniteCode(scale));
+      if (specials && random.Below(100) == 0) code = NanCode(scale);
+      if (mirror && blocks > 1 && i >= blocks / 2) code = row >> 8 * (i - blocks / 2) & 0xFF;
+      row |= code << 8 * i;
+    }
+  }
+}
+
+uint32_t ScaleOf(uint32_t row, const BlockFormat& format, int k) {
+  return format.scaled() ? row >> 8 * (k / format.block) & 0xFF : 0;
+}
+
+// The exponents that an element can have, times its scale.
+std::pair<int, int> ExponentsOf(const BlockFormat& format) {
+  const bool scaled = format.scaled();
+  return {MinExponent(format.element) + (scaled ? MinExponent(format.scale) : 0),
+          HighestExponent(format.element) + (scaled ? HighestExponent(format.scale) : 0)};
 }
 
 }  // namespace
 
 uint32_t ProbeCode(const uint32_t (&row)[8], const BlockFormat& format, int k) {
+  if (format.element == kE2M1) return row[k / 8] >> k % 8 * 4 & 15;
   const int bytes = format.item_bytes();
   return LoadItem(reinterpret_cast<const uint8_t*>(row) + k * bytes, bytes);
 }
@@ -98,8 +133,10 @@ ProbeFactors::ProbeFactors(const ProbeTile& tile, const Datapath& datapath, int 
     : depth_(depth) {
   for (int r = 0; r < ProbeTile::kSide; ++r) {
     for (int k = 0; k < depth; ++k) {
-      a_[r][k] = ReadFactor(datapath.a, ProbeCode(tile.a[r], datapath.a.format, k), 0);
-      b_[r][k] = ReadFactor(datapath.b, ProbeCode(tile.b[r], datapath.b.format, k), 0);
+      a_[r][k] = ReadFactor(datapath.a, ProbeCode(tile.a[r], datapath.a.format, k),
+                            ScaleOf(tile.sfa[r], datapath.a.format, k));
+      b_[r][k] = ReadFactor(datapath.b, ProbeCode(tile.b[r], datapath.b.format, k),
+                            ScaleOf(tile.sfb[r], datapath.b.format, k));
     }
   }
 }
@@ -110,28 +147,34 @@ uint32_t ProbeFactors::Result(const Datapath& datapath, int row, int column, uin
 
 void FillProbe(ProbeTile& tile, const Datapath& datapath, int depth, uint64_t seed) {
   Random random(seed, 0);
-  const FloatFormat& a = datapath.a.format.element;
-  const FloatFormat& b = datapath.b.format.element;
+  const auto [lowest_a, highest_a] = ExponentsOf(datapath.a.format);
+  const auto [lowest_b, highest_b] = ExponentsOf(datapath.b.format);
   const FloatFormat& c = datapath.accumulator;
   const auto between = [&](int low, int high) { return low + random.Below(high - low + 1); };
-  const int lowest = MinExponent(a) + MinExponent(b);
-  const int highest = HighestExponent(a) + HighestExponent(b);
+  const int lowest = lowest_a + lowest_b;
+  const int highest = highest_a + highest_b;
   const int aim = OneOf(random, {datapath.min_exponent, MinExponent(c), HighestExponent(c), 0,
                                  between(lowest, highest)});
   const bool ties = random.Below(12) == 0;
   const int product =
       std::clamp(ties ? datapath.min_exponent - 7 : aim + between(-8, 2), lowest, highest);
-  const int of_a = between(std::max(MinExponent(a), product - HighestExponent(b)),
-                           std::min(HighestExponent(a), product - MinExponent(b)));
+  const int of_a =
+      between(std::max(lowest_a, product - highest_b), std::min(highest_a, product - lowest_b));
   const bool specials = random.Below(8) == 0;
   const int mirror = random.Below(4) == 0 ? 1 : 0;
-  const auto style_of = [&](const FloatFormat& format, int exponent) {
-    const Style style(format, exponent, specials, random);
-    return ties ? style.ForTies() : style;
+  const auto fill = [&](auto& rows, auto& scales, const BlockFormat& format, int exponent,
+                        int sign) {
+    // The scales bring elements near 1 to the wanted exponent, as far as they reach.
+    const int of_scale = format.scaled() ? std::clamp(exponent, MinExponent(format.scale),
+                                                      HighestExponent(format.scale))
+                                         : 0;
+    const Style style(format.element, exponent - of_scale, specials, random);
+    FillOperand(rows, format, depth, ties ? style.ForTies() : style, sign * mirror, random);
+    if (format.scaled()) FillScales(scales, format, depth, of_scale, specials, mirror != 0, random);
   };
   tile = {};
-  FillOperand(tile.a, datapath.a.format, depth, style_of(a, of_a), -mirror, random);
-  FillOperand(tile.b, datapath.b.format, depth, style_of(b, product - of_a), mirror, random);
+  fill(tile.a, tile.sfa, datapath.a.format, of_a, -1);
+  fill(tile.b, tile.sfb, datapath.b.format, product - of_a, 1);
 
   const ProbeFactors factors(tile, datapath, depth);
   const Style style(c, product + OneOf(random, {-24, -12, 0, 0, 12, 24}), specials, random);

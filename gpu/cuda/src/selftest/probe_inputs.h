@@ -18,7 +18,7 @@ class ProbeFactors {
   uint32_t Result(const Datapath& datapath, int row, int column, uint32_t c) const;
 
  private:
-  using Side = std::array<std::array<Unpacked, 32>, ProbeTile::kSide>;
+  using Side = std::array<std::array<Unpacked, 64>, ProbeTile::kSide>;
 
   Side a_;
   Side b_;

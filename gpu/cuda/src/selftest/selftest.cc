@@ -37,6 +37,24 @@ constexpr Form kForms[] = {
     {ProbeForm::kMixedToF16, 32, kE4M3, kE5M2, kF16},
 };
 
+struct ScaledForm {
+  ProbeForm form;
+  int depth;
+  BlockFormat a;
+  BlockFormat b;
+};
+
+constexpr ScaledForm kScaledForms[] = {{ProbeForm::kNvfp4, 64, kNvfp4, kNvfp4},
+                                       {ProbeForm::kMxfp4, 64, kMxfp4, kMxfp4},
+                                       {ProbeForm::kMxfp8E4M3, 32, kMxfp8E4M3, kMxfp8E4M3},
+                                       {ProbeForm::kMxfp8E5M2, 32, kMxfp8E5M2, kMxfp8E5M2},
+                                       {ProbeForm::kMxfp8ByMxfp4, 32, kMxfp8E4M3, kMxfp4}};
+
+auto KernelOf(const MmaForm& form) {
+  if (form.opcode == Opcode::kMmaSync) return form.a.scaled() ? ProbeScaledMma : ProbeMma;
+  return form.opcode == Opcode::kWgmma ? ProbeWgmma : ProbeTcgen05;
+}
+
 // A test that would also pass the neighbours of a parameter says nothing about it.
 struct Parameter {
   std::string_view name;
@@ -62,7 +80,7 @@ class Checker {
     auto* tiles = scratch.Take<ProbeTile>(count);
     const size_t bytes = count * sizeof(ProbeTile);
     Check(cudaMemcpy(tiles, inputs.data(), bytes, cudaMemcpyHostToDevice), "copying the inputs");
-    (mma_.form().opcode == Opcode::kWgmma ? ProbeWgmma : ProbeMma)(probe_, tiles, count);
+    KernelOf(mma_.form())(probe_, tiles, count);
     Check(cudaMemcpy(results.data(), tiles, bytes, cudaMemcpyDeviceToHost), "testing the card");
     std::vector<Mma::Workspace> workspaces(ThreadCount());
     ParallelFor(count,
@@ -79,12 +97,13 @@ class Checker {
 
  private:
   void Compare(const ProbeTile& input, const ProbeTile& result, Mma::Workspace& workspace) {
-    const auto tile = [](const auto& rows) {
-      return TileView{reinterpret_cast<const uint8_t*>(rows), sizeof rows[0]};
+    const auto tile = [](const auto& rows, const auto& scales) {
+      return TileView{reinterpret_cast<const uint8_t*>(rows), sizeof rows[0],
+                      reinterpret_cast<const uint8_t*>(scales), sizeof scales[0]};
     };
     std::vector<uint32_t> model(kTileOutputs);
     std::memcpy(model.data(), input.c, sizeof input.c);
-    mma_.Run(tile(input.a), tile(input.b), model, workspace);
+    mma_.Run(tile(input.a, input.sfa), tile(input.b, input.sfb), model, workspace);
     std::vector<int> wrong;
     for (int i = 0; i < kTileOutputs; ++i) {
       if (model[i] != result.c[i / ProbeTile::kSide][i % ProbeTile::kSide]) wrong.push_back(i);
@@ -94,10 +113,10 @@ class Checker {
     const std::lock_guard lock(mutex_);
     check_.mismatches += std::ssize(wrong);
     if (check_.examples.size() >= kExamples) return;
-    check_.examples.push_back(
-        fmt::format("a ={}; b ={}; c = {:x}: the card gives {:x}, the model {:x}",
-                    Hex(input.a[m], mma_.form().a), Hex(input.b[n], mma_.form().b), input.c[m][n],
-                    result.c[m][n], model[wrong.front()]));
+    check_.examples.push_back(fmt::format(
+        "a ={}; b ={}; c = {:x}: the card gives {:x}, the model {:x}",
+        Hex(input.a[m], input.sfa[m], mma_.form().a), Hex(input.b[n], input.sfb[n], mma_.form().b),
+        input.c[m][n], result.c[m][n], model[wrong.front()]));
   }
 
   // A rival is the model with one parameter a step higher or lower.
@@ -113,11 +132,13 @@ class Checker {
     }
   }
 
-  std::string Hex(const uint32_t (&row)[8], const BlockFormat& format) const {
+  std::string Hex(const uint32_t (&row)[8], uint32_t scales, const BlockFormat& format) const {
     std::string text;
     for (int k = 0; k < mma_.form().k; ++k) {
       text += fmt::format(" {:x}", ProbeCode(row, format, k));
     }
+    for (int i = 0; format.scaled() && i < mma_.form().k / format.block; ++i)
+      text += fmt::format("{} {:x}", i == 0 ? ", with the scales" : "", scales >> 8 * i & 0xFF);
     return text;
   }
 
@@ -167,7 +188,12 @@ SelfTestReport RunSelfTest(int index, const SelfTestOptions& options, const Prog
   SelfTestReport report = {NameOf(card)};
   if (UnitOfCapability(card.capability) == nullptr)
     Fail("no unit describes {}, so there is no model to test", report.card);
-  if (card.capability >= 100) report.untested = "tcgen05 and the block-scaled instructions";
+  report.is_simulated = report.card.find("(simulated)") != std::string::npos;
+  report.has_block_scales = card.capability == 100 || card.capability == 120;
+  if (card.capability >= 100) {
+    report.untested = report.has_block_scales ? "FP6" : "the block-scaled instructions";
+    if (card.capability < 120) report.untested += ", and tcgen05 without block scales";
+  }
 
   std::vector<std::pair<ProbeForm, MmaForm>> instructions;
   for (const Opcode opcode : {Opcode::kMmaSync, Opcode::kWgmma}) {
@@ -177,6 +203,13 @@ SelfTestReport RunSelfTest(int index, const SelfTestOptions& options, const Prog
           probe.accumulator, ProbeTile::kSide, ProbeTile::kSide,  probe.depth};
       if (IsModelled(form)) instructions.emplace_back(probe.form, form);
     }
+  }
+  for (const ScaledForm& probe : kScaledForms) {
+    const Opcode opcode = card.capability == 100 ? Opcode::kTcgen05 : Opcode::kMmaSync;
+    if (report.has_block_scales)
+      instructions.emplace_back(
+          probe.form, MmaForm{card.capability, opcode, probe.a, probe.b, kF32, ProbeTile::kSide,
+                              ProbeTile::kSide, probe.depth});
   }
   const int64_t tiles = CeilDiv(options.outputs, kTileOutputs * std::ssize(instructions));
   const auto all_tiles = static_cast<double>(tiles * std::ssize(instructions));
@@ -191,7 +224,8 @@ SelfTestReport RunSelfTest(int index, const SelfTestOptions& options, const Prog
     }
     report.checks.push_back(checker.Finish());
   }
-  for (int i = 0; i < std::ssize(kApproximateInstructions); ++i) {
+  // The simulator would take hours to compare the tables with themselves.
+  for (int i = 0; !report.is_simulated && i < std::ssize(kApproximateInstructions); ++i) {
     const Sweep sweep = SweepInstruction(i);
     InstructionCheck& check = report.checks.emplace_back(
         InstructionCheck{kApproximateInstructions[i], "-", static_cast<int64_t>(sweep.compared),

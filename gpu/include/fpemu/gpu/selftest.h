@@ -24,7 +24,9 @@ struct InstructionCheck {
 struct SelfTestReport {
   std::string card;
   std::vector<InstructionCheck> checks;
-  std::string untested;  // what else the card has; may be empty
+  std::string untested;       // what else the card has; may be empty
+  bool is_simulated = false;  // it ran inside `fpemu simulate`
+  bool has_block_scales = false;
 };
 
 struct SelfTestOptions {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,15 +12,14 @@
 #include <vector>
 
 #include "fpemu/formats/progress.h"
+#include "fpemu/sim/card.h"
 
 namespace fpemu::sim {
 
 using Dim3 = std::array<int64_t, 3>;
 
-// The compute capability of a card that can be simulated: 100 for "b200". Fails for any other name.
-int CapabilityOf(std::string_view card);
-// The most shared memory that a block may have, in bytes.
-int64_t SharedLimit(int capability);
+constexpr int64_t Volume(const Dim3& size) { return size[0] * size[1] * size[2]; }
+inline constexpr int64_t kMostThreads = 1024;  // of a block
 
 // What TMA knows of a tensor. It lies in memory as these bytes, padded to 128. The innermost
 // dimension comes first, and the codes are those of the instruction tensormap.replace.
@@ -54,12 +54,19 @@ struct Launch {
 
   Dim3 grid = {1, 1, 1};  // in blocks, also where there are clusters
   Dim3 block = {1, 1, 1};
-  int64_t cluster = 1;  // blocks along x, unless the kernel says so itself
+  Dim3 cluster = {1, 1, 1};  // unless the kernel says so itself
   int64_t shared_bytes = 0;
+  // So many blocks can be alive together, and wait for each other through global memory.
+  int64_t resident_blocks = 128;
+  int64_t multiprocessors = 8;
+  // Of a cooperative launch: the address of 8 zero bytes, in which the grid counts its arrivals.
+  uint64_t grid_barrier = 0;
   // A block, or a cluster of them, that runs more warp instructions is taken for an endless loop.
   int64_t most_instructions = 500'000'000;
   std::vector<Buffer> buffers;  // all the global memory that the kernel can reach
   std::vector<std::vector<uint8_t>> parameters;
+  // By name, the contents of those `.const` variables that the host may have changed.
+  std::map<std::string, std::span<const uint8_t>> constants;
 };
 
 struct Fault {
@@ -77,16 +84,76 @@ std::string ToText(const Fault& fault);
 struct Outcome {
   int64_t instructions = 0;    // counted once for each warp
   std::optional<Fault> fault;  // the first one of the first block that has any
+  std::string printed;         // by printf, in the order in which the warps ran
 };
 
+struct Variable {
+  enum class Space : uint8_t { kParameter, kGlobal, kConstant, kShared, kDynamicShared, kLocal };
+
+  // `size` bytes of the initial value that hold (the address of `target` + `addend`) >> `shift`.
+  struct Pointer {
+    int64_t offset = 0;
+    int64_t size = 0;
+    std::string target;
+    uint64_t addend = 0;
+    int shift = 0;
+  };
+
+  std::string name;
+  Space space = Space::kParameter;
+  int64_t alignment = 1;
+  int64_t size = 0;
+  int64_t offset = 0;            // only of a local variable, within the thread's stack
+  std::vector<uint8_t> initial;  // zeros follow
+  std::vector<Pointer> pointers;
+};
+
+struct Outline;
 struct Program;
+
+class Module {
+ public:
+  // Fails, naming the line, if the PTX is malformed outside the bodies of its functions.
+  explicit Module(std::string ptx);
+
+  std::vector<std::string> KernelNames() const;
+  const std::vector<Variable>& variables() const;
+
+  // By name, where `.global` variables lie among a launch's buffers. Others cannot be written.
+  std::map<std::string, uint64_t> addresses;
+
+ private:
+  friend class Kernel;
+
+  std::shared_ptr<const std::string> ptx_;
+  std::shared_ptr<const Outline> outline_;
+};
+
+struct Parameter {
+  int64_t offset = 0;
+  int64_t size = 0;
+};
+
+// What a kernel asks of a launch.
+struct Needs {
+  std::vector<Parameter> parameters;
+  int64_t static_shared_bytes = 0;
+  int64_t local_bytes = 0;
+  int64_t most_threads = 0;
+  Dim3 cluster = {};  // zeros if the launch chooses
+};
 
 class Kernel {
  public:
   // Fails, naming the line, if the PTX is malformed or has an instruction that is not covered.
   // Unless `fuses` is off, multiplies and adds are fused as ptxas does it.
-  Kernel(std::string_view ptx, std::string_view name, int capability, bool fuses = true);
+  Kernel(const Module& module, std::string_view name, int capability, bool fuses = true);
+  Kernel(std::string_view ptx, std::string_view name, int capability, bool fuses = true)
+      : Kernel(Module(std::string(ptx)), name, capability, fuses) {}
 
+  Needs needs() const;
+  // Why a card would not start that launch. Empty if it would.
+  std::string ObjectionTo(const Launch& launch) const;
   // Whether it has tcgen05 instructions, whose model has met no card.
   bool uses_tensor_memory() const;
   Outcome Run(const Launch& launch, const Progress& progress = {}) const;
