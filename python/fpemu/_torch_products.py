@@ -16,18 +16,19 @@ def by_name(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     return dict(zip(names, arguments, strict=False)) | dict(keywords)
 
 
-def _first_scales(given: _Given) -> Sequence[Any]:
+def first_scales(given: _Given) -> Any:
+    """A's scales, without any second level. None if they are missing."""
     scales = given["scale_a"]
-    return scales[:1] if isinstance(scales, list | tuple) else [scales]
+    return next(iter(scales), None) if isinstance(scales, list | tuple) else scales
 
 
 def has_block_scales(given: _Given) -> bool:
-    return any(map(_scaled_mm.is_block_scale, _first_scales(given)))
+    return _scaled_mm.is_block_scale(first_scales(given))
 
 
 def has_scales_along_k(given: _Given) -> bool:
-    in_floats = any(own.dim() == 2 and own.shape[1] > 1 for own in _first_scales(given))
-    return in_floats or has_block_scales(given)
+    own = first_scales(given)
+    return has_block_scales(given) or (own is not None and own.dim() == 2 and own.shape[1] > 1)
 
 
 def _first_form(given: _Given) -> _Given:
@@ -57,7 +58,7 @@ def _grouped_form(given: _Given) -> _Given:
 
 
 def _second_grouped_form(given: _Given) -> _Given:
-    """Those of torch.nn.functional.scaled_grouped_mm, where a second scale is one for each group."""
+    """Those of torch.nn.functional.scaled_grouped_mm, where a second scale is per group."""
     (sfa, *of_a), (sfb, *of_b) = given["scale_a"], given["scale_b"]
     if given.get("contraction_dim"):
         raise Error("contraction_dim is not covered")

@@ -13,7 +13,11 @@ from types import ModuleType
 from typing import Any
 
 # Each library, with the module of fpemu that adapts it.
-_ADAPTERS = {"torch": "pytorch", "triton": "triton"}
+_ADAPTERS = {
+    "torch": "pytorch",
+    "triton": "triton",
+    "torch._inductor.runtime.benchmarking": "inductor",
+}
 
 
 def _adapter(name: str) -> Any:

@@ -17,8 +17,9 @@ std::string Spelling(const Statement& statement) {
 
 const Row& RowOf(const Decoder& decoder) {
   const bool floats = decoder.HasFloatType();
-  for (const auto rows : {floats ? FloatRows : IntegerRows, MoveRows, ControlRows, CallRows,
-                          MemoryRows, BarrierRows, CopyRows, MatrixRows, TensorMemoryRows}) {
+  for (const auto rows :
+       {floats ? FloatRows : IntegerRows, MoveRows, ControlRows, CallRows, MemoryRows, BarrierRows,
+        CopyRows, MatrixRows, WmmaRows, TensorMemoryRows}) {
     for (const Row& row : rows()) {
       if (row.opcode == decoder.opcode()) return row;
     }

@@ -202,10 +202,11 @@ TEST_CASE("what is not covered is refused by name before anything runs") {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"tex.1d.v4.f32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4}];", "tex.1d.v4.f32.s32 at k.cu:1"},
       {"prmt.b32.f4e %r0, %t, %t, %t;", ".f4e is not covered"},
-      {"{ .param .b32 x; call.uni (x), vprintf, (x); }", "calls vprintf"},
+      {"{ .param .b64 x; call.uni (x), malloc, (x); }", "calls malloc"},
+      {"{ own: .callprototype ()_ (); call %d0, (), own; }", "calls through a pointer"},
       {"tcgen05.mma.ws.cta_group::1.kind::f16 [%r0], %d0, %d1, %r1, %p0;", "weight-stationary"},
       {"wgmma.fence.sync.aligned;", "sm_100 does not have it"},
-      {"mov.u32 %r0, %clock;", "%clock"},
+      {"mov.u32 %r0, %pm0;", "%pm0"},
       {"mov.u32 %r99, 0;", "not a declared register"},
       {"add.u32 %r0, %t;", "operands"},
       {"bra nowhere;", "no label \"nowhere\""},

@@ -30,7 +30,7 @@ QuantType = enum.Enum(
 
 
 def _served(kernel: bool) -> Callable[[_Function], _Function]:
-    """The function gets and returns CPU tensors. With `kernel`, its caller's must be on the card."""
+    """The function gets and returns CPU tensors. With `kernel`, the caller's must be CUDA's."""
 
     def decorate(function: _Function) -> _Function:
         @functools.wraps(function)
@@ -229,7 +229,9 @@ def _gemm(a: Any, b: Any, sfa: Any, sfb: Any, dtype: Any, out: Any, **case: Any)
     depths = [2 * own.shape[1] for own in (a, b)]
     _require(depths[0] == depths[1], f"A has a K of {depths[0]}, and B of {depths[1]}")
     dtype = dtype if out is None else out.dtype
-    result = emulate(a=a, b=b, sfa=sfa, sfb=sfb, format="mxfp4", out_dtype=dtype, **case)
+    result = emulate(
+        a=a, b=b, sfa=sfa, sfb=sfb, a_format="mxfp4", b_format="mxfp4", out_dtype=dtype, **case
+    )
     if out is None:
         return result
     fits = out.dim() == 2 and len(out) >= len(a) and out.shape[1] == len(b)

@@ -59,14 +59,17 @@ def _groups(given: _Given, like: Any) -> Any:
 
 
 def _scaled(name: str, given: _Given) -> Any:
+    """The order of the scales and the slices are those that an H100 showed."""
+    capability = None if IS_AMD else _core.capability_of(CARD)
+    in_blocks = _torch_products.has_block_scales(given)
+    if capability and capability < (needed := 100 if in_blocks else 89):
+        raise RuntimeError(f"{name} needs sm_{needed} for these operands, not sm_{capability}")
     settings: dict[str, Any] = {"unit": _UNIT}
-    if not IS_AMD:
-        capability = _core.capability_of(CARD)
-        needed = 100 if _torch_products.has_block_scales(given) else 89
-        if capability < needed:
-            raise RuntimeError(f"{name} needs sm_{needed} for these operands, not sm_{capability}")
-        in_blocks = "grouped" not in name and _torch_products.has_scales_along_k(given)
-        if capability == 90 and not in_blocks and not given.get("use_fast_accum"):
+    grouped = "grouped" in name
+    if not in_blocks and (grouped or not _torch_products.has_scales_along_k(given)):
+        if _torch_products.first_scales(given).numel() > 1:
+            settings["scale_order"] = "a_first" if grouped else "b_first"
+        if capability == 90 and not given.get("use_fast_accum"):
             settings["k_slice"] = _PROMOTED_EVERY
     return _torch_products.product(name, given, settings)
 

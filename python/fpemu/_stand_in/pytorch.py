@@ -64,6 +64,17 @@ def _compute(name: str, operator: Any, arguments: Any, keywords: Any) -> Any:
     if name == "copy_":
         copy(*arguments[:2])
         return arguments[0]
+    # Only CUDA's softmax takes f16 to f32, or back.
+    if name in ("_softmax", "_log_softmax") and arguments[2]:
+        return operator(arguments[0].float(), arguments[1], False)
+    if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
+        return operator(*arguments[:3], arguments[0].dtype).to(arguments[3])
+    # The dispatcher has unwrapped any number that stood for a tensor. Another overload takes those.
+    if not torch._C._should_allow_numbers_as_tensors(operator._opname) and any(
+        isinstance(own.type, torch.TensorType) and not isinstance(value, torch.Tensor | None)
+        for own, value in zip(operator._schema.arguments, arguments, strict=False)
+    ):
+        operator = operator.overloadpacket
     try:
         return operator(*arguments, **keywords)
     except NotImplementedError as error:

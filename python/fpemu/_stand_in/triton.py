@@ -2,10 +2,11 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+import triton
 
 from .. import _core, _triton_driver
 from .._simulate import Fault, Simulation
@@ -36,6 +37,15 @@ class _OnCard(Simulation):
 
 
 class _Driver(_triton_driver.Driver):
+    def __init__(self) -> None:
+        capability = 0 if IS_AMD else _core.capability_of(CARD)
+        limit = _core.Launch().most_instructions
+        super().__init__(_OnCard(CARD, capability, limit, whole_storages=True))
+
+    @staticmethod
+    def is_active() -> bool:
+        return True
+
     def get_current_target(self) -> Any:
         if IS_AMD:
             refuse(f"Triton's kernels are not simulated for {CARD}")
@@ -69,6 +79,6 @@ def install() -> None:
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         log(refusal="TRITON_INTERPRET is set, so Triton compiles nothing to simulate. Unset it.")
         return
-    capability = 0 if IS_AMD else _core.capability_of(CARD)
-    simulation = _OnCard(CARD, capability, _core.Launch().most_instructions, whole_storages=True)
-    _patches.enter_context(_triton_driver.installed(_Driver(simulation)))
+    backends = triton.backends.backends
+    backends["nvidia"] = replace(backends["nvidia"], driver=_Driver)
+    _patches.enter_context(_triton_driver.installed(_Driver()))

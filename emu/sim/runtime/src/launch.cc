@@ -47,7 +47,7 @@ Failure ObjectionOfCard(Function& function, const Request& request) {
   constexpr int64_t kDeepestBlock = 64;
   const sim::Launch& launch = request.launch;
   if (sim::Volume(launch.grid) == 0 || launch.block[2] > kDeepestBlock)
-    return {kInvalidConfiguration,
+    return {kInvalidValue,
             fmt::format("it has a grid of {} and blocks of {}", fmt::join(launch.grid, " x "),
                         fmt::join(launch.block, " x "))};
   if (launch.shared_bytes > MostDynamicShared(function))
@@ -55,7 +55,7 @@ Failure ObjectionOfCard(Function& function, const Request& request) {
                                        "cudaFuncAttributeMaxDynamicSharedMemorySize allows {}",
                                        launch.shared_bytes, MostDynamicShared(function))};
   if (std::string objection = function.kernel().ObjectionTo(launch); !objection.empty())
-    return {objection.starts_with("a cluster") ? kInvalidClusterSize : kInvalidConfiguration,
+    return {objection.starts_with("a cluster") ? kInvalidClusterSize : kInvalidValue,
             std::move(objection)};
   if (sim::Volume(launch.cluster) > kLargestPortableCluster && !function.allows_large_clusters)
     return {kInvalidClusterSize,
@@ -66,12 +66,13 @@ Failure ObjectionOfCard(Function& function, const Request& request) {
   return {};
 }
 
-// A report calls an allocation by the first argument that points into it.
+// A report calls an allocation by the first argument that points into it, as a tensor map does too.
 void AddMemory(sim::Launch& launch, Function& function) {
   std::map<const Allocation*, size_t> arguments;
   for (size_t i = 0; i < launch.parameters.size(); ++i) {
     const void* pointer = nullptr;
-    if (launch.parameters[i].size() != sizeof(pointer)) continue;
+    const size_t size = launch.parameters[i].size();
+    if (size != sizeof(pointer) && size != sim::TensorMap::kBytes) continue;
     std::memcpy(static_cast<void*>(&pointer), launch.parameters[i].data(), sizeof(pointer));
     arguments.try_emplace(AllocationAt(pointer), i + 1);
   }

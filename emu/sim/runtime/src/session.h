@@ -22,7 +22,6 @@ enum Status : int {
   kSuccess = 0,
   kInvalidValue = 1,
   kOutOfMemory = 2,
-  kInvalidConfiguration = 9,
   kInvalidSymbol = 13,
   kInvalidFunction = 98,
   kInvalidDevice = 101,

@@ -5,6 +5,7 @@
 
 #include "fpemu/formats/approximate.h"
 #include "instructions/lanewise.h"
+#include "instructions/rounding.h"
 
 namespace fpemu::sim {
 namespace {
@@ -125,13 +126,61 @@ constexpr Approximation kApproximations[] = {
     {"ex2", approximate::Ex2, ScaledEx2},        {"tanh", approximate::Tanh, approximate::Tanh},
     {"sin", approximate::Sin, approximate::Sin}, {"cos", approximate::Cos, approximate::Cos}};
 
+// The 16-bit forms cut the f32 result toward zero. What is beyond f16's range becomes infinite.
+Operation InSixteenBits(const Decoder& d, const Type& type, float (*function)(float)) {
+  const Rounder cut = {.type = &type, .direction = Direction::kTowardZero};
+  return Elementwise(
+      d, type,
+      [=, &type](Word x, Word, Word) {
+        const float result = function(static_cast<float>(type.Value(x)));
+        return cut(type.format == &kF16 && result >= 0x1p16F
+                       ? std::numeric_limits<float>::infinity()
+                       : result);
+      },
+      1);
+}
+
+// The f64 forms read the high 32 bits and write only those, cut from the f32 result.
+Word InHighHalf(Word word, float (*function)(float), bool is_root) {
+  constexpr Word kHighHalf = ~Word{0} << 32;
+  const auto flushed = [](double x) {
+    return std::isnormal(x) || !std::isfinite(x) ? x : std::copysign(0, x);
+  };
+  const double x = flushed(std::bit_cast<double>(word & kHighHalf));
+  const int exponent = std::isnormal(x) ? std::ilogb(x) & ~1 : 0;
+  const double result =
+      flushed(std::ldexp(double{function(static_cast<float>(std::ldexp(x, -exponent)))},
+                         is_root ? -exponent / 2 : -exponent));
+  return (std::isnan(result) ? ~Word{0} >> 1 : std::bit_cast<Word>(result)) & kHighHalf;
+}
+
+// Without .ftz, ptxas refines that reciprocal root with a step of the third order.
+Word RefinedRsqrt(Word word, Word /*unused*/, Word /*unused*/) {
+  double x = std::bit_cast<double>(word);
+  const double scale = std::fpclassify(x) == FP_SUBNORMAL ? 0x1p27 : 1;
+  x *= scale * scale;
+  const auto y =
+      std::bit_cast<double>(InHighHalf(std::bit_cast<Word>(x), approximate::Rsqrt, true));
+  const double error = std::fma(x, -(y * y), 1);
+  return std::bit_cast<Word>(
+      std::isnormal(y) ? scale * std::fma(std::fma(error, 0.375, 0.5), error * y, y) : y);
+}
+
 }  // namespace
 
 Operation DecodeApproximation(Decoder& d, const Type& type, bool flushes) {
   d.RequireOneOf({"approx"});
-  if (type.name != "f32") d.Refuse("fpemu has the approximate instructions only for f32");
   const Approximation& own =
       *std::ranges::find(kApproximations, d.opcode(), &Approximation::opcode);
+  if (type.bits == 16 && (own.opcode == "ex2" || own.opcode == "tanh"))
+    return InSixteenBits(d, type, own.flushing);
+  if (type.name == "f64" && (own.opcode == "rcp" || own.opcode == "rsqrt") && flushes)
+    return Elementwise(
+        d, type,
+        [&own](Word x, Word, Word) { return InHighHalf(x, own.flushing, own.opcode == "rsqrt"); },
+        1);
+  if (type.name == "f64" && own.opcode == "rsqrt") return Elementwise(d, type, RefinedRsqrt, 1);
+  if (type.name != "f32") d.Refuse(fmt::format("this form for {} is not covered", type.name));
   const auto function = flushes ? own.flushing : own.keeping;
   if (own.opcode == "rcp") return UsuallyAtOnce<UsualRcp>(d, type, function);
   if (own.opcode == "ex2") return UsuallyAtOnce<UsualEx2>(d, type, function);

@@ -72,8 +72,16 @@ void TensorBox::Load(const Memory& memory, uint64_t shared) const {
       piece_bytes_ == 16 && bytes() % (16 << map_.swizzle) == 0 && bytes() <= kLargestImage;
   const uint64_t span = 16U << map_.swizzle;
   std::vector<uint8_t> image(at_once ? bytes() : 0);
+  // DeepGEMM rounds a tensor's rows up to 16 bytes in its map, but not the last in its memory. What
+  // lies there is undefined.
+  std::vector<uint64_t> undefined;
   for (int64_t row = 0; row < rows_; ++row) {
-    const Inside inside = InsideOf(row);
+    Inside inside = InsideOf(row);
+    for (int64_t left = inside.count > 0 ? memory.Overhang(inside.address, inside.count) : 0;
+         left > 0; --left) {
+      const int64_t byte = inside.first + --inside.count;
+      undefined.push_back(PieceAt(shared, row, byte) + byte % piece_bytes_);
+    }
     if (inside.count < row_bytes_) std::ranges::fill(line, 0);
     if (inside.count > 0) memory.Read(inside.address, inside.count, &line[inside.first]);
     for (int64_t byte = 0; !at_once && byte < row_bytes_; byte += piece_bytes_)
@@ -83,6 +91,7 @@ void TensorBox::Load(const Memory& memory, uint64_t shared) const {
       std::memcpy(&image[Swizzled(dense, span) - shared], &line[byte], 16);
   }
   if (at_once) memory.Write(shared, std::ssize(image), image.data());
+  for (const uint64_t address : undefined) memory.Write(address, 1, line.data(), {kAllLanes});
 }
 
 void TensorBox::Store(uint64_t shared, const Mover& move) const {

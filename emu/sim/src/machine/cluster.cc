@@ -58,16 +58,33 @@ void Cluster::Start(int64_t number) {
   for (Warp& warp : warps_) warp.Start();
 }
 
+// A missing barrier looks like an undefined value if the reader happens to run before the writer.
+// So such a fault stops only its own warp, and stands unless the others then run into a race.
+int64_t Cluster::GiveTurn(Warp& warp, int64_t most) {
+  try {
+    return warp.Run(most);
+  } catch (const Fault& fault) {
+    if (fault.id == "race" || (!undefined_ && fault.id != "uninitialized")) throw;
+    if (!undefined_) undefined_ = fault;
+    stopped_.insert(&warp);
+    NoteProgress();
+    return 0;
+  }
+}
+
 Cluster::Round Cluster::RunRound() {
   constexpr int64_t kTurn = 2048;
   round_ = {};
   for (Warp& warp : warps_) {
-    const int64_t own = warp.Run(kTurn);
+    const int64_t own = stopped_.contains(&warp) ? 0 : GiveTurn(warp, kTurn);
     instructions_ += own;
     round_.progressed |= own >= kTurn;
   }
-  round_.finished = std::ranges::all_of(warps_, &Warp::finished);
-  if (!round_.finished && instructions_ > launch().most_instructions)
+  constexpr int kMostRoundsToFindRace = 1000;
+  if (undefined_ && (!round_.progressed || ++rounds_since_undefined_ > kMostRoundsToFindRace))
+    throw Fault(*undefined_);
+  round_.finished = !undefined_ && std::ranges::all_of(warps_, &Warp::finished);
+  if (!round_.finished && !undefined_ && instructions_ > launch().most_instructions)
     FailDeadlocked(
         fmt::format("the block has run {} warp instructions, which is the limit, and may be in an "
                     "endless loop",

@@ -108,6 +108,8 @@ class Cluster {
   std::vector<uint32_t>& sums() { return sums_; }
 
  private:
+  int64_t GiveTurn(Warp& warp, int64_t most);
+
   const Grid& grid_;
   std::string& printed_;
   int64_t number_ = 0;
@@ -117,6 +119,9 @@ class Cluster {
   ClusterBarrier barrier_;
   std::vector<std::pair<const Warp*, const char*>> agents_;
   Round round_;
+  std::optional<Fault> undefined_;
+  std::set<const Warp*> stopped_;  // since that fault
+  int rounds_since_undefined_ = 0;
   std::deque<Mma> products_;
   Mma::Workspace workspace_;
   std::vector<uint32_t> sums_;

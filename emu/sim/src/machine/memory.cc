@@ -126,6 +126,15 @@ void Memory::Write(uint64_t address, int64_t size, const void* from, Taint taint
   std::memcpy(to, from, size);
 }
 
+int64_t Memory::Overhang(uint64_t address, int64_t size) const {
+  int64_t offset = 0;
+  const Buffer* buffer = BufferOf(address, offset);
+  const int64_t all = buffer != nullptr ? std::ssize(buffer->bytes) : 0;
+  return offset < all && offset + size <= CeilDiv(all, 16) * 16
+             ? std::max<int64_t>(offset + size - all, 0)
+             : 0;
+}
+
 uint8_t* Memory::Unwatched(uint64_t address, int64_t size) const {
   if (!IsShared(address)) return InBuffer(address, size, "updates");
   const auto [block, offset] = InShared(address, size);

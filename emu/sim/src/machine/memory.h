@@ -39,6 +39,9 @@ class Memory {
   Cluster& cluster() const { return warp_.cluster(); }
   // `taint` is that of the value, if its lanes have this thread's.
   void Write(uint64_t address, int64_t size, const void* from, Taint taint = {}) const;
+  // How many bytes a range reaches past its tensor, if it ends within that tensor's last 16. Else
+  // 0.
+  int64_t Overhang(uint64_t address, int64_t size) const;
   // For an atomic operation, which races with no other.
   uint8_t* Unwatched(uint64_t address, int64_t size) const;
   Mbarrier& MbarrierAt(uint64_t address, bool initializes = false) const;

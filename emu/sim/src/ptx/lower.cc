@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ptx/rewriting.h"
+#include "ptx/types.h"
 
 namespace fpemu::sim {
 namespace {
@@ -84,6 +85,39 @@ std::vector<Statement> WithWideOperands(const Statement& own, size_t index) {
   return all;
 }
 
+// A wmma.mma of 16 x 16 outputs is two mma.sync, each with half of B's registers and of the sums'.
+// For tf32, each of those is two steps of 4 along K, as on an H100.
+std::vector<Statement> AsWarpProducts(const Statement& own, size_t /*index*/) {
+  const bool is_shallow = Has(own, "m16n16k8");
+  if (own.opcode != "wmma" || !Has(own, "mma") || !(is_shallow || Has(own, "m16n16k16")) ||
+      own.operands.size() != 4)
+    return {};
+  std::vector<std::string> types;
+  std::ranges::copy_if(own.modifiers, std::back_inserter(types), FindType);
+  if (types.size() == 2) types.insert(types.begin() + 1, 2, "f16");
+  if (types.size() != 4 || !FindType(types[0])->is_float()) return {};
+  types.insert(types.begin(), is_shallow ? "m16n8k4" : "m16n8k16");
+  const auto part = [&](size_t operand, size_t count, size_t index) {
+    const std::vector<Term>& all = own.operands[operand].parts;
+    Term list = {Term::Kind::kList};
+    for (size_t i = index * count; i < std::min((index + 1) * count, all.size()); ++i)
+      list.parts.push_back(all[i]);
+    return list;
+  };
+  const size_t sums = own.operands[0].parts.size() / 2;
+  std::vector<Statement> products;
+  const size_t steps = is_shallow ? 2 : 1;
+  for (const size_t half : {0, 1}) {
+    for (size_t step = 0; step < steps; ++step) {
+      products.push_back(
+          Beside(own, "mma", types,
+                 {part(0, sums, half), part(1, 4 / steps, step),
+                  part(2, 2 / steps, half * steps + step), part(step == 0 ? 3 : 0, sums, half)}));
+    }
+  }
+  return products;
+}
+
 // A register of 128 bits becomes two of 64.
 std::vector<Statement> InHalves(const Statement& own, size_t /*index*/) {
   if (!Has(own, "b128") || own.operands.size() != 2) return {};
@@ -106,6 +140,7 @@ std::vector<Statement> InHalves(const Statement& own, size_t /*index*/) {
 }  // namespace
 
 void Lower(Function& function, bool fuses) {
+  Rewrite(function.statements, AsWarpProducts);
   Rewrite(function.statements, InHalves);
   Rewrite(function.statements, AsMultiply);
   CancelReciprocals(function.statements);

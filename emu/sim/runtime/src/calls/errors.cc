@@ -20,8 +20,6 @@ constexpr StatusRow kStatuses[] = {
     {kSuccess, "cudaSuccess", "CUDA_SUCCESS", "no error"},
     {kInvalidValue, "cudaErrorInvalidValue", "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
     {kOutOfMemory, "cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"},
-    {kInvalidConfiguration, "cudaErrorInvalidConfiguration", "CUDA_ERROR_INVALID_VALUE",
-     "invalid configuration argument"},
     {kInvalidSymbol, "cudaErrorInvalidSymbol", "CUDA_ERROR_NOT_FOUND", "invalid device symbol"},
     {kInvalidFunction, "cudaErrorInvalidDeviceFunction", "CUDA_ERROR_INVALID_HANDLE",
      "invalid device function"},
@@ -105,8 +103,7 @@ Status StatusOfException(bool is_runtime_call) {
   const std::string text = fmt::format("{}: {}", RowOfStatus(failure.status).text, failure.text);
   failures.latest[failure.status] = failures.texts.insert(text).first->c_str();
   if (is_runtime_call) last_error = failure.status;
-  const bool is_runtimes_own = failure.status == kInvalidConfiguration;
-  return is_runtimes_own && !is_runtime_call ? kInvalidValue : failure.status;
+  return failure.status;
 }
 
 void LeaveForNextWait(const Failure& failure) { Immortal<Failures>().waiting = failure; }

@@ -58,7 +58,7 @@ void PushConfiguration(Sides grid, Sides block, size_t shared_bytes, void* strea
 }
 
 void PopConfiguration(Sides* grid, Sides* block, size_t* shared_bytes, void** stream) {
-  if (PushedConfigurations().empty()) Reject(kInvalidConfiguration, "the launch has none");
+  if (PushedConfigurations().empty()) Reject(kInvalidValue, "the launch has none");
   const Configuration<size_t> own = PushedConfigurations().back();
   PushedConfigurations().pop_back();
   std::tie(*grid, *block, *shared_bytes, *stream) =
