@@ -11,11 +11,10 @@ __global__ void Reverse(int* data, bool meets) {
   data[threadIdx.x] = staged[63 - threadIdx.x];  // barrier
 }
 
+#define SPIN "{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra W; }"
+
 __device__ void Wait(uint32_t barrier) {
-  asm volatile(
-      "{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra W; }"  // deadlock
-      ::"r"(barrier)
-      : "memory");
+  asm volatile(SPIN ::"r"(barrier) : "memory");  // deadlock
 }
 
 __global__ void Fetch(int* data, int expected, bool waits) {

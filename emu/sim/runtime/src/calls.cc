@@ -63,6 +63,9 @@ void RefuseCall(const char* name, const void* caller) {
          name);
   // Only NVIDIA's own code asks for the driver's private tables.
   if (own != "cuGetExportTable") Fail("{} calls {}, which is not covered", file, name);
+  // The compilers look for the driver's cache there, and do without.
+  if (file.starts_with("libnvrtc") || file.starts_with("libnvJitLink"))
+    Reject(kNotFound, "the driver's private tables are not covered");
   if (file.starts_with("libcu") || file.starts_with("libnccl"))
     Fail("{} is a closed library, and cannot be simulated", file);
   Fail("{} has CUDA's runtime linked statically. Build it with: nvcc -cudart shared {}", file,
@@ -80,7 +83,9 @@ void* fpemu_find_call(const char* name) {
 
 int fpemu_refuse_call(const char* name, const void* caller) {
   using namespace fpemu::stand_in;
-  const Status status = Enter<RefuseCall, true, void>(name, caller);
+  const Status status = std::string_view(name).starts_with("cuda")
+                            ? Enter<RefuseCall, true, void>(name, caller)
+                            : Enter<RefuseCall, false, void>(name, caller);
   constexpr int kNotSupportedByCublas = 15;
   return std::string_view(name).starts_with("cublas") ? kNotSupportedByCublas : status;
 }

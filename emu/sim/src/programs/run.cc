@@ -27,15 +27,14 @@ Environment EnvironmentFor(const std::string& name, const std::filesystem::path&
     const std::string_view entry = *own;
     all.emplace(entry.substr(0, entry.find('=')), entry.substr(entry.find('=') + 1));
   }
-  const auto put_first = [&](const char* variable, const std::string& value, char separator) {
-    all[variable] = all[variable].empty() ? value : value + separator + all[variable];
+  const auto put_first = [&](const char* variable, const std::string& value) {
+    all[variable] = all[variable].empty() ? value : value + ':' + all[variable];
   };
   // Once loaded, a library stands for every other of its name, wherever a program would look.
   for (const char* file :
        {"libfpemu_compilers.so", "libcuda.so.1", "libcudart.so.12", "libcudart.so.13"})
-    put_first("LD_PRELOAD", stand_in / file, ':');
-  put_first("PYTHONPATH", stand_in, ':');
-  put_first("NVRTC_APPEND_FLAGS", "-lineinfo", ' ');
+    put_first("LD_PRELOAD", stand_in / file);
+  put_first("PYTHONPATH", stand_in);
   all[kCardVariable] = name;
   all[kLogVariable] = log;
   all["FPEMU_SIMULATED_VENDOR"] = FindCard(name).capability == 0 ? "amd" : "nvidia";
