@@ -111,7 +111,7 @@ TEST_CASE("planted faults are reported at their line, and their twins pass") {
        "byte 240 of \"out\""},
       {kTensorMemory, "tcgen05.wait::st.sync.aligned;", "", "race", 5, "tensor memory"},
       {kTensorMemory, "[%r1+31]", "[%r1+32]", "out-of-bounds", 3, "not all allocated"},
-      {kTensorMemory, "%r2, 65536", "%r2, 0", "out-of-bounds", 3, "cannot reach"},
+      {kTensorMemory, "%r2, 65536", "%r2, 131072", "out-of-bounds", 3, "cannot reach"},
       {kTensorMemory, "[%r1 + 31]", "[%r1 + 30]", "uninitialized", 6, "k.cu:5"},
       {kWide, "bar.sync 0; /* filled */", "", "race", 1, "k.cu:3"},
       {kWide, "bar.sync 0; /* wide */", "", "race", 3, "k.cu:4"},
@@ -174,6 +174,67 @@ TEST_CASE("the fault and the result do not depend on the number of threads") {
   omp_set_num_threads(threads);
 }
 
+TEST_CASE("a warp that names the first lanes of tensor memory gets its own") {
+  for (const char* wrong : {"%r2, 0, %r1", "%r2, 65536, %r1; add.u32 %r1, %r1, 0x40000000"}) {
+    std::string body = kTensorMemory;
+    Bench bench;
+    CHECK(!bench.Run(body.replace(body.find("%r2, 65536, %r1"), 15, wrong)).fault);
+    CHECK(bench.out[5] == 5);
+    CHECK(bench.out[37] == 37);
+  }
+}
+
+TEST_CASE("a copy follows what its own warp did before") {
+  CHECK(!Bench()
+             .Run("ld.shared.u32 %r0, [%shared]; cp.async.ca.shared.global [%shared], [%in], 4;")
+             .fault);
+}
+
+TEST_CASE("a cluster takes over the work of later ones, and each piece is done once") {
+  const std::string body =
+      R"(mov.u32 %r0, %ctaid.x; mov.u32 %r1, 0; mbarrier.init.shared.b64 [%base+16], 1;
+next: mad.wide.u32 %d0, %r0, 4, %out; mov.u32 %r2, %ctaid.x; ld.global.u32 %r3, [%d0];
+add.u32 %r3, %r3, %r2; add.u32 %r3, %r3, 100; st.global.u32 [%d0], %r3;
+mbarrier.arrive.expect_tx.shared.b64 _, [%base+16], 16;
+clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%base], [%base+16];
+wait: mbarrier.try_wait.parity.shared.b64 %p0, [%base+16], %r1; @!%p0 bra wait; xor.b32 %r1, %r1, 1;
+{ .reg .b128 answer; ld.shared.b128 answer, [%base];
+clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p1, answer;
+clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %r0, answer; }
+@%p1 bra next;)";
+  Bench bench(6);
+  bench.launch.block = {1, 1, 1};
+  bench.launch.grid = {6, 1, 1};
+  CHECK(!bench.Run(body).fault);
+  CHECK(bench.out == std::vector<uint32_t>{100, 100, 100, 100, 104, 104});
+}
+
+TEST_CASE("a box may hang over its tensor's last 16 bytes, and what lies there is undefined") {
+  const auto run = [](uint32_t words_in_map, int threads) {
+    std::vector<uint32_t> words(8, 7);
+    Launch launch = {.block = {threads, 1, 1}, .shared_bytes = 256};
+    const auto add = [&](const char* name, size_t count) {
+      return launch.AddBuffer(name, {reinterpret_cast<uint8_t*>(words.data()), 4 * count});
+    };
+    launch.AddParameter(
+        TensorMap{.address = add("in", 2), .sizes = {words_in_map}, .box = {8}, .type = 2});
+    const uint64_t out = add("out", 8);
+    launch.AddParameter({reinterpret_cast<const uint8_t*>(&out), sizeof(out)});
+    const char* ptx = R"(.extern .shared .align 128 .b8 box[];
+.entry k(.param .align 64 .b8 map[128], .param .u64 out) { .reg .pred %p; .reg .b32 %t, %r; .reg .b64 %d;
+mov.u32 %t, %tid.x; setp.eq.u32 %p, %t, 0; cvta.param.u64 %d, map;
+@%p mbarrier.init.shared.b64 [box+128], 1; @%p mbarrier.arrive.expect_tx.shared.b64 _, [box+128], 32;
+@%p cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes [box], [%d, {0}], [box+128];
+wait: mbarrier.try_wait.parity.shared.b64 %p, [box+128], 0; @!%p bra wait;
+mov.u32 %r, box; mad.lo.u32 %r, %t, 4, %r; ld.shared.u32 %r, [%r];
+ld.param.u64 %d, [out]; mad.wide.u32 %d, %t, 4, %d; st.global.u32 [%d], %r; })";
+    return Kernel(ptx, "k", 90).Run(launch).fault.value_or(Fault()).id;
+  };
+  CHECK(run(4, 2).empty());
+  CHECK(run(4, 3) == "uninitialized");
+  CHECK(run(5, 2) == "out-of-bounds");
+}
+
 TEST_CASE("the blocks of a cluster reach each other's shared memory") {
   const std::string body =
       R"(mov.u32 %r0, %cluster_ctarank; xor.b32 %r1, %r0, 1; mapa.shared::cluster.u32 %r2, %shared, %r1;
@@ -215,6 +276,8 @@ TEST_CASE("what is not covered is refused by name before anything runs") {
     const std::string refusal = RefusalOf(KernelAround(body));
     CHECK_MESSAGE(refusal.find(words) != std::string::npos, refusal);
   }
+  CHECK(RefusalOf(".func f() { call f, (); } .entry k() { call f, (); }")
+            .starts_with("f calls itself"));
   CHECK(RefusalOf("") == "the PTX has no kernel called \"k\"");
   CHECK(RefusalOf(KernelAround(""), 75).find("sm_80") != std::string::npos);
 }

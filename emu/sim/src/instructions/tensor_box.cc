@@ -21,11 +21,9 @@ TensorBox::TensorBox(const Memory& memory, uint64_t map_address,
   if (map_.last_dimension + 1 != dimensions)
     Fail("the tensor map has {} dimensions, not {}", map_.last_dimension + 1, dimensions);
   bits_ = map_.type < std::size(kBitsOfTypes) ? kBitsOfTypes[map_.type] : 0;
-  if (bits_ == 0 || map_.interleave != 0 || map_.swizzle > 3 || map_.swizzle_atoms != 0 ||
-      map_.fills_nan != 0)
-    Fail(
-        "tensor maps that interleave, fill with NaN, swizzle wider atoms or convert their elements "
-        "are not covered");
+  if (bits_ == 0) Fail("tensor maps of tf32, f32.ftz and FP6 are not covered");
+  if (map_.interleave != 0 || map_.swizzle > 3 || map_.swizzle_atoms != 0)
+    Fail("tensor maps that interleave, or swizzle wider atoms, are not covered");
   if (map_.type == kPaddedFp4) piece_bytes_ = 8;
   for (size_t i = 0; i < dimensions; ++i) {
     if (map_.box[i] < 1 || map_.box[i] > kLongestSide || map_.steps[i] != 1)
@@ -82,6 +80,8 @@ void TensorBox::Load(const Memory& memory, uint64_t shared) const {
       const int64_t byte = inside.first + --inside.count;
       undefined.push_back(PieceAt(shared, row, byte) + byte % piece_bytes_);
     }
+    if (inside.count < row_bytes_ && map_.fills_nan != 0)
+      Fail("the box reaches past its tensor, and the NaNs that its map fills in are not covered");
     if (inside.count < row_bytes_) std::ranges::fill(line, 0);
     if (inside.count > 0) memory.Read(inside.address, inside.count, &line[inside.first]);
     for (int64_t byte = 0; !at_once && byte < row_bytes_; byte += piece_bytes_)

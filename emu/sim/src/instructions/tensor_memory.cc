@@ -102,7 +102,9 @@ Operation Transfer(Decoder& d, bool loads) {
   return [=, address = d.AddressAt(loads ? 1 : 0)](Warp& warp, Lanes /*lanes*/) {
     if (!warp.Gather()) return;
     const Moment group = warp.OpenGroup(loads ? Queue::kTensorLoads : Queue::kTensorStores);
-    const uint64_t at = warp.AddressIn(address, 0);
+    uint64_t at = warp.AddressIn(address, 0);
+    // DeepGEMM names the first 32 lanes in every warp, and gets the warp's own.
+    if (LaneOf(at) < kWarpSize) at += warp.index() % 4 * kWarpSize << 16;
     Block& block = warp.block();
     if (by_rows && TransferRows(warp, group, at, slots, loads)) return;
     for (int i = 0; i < std::ssize(slots); ++i) {
