@@ -5,7 +5,7 @@ Blocks run in order, in one empty folder for each page. Unless a mark says other
     sh, console    each command must succeed; one after "$ " must also print the lines below it
     python, pycon  runs in the page's one namespace; what follows ">>> " is checked by doctest
     cpp            must compile
-    text, json, cmake   is not a command, and is left alone
+    text, json, cmake, yaml   is not a command, and is left alone
 
 In shown output, "..." stands for any text, and lines may be wrapped. A command that is a step of
 CI, such as `./dev test`, is not run again: it must be found in CI's scripts.
@@ -14,6 +14,7 @@ A mark is a line `<!-- test: MARK -->` above the fence. A block may have several
 
     gpu                   it needs a GPU, and is reported as skipped
     vulkan                it is skipped where there is no Vulkan device, not even in software
+    nvcc                  it is skipped where there is no CUDA compiler
     given NAME            first call NAME in given.py, which makes what the reader would bring
     status N              the last command exits with N; for Python, 1 is a failed assertion
     add WORDS             a brief form: WORDS go after each command
@@ -30,8 +31,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-MARKS = ("gpu", "vulkan", "given", "status", "add", "replace", "ci", "file", "output")
-NOT_COMMANDS = ("text", "json", "cmake")
+MARKS = ("gpu", "vulkan", "nvcc", "given", "status", "add", "replace", "ci", "file", "output")
+NOT_COMMANDS = ("text", "json", "cmake", "yaml")
 
 _FENCE = re.compile(
     r"^(?P<marks>(?: *<!-- test:.*-->\n+)*) *(?P<fence>```+|~~~+)(?P<language>.*)\n"

@@ -8,6 +8,7 @@ import io
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -95,7 +96,9 @@ class Reader:
             pytest.skip(f"{block} needs a GPU")
         if block.all("vulkan") and "Vulkan is not available" in shell("fpemu list devices").stdout:
             pytest.skip(f"{block} needs a Vulkan device")
-        if block.language in ("python", "pycon") or re.search(r"(?m)^\$ python ", block.body):
+        if block.all("nvcc") and not shutil.which("nvcc"):
+            pytest.skip(f"{block} needs nvcc")
+        if block.language in ("python", "pycon") or re.search(r"(\$|--) python ", block.body):
             pytest.importorskip("fpemu")
         for name in block.all("given"):
             self.names.update(getattr(given, name)() or {})

@@ -59,8 +59,9 @@ class Simulation:
         with self.refusing():
             outcome = kernel.run(launch)
         print(outcome.printed.decode(errors="replace"), end="")
-        own = outcome.fault
-        fault = own and Fault(own.id, own.text, own.file, own.line, (*own.block,), (*own.thread,))
+        fault = None
+        if (own := outcome.fault) is not None:
+            fault = Fault(own.id, own.text, own.file, own.line, (*own.block,), (*own.thread,))
         self.note_launch(name, outcome.instructions, kernel.uses_tensor_memory, fault)
         if fault is None:
             return

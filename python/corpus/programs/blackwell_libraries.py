@@ -10,7 +10,7 @@ import fpemu
 
 
 def nvfp4_case(m: int, n: int, k: int) -> dict[str, Any]:
-    forms = {
+    forms: dict[str, Any] = {
         "sfa_layout": "blocked_128x4",
         "sfb_layout": "blocked_128x4",
         "a_format": "nvfp4",
