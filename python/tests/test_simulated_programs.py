@@ -1,5 +1,6 @@
 """`fpemu simulate` on programs in CUDA C++, and on fpemu's own kernels."""
 
+import hashlib
 import os
 import shutil
 import signal
@@ -41,6 +42,13 @@ def test_a_program_prints_what_it_printed_on_an_h100(simulate, tmp_path):
     result = simulate("h100", build(PROGRAMS / "features.cu", tmp_path / "features"))
     assert result.stdout == (ROOT / "captures/h100-features.txt").read_text()
     assert result.returncode == 0 and len(result.summary["rejections"]) == 7
+
+
+@needs_nvcc
+def test_the_approximate_instructions_for_16_and_64_bits_give_an_h100s_bits(simulate, tmp_path):
+    of_h100 = "eb67467ec351780e3ea881596163fb38bf454f1ce1a9298c3ced551c8dd39ea2"
+    simulate("h100", build(PROGRAMS / "approximations.cu", tmp_path / "sweep"), tmp_path / "out")
+    assert hashlib.sha256((tmp_path / "out").read_bytes()).hexdigest() == of_h100
 
 
 @needs_nvcc

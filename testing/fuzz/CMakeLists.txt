@@ -25,4 +25,4 @@ endforeach()
 # Of the simulator, only what reads text: the rest needs all of the emulator.
 file(GLOB ptx_sources CONFIGURE_DEPENDS ../../emu/sim/src/ptx/*.cc)
 target_sources(ptx_fuzz PRIVATE ${ptx_sources})
-target_include_directories(ptx_fuzz PRIVATE ../../emu/sim/src)
+target_include_directories(ptx_fuzz PRIVATE ../../emu/sim/src ../../emu/sim/include)

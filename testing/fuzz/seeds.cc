@@ -175,12 +175,17 @@ void AddPtx(Seeds& seeds) {
         "list: .branchtargets a, b; brx.idx %r0, list; a: b: .pragma \"nounroll\";\n",
         ".local .align 8 .b8 stack[4][16]; /* x */ cp.async.bulk.tensor.2d [s], [%d0, {%r0, 0b1}];",
         ".loc 1 2 3\n.loc 2 4 5, function_name $L, inlined_at 1 2 3\n// begin inline asm\nexit;",
-        "{ .param .b64 x; st.param.b64 [x], %d0; call.uni __assertfail, (x); }"}) {
+        "{ .param .b64 x; st.param.b64 [x], %d0; call.uni __assertfail, (x); }",
+        "{ .param .b32 x; .param .b32 y; @%p0 call (y), f, (x); ld.param.b32 %r0, [y]; }",
+        "{ .reg .b128 w; ld.shared.b128 w, [s]; mov.b128 {%d0, %d0}, w; }",
+        "wmma.mma.sync.row.col.m16n16k16.f16.f16 {%r0, %r1}, {%r2}, {%r3}, {%r0, %r1};"}) {
     seeds.Add("ptx", fmt::format(R"(.version 8.7
 .target sm_90a
 .extern .func __assertfail(.param .b64 x) .noreturn;
 .global .align 4 .u32 table[2] = {{1, -2}};
+.global .attribute(.managed) .u64 pointers[2] = {{generic(table)+4, 0xFF00(table)}};
 .extern .shared .b8 s[];
+.func (.param .b32 r) f(.param .b32 a) {{ .local .b8 own[4]; st.param.b32 [r], 1; ret; }}
 .visible .entry k(.param .u64 .ptr .align 1 p, .param .b8 map[128]) .reqnctapercluster 2, 1 {{
 .reg .pred %p<2>; .reg .b32 %r<5>; .reg .b64 %d0;
 {}

@@ -14,6 +14,7 @@ namespace fpemu::sim {
 namespace {
 
 constexpr int kMostDepth = 256;
+constexpr int kMostMarks = 64;  // of one statement
 
 // A line inside one of these, such as that of tl.sum or __shfl_sync, would not help its caller.
 constexpr std::string_view kLibraryFolders[] = {
@@ -90,6 +91,9 @@ class Parser {
     scopes_.push_back(std::move(start));
     const int64_t stack = stack_;
     while (!in_.Take("}")) {
+      // Calls within calls can multiply a short text without end.
+      if (++steps_ > 4 * kMostInstructions || places_.size() > kMostInstructions)
+        Fail("the kernel has more than {} instructions", kMostInstructions);
       const int line = in_.line();
       if (in_.peek() == "{") {
         ParseScope({scope, !calls_.empty()}, depth + 1);
@@ -138,7 +142,7 @@ class Parser {
       const Mark caller = read();
       const std::vector<Mark>& outer = chains_.try_emplace(caller, 1, caller).first->second;
       marks.insert(marks.end(), outer.begin(),
-                   outer.begin() + std::min<int64_t>(std::ssize(outer), kMostDepth));
+                   outer.begin() + std::min<int64_t>(std::ssize(outer), kMostMarks));
     }
     marks_ = chains_[own] = marks;
   }
@@ -245,12 +249,11 @@ class Parser {
   std::vector<Mark> AllMarks() const {
     std::vector<Mark> marks = marks_;
     if (!calls_.empty()) std::ranges::copy(calls_.back().marks, std::back_inserter(marks));
+    if (marks.size() > kMostMarks) marks.erase(marks.begin() + kMostMarks - 1, marks.end() - 1);
     return marks;
   }
 
   void Add(Statement statement, int scope) {
-    if (places_.size() + scopes_.size() >= kMostInstructions)
-      Fail("the kernel has more than {} instructions", kMostInstructions);
     statement.labels = std::exchange(labels_, {});
     function_.statements.push_back(std::move(statement));
     places_.push_back({scope, AllMarks()});
@@ -312,7 +315,8 @@ class Parser {
   Tokens in_;
   Function function_;
   std::vector<Scope> scopes_;
-  std::vector<Call> calls_;             // that are being inlined
+  std::vector<Call> calls_;  // that are being inlined
+  size_t steps_ = 0;
   int64_t stack_ = 0;                   // the bytes of local memory that open scopes hold
   std::vector<StatementPlace> places_;  // by statement
   std::vector<std::string> labels_;     // of the next statement
