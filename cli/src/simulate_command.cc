@@ -33,9 +33,9 @@ int Simulate(const Arguments& arguments) {
   sim::FindCard(card);
   // The parser would take an argument such as [1,2] for a list.
   const auto dashes = std::ranges::find(arguments.words(), "--");
-  const std::vector<std::string> program = dashes != arguments.words().end()
-                                               ? std::vector(dashes + 1, arguments.words().end())
-                                               : arguments.All("program");
+  std::vector<std::string> program = dashes != arguments.words().end()
+                                         ? std::vector(dashes + 1, arguments.words().end())
+                                         : arguments.All("program");
   if (program.empty() || program.front() != arguments.All("program").front())
     Fail("put -- before the program, as in: fpemu simulate --card b200 -- pytest -x");
   const std::filesystem::path stand_in = StandInFolder();
@@ -45,6 +45,10 @@ int Simulate(const Arguments& arguments) {
   if (json) RefuseToOverwrite(*json, program);
   if (json && !is_directory(std::filesystem::absolute(*json).parent_path()))
     Fail("cannot write {}: there is no such folder", *json);
+  if (program.front().ends_with(".py")) {
+    const char* of_package = std::getenv("FPEMU_PYTHON");
+    program.insert(program.begin(), of_package != nullptr ? of_package : "python3");
+  }
   const sim::ProgramRun run = sim::RunProgram(card, program, stand_in);
   std::fputs(ToText(run).c_str(), stderr);
   if (json == "-") std::fputs(ToJson(run).c_str(), stdout);

@@ -53,6 +53,12 @@ def test_an_example_of_cutlass_passes_its_own_check(
     assert "Disposition: Passed" in printed and "Failed" not in printed
 
 
+def test_thrust(tmp_path: Path) -> None:
+    """Its kernels have flags in shared memory, and blocks that look back at earlier ones."""
+    build = f"nvcc -std=c++17 -arch=sm_90 {HERE}/programs/thrust.cu -o {tmp_path}/thrust"
+    assert simulate("h100", "sh", "-c", f"{build} && {tmp_path}/thrust") == "1 1 1 1\n"
+
+
 def test_deepgemm_gives_the_bits_that_it_gave_on_an_h100() -> None:
     printed = simulate("h100", sys.executable, HERE / "programs/deep_gemm_digests.py")
     captured = (HERE.parents[1] / "captures/h100-deepgemm.json").read_text(encoding="utf-8")

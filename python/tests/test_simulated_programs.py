@@ -207,7 +207,8 @@ def test_the_stand_in_is_loaded_only_inside(simulate):
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "False\n"
 
 
-def test_a_users_sitecustomize_still_runs(simulate, tmp_path, monkeypatch):
+def test_a_script_runs_in_python_with_the_users_sitecustomize(simulate, tmp_path, monkeypatch):
+    """The file runs as the command's Python starts, as the script's does, and as the script."""
     (tmp_path / "sitecustomize.py").write_text("print('own')")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
-    assert simulate("b200", sys.executable, "-c", "").stdout == "own\nown\n"
+    assert simulate("b200", tmp_path / "sitecustomize.py").stdout == "own\nown\nown\n"

@@ -19,7 +19,7 @@ const Row& RowOf(const Decoder& decoder) {
   const bool floats = decoder.HasFloatType();
   for (const auto rows :
        {floats ? FloatRows : IntegerRows, MoveRows, ControlRows, CallRows, MemoryRows, BarrierRows,
-        CopyRows, MatrixRows, WmmaRows, TensorMemoryRows}) {
+        CopyRows, MatrixRows, MatrixMoveRows, TensorMemoryRows}) {
     for (const Row& row : rows()) {
       if (row.opcode == decoder.opcode()) return row;
     }

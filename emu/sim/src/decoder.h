@@ -112,7 +112,7 @@ std::span<const Row> MemoryRows();
 std::span<const Row> BarrierRows();
 std::span<const Row> CopyRows();
 std::span<const Row> MatrixRows();
-std::span<const Row> WmmaRows();
+std::span<const Row> MatrixMoveRows();
 std::span<const Row> TensorMemoryRows();
 
 }  // namespace fpemu::sim

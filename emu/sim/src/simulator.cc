@@ -82,8 +82,9 @@ Kernel::Kernel(const Module& module, std::string_view name, int capability, bool
 bool Kernel::uses_tensor_memory() const { return program_->uses_tensor_memory; }
 
 Needs Kernel::needs() const {
-  return {program_->parameters, program_->static_shared_end - kSharedStart, program_->local_bytes,
-          std::min(program_->source.most_threads, kMostThreads), program_->source.cluster};
+  return {program_->parameters,     program_->static_shared_end - kSharedStart,
+          program_->local_bytes,    std::min(program_->source.most_threads, kMostThreads),
+          program_->source.cluster, program_->source.capability};
 }
 
 std::string Kernel::ObjectionTo(const Launch& launch) const {

@@ -66,6 +66,15 @@ setp.lt.u32 %p0, %r5, 8192; @%p0 bra fine;
 { .param .b64 x; st.param.b64 [x], %in; call.uni __assertfail, (x); }
 fine: st.global.u32 [%out], %r5;)";
 
+// The second warp waits for the first one's flag, and then both count themselves.
+const std::string kFlag =
+    R"(st.shared.v2.u32 [%base+1024], {0, 0}; bar.sync 0; /* cleared */ setp.lt.u32 %p0, %t, 32; @%p0 bra fill;
+spin: ld.volatile.shared.u32 %r0, [%base+1024]; setp.eq.u32 %p1, %r0, 0; @%p1 bra spin;
+ld.shared.u32 %r1, [%shared+-128]; bra count;
+fill: st.shared.u32 [%shared], %t; /* filled */ st.volatile.shared.u32 [%base+1024], 1;
+count: red.shared.add.u32 [%base+1028], 1;
+bar.sync 0; /* counted */ ld.shared.u32 %r2, [%base+1028]; st.global.u32 [%out], %r2;)";
+
 const std::string kProduct =
     R"(ld.global.u32 %r0, [%in]; mov.b32 %r1, %r0; mov.b32 %r2, 0; mov.b32 %r3, 0;
 mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r2, %r3}, {%r0, %r0}, {%r0}, {%r2, %r3};
@@ -121,6 +130,9 @@ TEST_CASE("planted faults are reported at their line, and their twins pass") {
       {kWide, "%r5}, [%r0]", "%r5}, [%r0+1024]", "uninitialized", 8, "k.cu:6"},
       {kWide, "%r5}, [%r0]", "%r5}, [%r0+4080]", "out-of-bounds", 6, "which has 4096"},
       {kWide, "%r5, 8192", "%r5, 2032", "assertion", 9, "false"},
+      {kFlag, "[%base+1024], 1;", "[%base+1024], 0;", "deadlock", 2, "no warp can go on"},
+      {kFlag, "@%p1 bra spin;", "", "race", 4, "k.cu:3"},
+      {kFlag, "bar.sync 0; /* counted */", "", "race", 5, "k.cu:6"},
       {kProduct, "mov.b32 %r1, %r0;", "", "uninitialized", 4, "k.cu:3"},
       {kProduct, "mov.b32 %r3, 0;", "", "uninitialized", 4, "never written"},
       {kLoop, "%r0, 64", "%r0, 63", "deadlock", 2, "endless loop"},

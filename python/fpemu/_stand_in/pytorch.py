@@ -22,7 +22,7 @@ _KEPT |= {"_efficientzerotensor", "_resize_output_"}
 # These have one implementation for all devices, which launches CUDA kernels by itself.
 _ALSO_REPLACED = {"copy_", "convolution", "convolution_backward"}
 # These take CPU tensors beside CUDA tensors. Any other takes only single numbers.
-_MIXING = ("copy_", "index", "_index_put_impl_", "_ctc_loss", "_foreach", "_fused")
+_MIXING = ("copy_", "index.", "_index_put_impl_", "_ctc_loss", "_foreach", "_fused")
 
 _libraries: list[Any] = []  # a registration lasts as long as its library
 

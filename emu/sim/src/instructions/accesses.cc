@@ -1,4 +1,4 @@
-// Loads, stores and atomics, by single threads and by the rows of 8 x 8 matrices.
+// Loads, stores and atomics, by single threads.
 #include <cstring>
 
 #include "instructions/updates.h"
@@ -108,13 +108,33 @@ Operation PlainLoad(Decoder& d) {
   };
 }
 
-// Blocks wait for each other with loads that no cache may serve.
+// Atomic accesses to one word of shared memory are in order, and each passes on all that its warp
+// has done. So warps can hand over data with a flag or a counter.
+Operation Synchronizing(const Address& address, Operation access) {
+  return [address, access = std::move(access)](Warp& warp, Lanes lanes) {
+    std::vector<Clock*> flags;
+    ForEachLane(lanes, [&](int lane) {
+      const Word at = warp.AddressIn(address, lane);
+      Clock* flag = IsShared(at) ? &Memory(warp, lane).FlagAt(at) : nullptr;
+      if (flag == nullptr || (!flags.empty() && flags.back() == flag)) return;
+      warp.past().Learn(*flags.emplace_back(flag));
+    });
+    access(warp, lanes);
+    for (Clock* flag : flags) warp.Publish(*flag);
+  };
+}
+
+// A volatile access counts only in a kernel that spins on one: see ptx/lower.cc.
+bool IsAtomic(const Decoder& d) { return d.Has("acquire") || d.Has("release") || d.Has("relaxed"); }
+
+// Warps and blocks wait for each other with loads that no cache may serve.
 Operation Load(Decoder& d) {
-  const bool may_poll = d.Has("volatile") || d.Has("acquire") || d.Has("relaxed") || d.Has("cv");
+  const bool is_atomic = IsAtomic(d);
+  const bool may_poll = is_atomic || d.Has("volatile") || d.Has("cv");
   const Address address = d.AddressAt(1, Decoder(d).TakeSpace());
-  Operation load = PlainLoad(d);
-  if (!may_poll || address.window != 0) return load;
-  d.program().runs_in_order = true;
+  Operation load = is_atomic ? Synchronizing(address, PlainLoad(d)) : PlainLoad(d);
+  if (!may_poll || (address.window != 0 && !is_atomic)) return load;
+  d.program().runs_in_order |= address.window == 0;
   return [address, load](Warp& warp, Lanes lanes) {
     warp.Poll(warp.AddressIn(address, std::countr_zero(lanes)));
     load(warp, lanes);
@@ -140,8 +160,7 @@ Operation StoreAsynchronously(Decoder& d) {
   };
 }
 
-Operation Store(Decoder& d) {
-  if (d.Take("async")) return StoreAsynchronously(d);
+Operation PlainStore(Decoder& d) {
   const Address address = d.AddressAt(0, d.TakeSpace());
   const std::vector<Slot> ins = d.Ins(d.Operand(1), TakeVector(d));
   return [=, size = BytesOf(d, d.TakeType())](Warp& warp, Lanes lanes) {
@@ -161,6 +180,13 @@ Operation Store(Decoder& d) {
   };
 }
 
+Operation Store(Decoder& d) {
+  if (d.Take("async")) return StoreAsynchronously(d);
+  if (!IsAtomic(d)) return PlainStore(d);
+  const Address address = d.AddressAt(0, Decoder(d).TakeSpace());
+  return Synchronizing(address, PlainStore(d));
+}
+
 // The threads of a warp go in the order of their lanes.
 Operation Atomic(Decoder& d) {
   const uint64_t window = d.TakeSpace();
@@ -171,131 +197,40 @@ Operation Atomic(Decoder& d) {
   const Type& type = d.TakeType();
   const std::vector<Slot> ins = d.Ins(d.Operand(first + 1), count);
   const Slot other = d.Has("cas") ? d.In(first + 2) : ins[0];
+  const bool exchanges = d.Has("exch");
   const std::vector<Slot> outs = first == 1 ? d.Outs(0, count) : std::vector<Slot>();
-  return
-      [=, address = d.AddressAt(first, window), update = UpdateOf(TakeUpdate(d), type, is_shared),
-       size = BytesOf(d, type)](Warp& warp, Lanes lanes) {
-        warp.RequireDefined(TaintOf(warp, ins), lanes, "the operand of an atomic");
-        bool changed = false;
-        ForEachLane(lanes, [&](int lane) {
-          const Memory memory(warp, lane);
-          const Word at = warp.AddressIn(address, lane);
-          memory.RequireAligned(at, size * std::ssize(ins));
-          uint8_t* bytes = memory.Unwatched(at, size * std::ssize(ins));
-          for (size_t i = 0; i < count; ++i, bytes += size) {
-            Word old = 0;
-            std::memcpy(&old, bytes, size);
-            const Word updated = Low(update(old, warp[ins[i]][lane], warp[other][lane]), 8 * size);
-            changed |= updated != old;
-            std::memcpy(bytes, &updated, size);
-            if (!outs.empty()) warp[outs[i]][lane] = old;
-          }
-        });
-        for (const Slot out : outs) warp.Define(out, lanes);
-        if (changed) warp.cluster().NoteProgress();
-        if (!changed && !outs.empty()) warp.Poll(warp.AddressIn(address, std::countr_zero(lanes)));
-      };
-}
-
-// Of an 8 x 8 matrix, lane t holds the elements 2(t mod 4) and the next of row t / 4, or of that
-// column if the matrix is transposed.
-using SmallMatrix = std::array<std::array<uint16_t, 8>, 8>;
-using Pairs = std::array<uint32_t, kWarpSize>;
-
-SmallMatrix Transposed(const SmallMatrix& matrix) {
-  SmallMatrix result;
-  for (int i = 0; i < 64; ++i) result[i / 8][i % 8] = matrix[i % 8][i / 8];
-  return result;
-}
-
-Lanes HoldersOfRow(int row, bool transposed) {
-  return transposed ? 0x11111111U << row / 2 : 0xFU << 4 * row;
-}
-
-// A row of 16 FP4 elements, with 8 bytes of padding after them, gives each element a byte.
-void LoadPaddedFp4(Warp& warp, const Word* rows, int first, bool /*transposed*/, Slot slot) {
-  Lanes defined = 0;
-  for (int r = 0; r < 8; ++r) {
-    Word codes = 0;
-    if (Memory(warp, first + r).Read(rows[r], 8, &codes).some_defined)
-      defined |= HoldersOfRow(r, false);
-    for (int q = 0; q < 4; ++q, codes >>= 16)
-      warp[slot][4 * r + q] =
-          (codes & 0xF) | (codes & 0xF0) << 4 | (codes & 0xF00) << 8 | (codes & 0xF000) << 12;
-  }
-  warp.Define(slot, kAllLanes, {~defined, warp.instruction()});
-}
-
-// `rows` are addresses, which the lanes from `first` on have given.
-void LoadMatrix(Warp& warp, const Word* rows, int first, bool transposed, Slot slot) {
-  SmallMatrix matrix;
-  const PieceReader reader = Memory(warp, first).ReaderOf(warp.block());
-  const uint64_t base = InBlock(0, warp.block().rank);
-  Lanes defined = 0;
-  for (int r = 0; r < 8; ++r) {
-    if (reader.TryRead(rows[r] - base, matrix[r].data()) ||
-        Memory(warp, first + r).Read(rows[r], 16, matrix[r].data()).some_defined)
-      defined |= HoldersOfRow(r, transposed);
-  }
-  std::ranges::copy(std::bit_cast<Pairs>(transposed ? Transposed(matrix) : matrix), warp[slot]);
-  warp.Define(slot, kAllLanes, {~defined, warp.instruction()});
-}
-
-void StoreMatrix(Warp& warp, const Word* rows, int first, bool transposed, Slot slot) {
-  Pairs pairs;
-  std::copy_n(warp[slot], kWarpSize, pairs.begin());
-  auto matrix = std::bit_cast<SmallMatrix>(pairs);
-  if (transposed) matrix = Transposed(matrix);
-  for (int r = 0; r < 8; ++r) {
-    const bool undefined = (~warp.TaintOf(slot).lanes & HoldersOfRow(r, transposed)) == 0;
-    Memory(warp, first + r).Write(rows[r], 16, matrix[r].data(), {undefined ? kAllLanes : 0});
-  }
-}
-
-// Lane 8m + r gives the address of row r of matrix m.
-Operation MoveMatrices(Decoder& d) {
-  d.Ignore({"sync", "aligned"});
-  const bool loads = d.opcode() == "ldmatrix";
-  const bool of_fp4 = loads && d.Take("b4x16_p64");
-  d.RequireOneOf({of_fp4 ? "m8n16" : "m8n8"});
-  d.RequireOneOf({of_fp4 ? "b8x16" : "b16"});
-  const auto move = of_fp4 ? LoadPaddedFp4 : loads ? LoadMatrix : StoreMatrix;
-  const size_t count = size_t{1} << d.RequireOneOf({"x1", "x2", "x4"});
-  const Address address = d.AddressAt(loads ? 1 : 0, d.TakeSpace());
-  const std::vector<Slot> slots = loads ? d.Outs(0, count) : d.Ins(d.Operand(1), count);
-  return [=, transposed = !of_fp4 && d.Take("trans")](Warp& warp, Lanes /*lanes*/) {
-    if (!warp.Gather()) return;
-    Word rows[kWarpSize];
-    for (int lane = 0; lane < 8 * std::ssize(slots); ++lane) {
-      rows[lane] = warp.AddressIn(address, lane);
-      Memory(warp, lane).RequireAligned(rows[lane], 16);
-    }
-    for (int m = 0; m < std::ssize(slots); ++m)
-      move(warp, &rows[8 * m], 8 * m, transposed, slots[m]);
-  };
-}
-
-Operation TransposeMatrix(Decoder& d) {
-  d.Ignore({"sync", "aligned", "m8n8", "trans", "b16"});
-  return [out = d.Out(), in = d.In(1)](Warp& warp, Lanes /*lanes*/) {
-    if (!warp.Gather()) return;
-    Pairs pairs;
-    std::copy_n(warp[in], kWarpSize, pairs.begin());
-    std::ranges::copy(std::bit_cast<Pairs>(Transposed(std::bit_cast<SmallMatrix>(pairs))),
-                      warp[out]);
-    const Taint taint = warp.TaintOf(in);
-    warp.Define(out, kAllLanes, taint.lanes == kAllLanes ? taint : Taint());
-  };
+  const Address address = d.AddressAt(first, window);
+  return Synchronizing(address, [=, update = UpdateOf(TakeUpdate(d), type, is_shared),
+                                 size = BytesOf(d, type)](Warp& warp, Lanes lanes) {
+    warp.RequireDefined(TaintOf(warp, ins), lanes, "the operand of an atomic");
+    const Word polled = warp.AddressIn(address, std::countr_zero(lanes));
+    Taint taint = {0, warp.instruction()};
+    bool changed = false;
+    ForEachLane(lanes, [&](int lane) {
+      const Memory memory(warp, lane);
+      const Word at = warp.AddressIn(address, lane);
+      memory.RequireAligned(at, size * std::ssize(ins));
+      for (size_t i = 0; i < count; ++i) {
+        Word old = 0;
+        const bool defined = memory.Read(at + i * size, size, &old).some_defined;
+        if (!defined) taint.lanes |= 1U << lane;
+        const Word updated = Low(update(old, warp[ins[i]][lane], warp[other][lane]), 8 * size);
+        if (!outs.empty()) warp[outs[i]][lane] = old;
+        if (updated == old && defined) continue;
+        memory.Write(at + i * size, size, &updated, exchanges ? Taint() : taint);
+        changed = true;
+      }
+    });
+    for (const Slot out : outs) warp.Define(out, lanes, taint);
+    if (!changed && !outs.empty()) warp.Poll(polled);
+  });
 }
 
 constexpr Row kMemoryRows[] = {{"ld", Load, true},
                                {"ldu", Load, true},
                                {"st", Store, true},
                                {"atom", Atomic, true},
-                               {"red", Atomic, true},
-                               {"ldmatrix", MoveMatrices, true},
-                               {"stmatrix", MoveMatrices, true},
-                               {"movmatrix", TransposeMatrix}};
+                               {"red", Atomic, true}};
 
 }  // namespace
 

@@ -50,6 +50,7 @@ void Cluster::Start(int64_t number) {
     block.shared.Reset(program().static_shared_end + launch().shared_bytes);
     block.tensor.Reset(program().uses_tensor_memory ? 4 * kTensorLanes * kTensorColumns : 0);
     block.mbarriers.clear();
+    block.flags.clear();
     block.barriers = {};
     block.allocated = {};
   }

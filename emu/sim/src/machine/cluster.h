@@ -46,6 +46,7 @@ struct Block {
   int64_t warps_alive = 0;
   WatchedMemory shared;
   std::map<int64_t, Mbarrier> mbarriers;  // by offset
+  std::map<int64_t, Clock> flags;  // by offset, what atomic accesses to a word have published
   std::array<NamedBarrier, 16> barriers;
   WatchedMemory tensor;
   std::array<bool, kTensorColumns> allocated = {};

@@ -135,10 +135,9 @@ int64_t Memory::Overhang(uint64_t address, int64_t size) const {
              : 0;
 }
 
-uint8_t* Memory::Unwatched(uint64_t address, int64_t size) const {
-  if (!IsShared(address)) return InBuffer(address, size, "updates");
-  const auto [block, offset] = InShared(address, size);
-  return block->shared.data() + offset;
+Clock& Memory::FlagAt(uint64_t address) const {
+  const auto [block, offset] = InShared(address, 1);
+  return block->flags[offset & -4];
 }
 
 Mbarrier& Memory::MbarrierAt(uint64_t address, bool initializes) const {

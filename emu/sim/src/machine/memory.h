@@ -42,8 +42,8 @@ class Memory {
   // How many bytes a range reaches past its tensor, if it ends within that tensor's last 16. Else
   // 0.
   int64_t Overhang(uint64_t address, int64_t size) const;
-  // For an atomic operation, which races with no other.
-  uint8_t* Unwatched(uint64_t address, int64_t size) const;
+  // What atomic accesses to that word of shared memory have published.
+  Clock& FlagAt(uint64_t address) const;
   Mbarrier& MbarrierAt(uint64_t address, bool initializes = false) const;
   // Runs `copy` as asynchronous work that the mbarrier at `address` stands for. `copy` returns the
   // bytes that count toward that mbarrier.

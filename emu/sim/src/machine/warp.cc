@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "machine/cluster.h"
+#include "machine/memory.h"
 
 namespace fpemu::sim {
 
@@ -114,7 +114,7 @@ void Warp::Poll(uint64_t address) {
   constexpr size_t kMostRemembered = 4096;
   if (polled_.size() == kMostRemembered) polled_.clear();
   if (polled_.emplace(instruction_, address).second) return;
-  cluster_.NotePoll();
+  if (!IsShared(address)) cluster_.NotePoll();
   Yield();
 }
 
@@ -135,9 +135,13 @@ void Warp::RequireDefined(Taint taint, Lanes lanes, std::string_view use) const 
 }
 
 void Warp::Release(Clock& clock) {
+  Publish(clock);
+  cluster_.NoteProgress();
+}
+
+void Warp::Publish(Clock& clock) {
   clock.Learn(past_);
   past_.Learn(own_.agent, ++own_.tick);
-  cluster_.NoteProgress();
 }
 
 Moment Warp::OpenGroup(Queue queue) {

@@ -101,7 +101,7 @@ class Warp {
   void Exit(Lanes lanes);
   void Retry() { flow_ = Flow::kRetry; }  // the same instruction, once others have run
   void Yield() { flow_ = Flow::kYield; }
-  // Lets the others run if the warp has looked at that flag in global memory before.
+  // Lets the others run if the warp has looked at that flag before.
   void Poll(uint64_t address);
   // Whether those of `lanes` that have not exited are all here. If not, the warp will retry.
   bool Gather(Lanes lanes = kAllLanes);
@@ -111,6 +111,8 @@ class Warp {
   Access As(Moment moment) const { return {past_, moment, instruction_}; }
   // Hands all that the warp has done or learnt so far to whoever later learns from `clock`.
   void Release(Clock& clock);
+  // The same, where the warp may only be waiting.
+  void Publish(Clock& clock);
   Moment OpenGroup(Queue queue);
   Moment Commit(Queue queue);
   // Waits for all committed groups but the latest `pending`.

@@ -64,7 +64,9 @@ std::string ToText(const ProgramRun& run) {
       !run.faults.empty()
           ? fmt::format("{} fault{}", run.faults.size(), run.faults.size() == 1 ? "" : "s")
       : !run.refusals.empty() ? "incomplete"
-                              : "no fault found",
+      : run.program_status != 0
+          ? fmt::format("no fault found, but the program's status is {}", run.program_status)
+          : "no fault found",
       Counted(run.simulated, "kernel launch", "kernel launches"),
       Counted(run.emulated, "library call", "library calls"),
       Counted(run.on_cpu, "PyTorch operator", "PyTorch operators"));

@@ -1,5 +1,5 @@
-// What ptxas changes in a kernel's arithmetic. The rules come from the machine code of small
-// cases, and python/hardware/comparison checks them on a card.
+// Rewrites a kernel in fewer kinds of instruction, and as ptxas changes its arithmetic. Those rules
+// come from the machine code of small cases, and python/hardware/comparison checks them on a card.
 #include <bit>
 #include <set>
 
@@ -118,6 +118,29 @@ std::vector<Statement> AsWarpProducts(const Statement& own, size_t /*index*/) {
   return products;
 }
 
+// Older code hands data from warp to warp with a volatile flag, on which a short loop spins.
+// Without such a loop, volatile is only a way to keep an array out of registers, and orders
+// nothing.
+void MakeFlagsAtomic(std::vector<Statement>& statements) {
+  constexpr size_t kLongestSpin = 12;
+  const auto is_spin = [&](size_t branch) {
+    bool polls = false;
+    for (size_t i = branch; i-- > branch - std::min(branch, kLongestSpin);) {
+      const Statement& own = statements[i];
+      if (own.opcode == "st" || own.opcode == "bar" || own.opcode == "barrier") return false;
+      polls |= own.opcode == "ld" && Has(own, "volatile") && !Has(own, "global");
+      if (std::ranges::count(own.labels, statements[branch].operands[0].name) > 0) return polls;
+    }
+    return false;
+  };
+  for (size_t i = 0; i < statements.size(); ++i) {
+    if (statements[i].opcode != "bra" || statements[i].operands.empty() || !is_spin(i)) continue;
+    for (Statement& own : statements)
+      std::ranges::replace(own.modifiers, std::string("volatile"), std::string("relaxed"));
+    return;
+  }
+}
+
 // A register of 128 bits becomes two of 64.
 std::vector<Statement> InHalves(const Statement& own, size_t /*index*/) {
   if (!Has(own, "b128") || own.operands.size() != 2) return {};
@@ -140,6 +163,7 @@ std::vector<Statement> InHalves(const Statement& own, size_t /*index*/) {
 }  // namespace
 
 void Lower(Function& function, bool fuses) {
+  MakeFlagsAtomic(function.statements);
   Rewrite(function.statements, AsWarpProducts);
   Rewrite(function.statements, InHalves);
   Rewrite(function.statements, AsMultiply);

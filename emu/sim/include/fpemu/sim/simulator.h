@@ -140,7 +140,8 @@ struct Needs {
   int64_t static_shared_bytes = 0;
   int64_t local_bytes = 0;
   int64_t most_threads = 0;
-  Dim3 cluster = {};  // zeros if the launch chooses
+  Dim3 cluster = {};   // zeros if the launch chooses
+  int capability = 0;  // that the PTX was compiled for
 };
 
 class Kernel {

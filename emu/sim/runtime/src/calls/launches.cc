@@ -115,14 +115,13 @@ std::array<int64_t, kAttributes> AttributesOf(const void* handle) {
   constexpr int64_t kNominalRegisters = 32;
   Function& function = FunctionOf(handle);
   const sim::Needs needs = function.kernel().needs();
-  const int64_t capability = TheCard().capability;
   return {needs.most_threads,
           needs.static_shared_bytes,
           0,
           needs.local_bytes,
           kNominalRegisters,
-          capability,
-          capability,
+          needs.capability,
+          TheCard().capability,
           0,
           MostDynamicShared(function),
           -1,
