@@ -1,5 +1,7 @@
 #include "instructions/approximations.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <limits>
 
