@@ -209,6 +209,6 @@ def test_the_stand_in_is_loaded_only_inside(simulate):
 
 def test_a_script_runs_in_python_with_the_users_sitecustomize(simulate, tmp_path, monkeypatch):
     """The file runs as the command's Python starts, as the script's does, and as the script."""
-    (tmp_path / "sitecustomize.py").write_text("print('own')")
+    (tmp_path / "sitecustomize.py").write_text("print('own', flush=True)")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     assert simulate("b200", tmp_path / "sitecustomize.py").stdout == "own\nown\nown\n"
