@@ -240,12 +240,12 @@ def test_a_table_of_pointers_reaches_only_what_is_exposed():
 
 @triton.jit
 def _spin(flag):
-    while tl.load(flag, volatile=True) == 0:
-        pass
+    while tl.load(flag + 1, volatile=True) == 0:
+        tl.store(flag, 1)
 
 
 def test_an_endless_loop_ends_at_the_limit_or_at_ctrl_c(request):
-    flag = torch.zeros(1, dtype=torch.int32)
+    flag = torch.zeros(2, dtype=torch.int32)
     with (
         fpemu.simulating("h100", most_instructions=10_000),
         pytest.raises(fpemu.KernelFault, match="endless"),
@@ -260,8 +260,8 @@ def test_an_endless_loop_ends_at_the_limit_or_at_ctrl_c(request):
 
 
 @triton.jit
-def _talk(x):
-    tl.device_print("x", tl.load(x))
+def _count_events(x):
+    tl.store(x, tl.inline_asm_elementwise("mov.u32 $0, %pm0;", "=r", [], tl.int32, False, 1))
 
 
 def test_refusals():
@@ -269,8 +269,8 @@ def test_refusals():
         with pytest.raises(fpemu.Error, match=card), fpemu.simulating(card):
             pass
     with fpemu.simulating("h100") as run:
-        with pytest.raises(fpemu.Error, match="printf"):
-            _talk[(1,)](torch.zeros(1))
+        with pytest.raises(fpemu.Error, match="%pm0"):
+            _count_events[(1,)](torch.zeros(1))
         with pytest.raises(fpemu.Error, match="on the CPU"):
             _spin[(1,)](torch.zeros(1, dtype=torch.int32, device="meta"))
     assert run.launches == []

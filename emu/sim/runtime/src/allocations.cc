@@ -15,9 +15,8 @@ namespace {
 class Addresses {
  public:
   void* Next(size_t size) {
-    constexpr uintptr_t kGap = uintptr_t{1} << 28;
     if (next_ >= 2 * kFirst) next_ = kFirst;
-    const uintptr_t start = std::exchange(next_, (next_ + size + 2 * kGap - 1) & -kGap);
+    const uintptr_t start = std::exchange(next_, (next_ + size + 2 * kGapBytes - 1) & -kGapBytes);
     return reinterpret_cast<void*>(start);  // NOLINT(performance-no-int-to-ptr)
   }
 

@@ -18,6 +18,8 @@ struct Allocation {
   bool is_mapped_here = true;  // or else it is the program's own memory, which it has registered
 };
 
+inline constexpr uintptr_t kGapBytes = uintptr_t{1} << 28;  // between allocations, at least
+
 // By their starts.
 using Allocations = std::map<const void*, Allocation>;
 const Allocations& AllAllocations();

@@ -81,6 +81,7 @@ void AddMemory(sim::Launch& launch, Function& function) {
         arguments.contains(&own) ? fmt::format("argument {}", arguments[&own]) : own.name,
         own.bytes);
   }
+  launch.guard_bytes = kGapBytes / 2;
   for (const auto& [name, bytes] : function.module->variables()) launch.constants[name] = bytes;
 }
 

@@ -134,15 +134,15 @@ Grid::Grid(const Program& program, const Launch& launch, std::vector<uint8_t> co
 }
 
 std::pair<const Buffer*, uint64_t> Grid::BufferAt(uint64_t address) const {
-  constexpr uint64_t kNear = 1 << 24;
+  const uint64_t guard = launch.guard_bytes;
   if (const uint64_t index = (address - kFirstBufferWindow) >> kWindowBits;
       index < launch.buffers.size())
     return {&launch.buffers[index], AddressOfBuffer(index, launch.buffers[index].bytes.data())};
   const auto above = std::ranges::upper_bound(by_address_, address, {}, StartOf);
-  const uint64_t before = above != by_address_.end() ? StartOf(*above) - address : kNear;
+  const uint64_t before = above != by_address_.end() ? StartOf(*above) - address : guard;
   const uint64_t past =
-      above != by_address_.begin() ? address - std::min(address, EndOf(above[-1]) - 1) : kNear;
-  if (std::min(before, past) >= kNear) return {nullptr, 0};
+      above != by_address_.begin() ? address - std::min(address, EndOf(above[-1]) - 1) : guard;
+  if (std::min(before, past) >= guard) return {nullptr, 0};
   const Buffer* nearest = past <= before ? above[-1] : *above;
   return {nearest, StartOf(nearest)};
 }

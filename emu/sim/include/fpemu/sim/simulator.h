@@ -64,6 +64,9 @@ struct Launch {
   // A block, or a cluster of them, that runs more warp instructions is taken for an endless loop.
   int64_t most_instructions = 500'000'000;
   std::vector<Buffer> buffers;  // all the global memory that the kernel can reach
+  // An access that misses a buffer's own addresses by less is reported as an overrun of that
+  // buffer.
+  uint64_t guard_bytes = 1;
   std::vector<std::vector<uint8_t>> parameters;
   // By name, the contents of those `.const` variables that the host may have changed.
   std::map<std::string, std::span<const uint8_t>> constants;
