@@ -45,7 +45,8 @@ def test_an_example_of_cutlass_passes_its_own_check(
     root = Path(str(package.locate_file("cutlass_library/source")))
     (source,) = root.glob(f"examples/*/{example}.cu")
     folders = [f"-I{root / own}" for own in ("include", "tools/util/include", "examples/common")]
-    flags = f"-std=c++17 -O1 -DNDEBUG --expt-relaxed-constexpr -arch=compute_{capability}a"
+    target = f"arch=compute_{capability}a,code=compute_{capability}a"
+    flags = f"-std=c++17 -O1 -DNDEBUG --expt-relaxed-constexpr -gencode {target}"
     build = f"nvcc {flags} {' '.join(folders)} {source} -o {tmp_path}/example"
     # More tiles than one cluster takes over, with ragged edges.
     run = f"{tmp_path}/example --m=1056 --n=1280 --k=512 --groups=2 --iterations=1"

@@ -95,6 +95,7 @@ def test_a_call_that_is_not_covered_is_named(simulate, faulty):
     [
         ("-arch=sm_90a", "linked statically"),
         ("-cudart shared -gencode arch=compute_90a,code=sm_90a", "no PTX for sm_90, only sm_90a"),
+        ("-cudart shared -arch=sm_90 -rdc=true", "without -rdc"),
         ("-cudart shared -arch=sm_100", "no PTX for sm_90"),
         # The card would run the machine code, which is not made from that PTX.
         ("-cudart shared -arch=compute_80 -gencode arch=compute_90,code=sm_90", "no PTX for sm_90"),

@@ -66,8 +66,10 @@ void RefuseCall(const char* name, const void* caller) {
   // The compilers look for the driver's cache there, and do without.
   if (file.starts_with("libnvrtc") || file.starts_with("libnvJitLink"))
     Reject(kNotFound, "the driver's private tables are not covered");
-  if (file.starts_with("libcu") || file.starts_with("libnccl"))
-    Fail("{} is a closed library, and cannot be simulated", file);
+  for (const char* closed : {"libcublas", "libcudnn", "libcufft", "libcupti", "libcurand",
+                             "libcusolver", "libcusparse", "libnccl"}) {
+    if (file.starts_with(closed)) Fail("{} is a closed library, and cannot be simulated", file);
+  }
   Fail("{} has CUDA's runtime linked statically. Build it with: nvcc -cudart shared {}", file,
        NeededFlags());
 }

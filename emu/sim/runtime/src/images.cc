@@ -138,8 +138,15 @@ std::string PtxOfImage(const void* image, std::string_view owner, size_t most_by
   const auto* start = static_cast<const char*>(image);
   const std::string_view bytes(start, std::min<size_t>(most_bytes, INT64_MAX / 2));
   const auto magic = FieldAt<uint32_t>(bytes, 0);
-  if (magic == kWrapperMagic && most_bytes == SIZE_MAX)
+  if (magic == kWrapperMagic && most_bytes == SIZE_MAX) {
+    constexpr uint32_t kLinkedVersion = 2;
+    if (FieldAt<uint32_t>(bytes, 4) == kLinkedVersion)
+      Fail(
+          "{} has device code that is linked, and so no PTX. Build it without -rdc and -dc, with: "
+          "nvcc -cudart shared {}",
+          owner, NeededFlags());
     return PtxOfImage(FieldAt<const void*>(bytes, 8), owner);
+  }
   if (magic == kFatMagic) return PtxOfFatBinary(bytes, owner);
   if (magic == kElfMagic)
     Fail(
