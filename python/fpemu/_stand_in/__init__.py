@@ -50,6 +50,10 @@ def raise_failure_of_kernels() -> None:
         raise KernelFault(message) if status == _LAUNCH_FAILURE else Error(message)
 
 
+def poison_new_memory() -> None:
+    _runtime().fpemuPoisonNewMemory()
+
+
 def allocations() -> list[tuple[int, int]]:
     """The start and the size of each."""
     room = _runtime().fpemuAllocations(None, ctypes.c_size_t(0))

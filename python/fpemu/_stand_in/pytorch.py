@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from . import log, products, raise_failure_of_kernels, refuse
+from . import log, poison_new_memory, products, raise_failure_of_kernels, refuse
 from .tensors import copy, on_card, on_cpu
 
 # These only manage memory, which the stand-in runtime does for them.
@@ -135,6 +135,7 @@ def install() -> None:
     if int((torch.version.cuda or "0").partition(".")[0]) < 12:
         # The program might skip its tests for want of a card, and seem to pass.
         refuse(f"PyTorch {torch.__version__} is not built for CUDA 12 or 13. Install PyPI's build.")
+    poison_new_memory()
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings():

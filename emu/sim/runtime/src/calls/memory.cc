@@ -14,13 +14,17 @@ namespace {
 // Numbered as cudaMemcpyKind. With the last, the pointers tell.
 enum Direction : int { kHostToHost, kToDevice, kToHost, kOnDevice, kEither };
 
-// A card's new memory holds anything. Ours holds NaNs, so that no kernel can rely on zeros. The
-// rest of a huge allocation stays untouched, and so takes no room.
+// A driver's new memory is zero, and CUTLASS's examples rely on that. PyTorch's pools hand out used
+// memory, so there it holds NaNs. The rest of a huge allocation stays untouched, and takes no room.
+bool is_poisoning = false;
+void PoisonNewMemory() { is_poisoning = true; }
+
 template <MemoryKind Kind>
 void Malloc(void** pointer, size_t size) {
   constexpr size_t kMostFilled = size_t{1} << 30;
   const std::span<uint8_t> bytes = Allocate(size, Kind);
-  if (Kind == MemoryKind::kDevice) std::fill_n(bytes.begin(), std::min(size, kMostFilled), 0xFF);
+  if (Kind == MemoryKind::kDevice && is_poisoning)
+    std::fill_n(bytes.begin(), std::min(size, kMostFilled), 0xFF);
   *pointer = bytes.data();
 }
 
@@ -188,6 +192,7 @@ std::vector<Row> MemoryRows() {
       Covers<GetAddressRange>("cuMemGetAddressRange_v2"),
       Covers<GetPointerAttributes>("cudaPointerGetAttributes"),
       Covers<GetPointerAttribute>("cuPointerGetAttribute"),
+      Covers<PoisonNewMemory>("fpemuPoisonNewMemory"),
       Covers<ListAllocations>("fpemuAllocations"),
       Covers<Succeed>("cudaMemPrefetchAsync cudaMemPrefetchAsync_v2 cudaMemAdvise cudaMemAdvise_v2 "
                       "cudaMemPoolSetAttribute cudaMemPoolTrimTo cudaMemPoolDestroy")};
