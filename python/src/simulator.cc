@@ -1,10 +1,6 @@
 #include "fpemu/sim/simulator.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <chrono>
-#include <cstdio>
 
 #include "binding.h"
 #include "fpemu/formats/error.h"
@@ -32,15 +28,7 @@ void AddTensorMap(sim::Launch& launch, uint64_t address, const std::vector<uint3
 }
 
 sim::Outcome Simulate(const sim::Kernel& kernel, const sim::Launch& launch) {
-  using Timer = std::chrono::steady_clock;
-  constexpr auto kBetweenLines = std::chrono::seconds(10);
-  Timer::time_point last = Timer::now();
-  return kernel.Run(launch, [&, check = Interruptible()](std::string_view name, double done) {
-    check(name, done);
-    if (Timer::now() - last < kBetweenLines) return;
-    last = Timer::now();
-    fmt::print(stderr, "fpemu: simulating {}: {:.0f}%\n", name, 100 * done);
-  });
+  return kernel.Run(launch, sim::WithProgressLines(Interruptible()));
 }
 
 }  // namespace

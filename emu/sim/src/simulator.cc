@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cstdio>
 #include <cstring>
 
 #include "fpemu/formats/float_environment.h"
@@ -54,6 +56,18 @@ void Launch::AddParameter(const TensorMap& map) {
 std::string ToText(const Fault& fault) {
   return fmt::format("{}:{}: {}: {} (block {}; thread {})", fault.file, fault.line, fault.id,
                      fault.text, fmt::join(fault.block, ", "), fmt::join(fault.thread, ", "));
+}
+
+Progress WithProgressLines(Progress check, std::string name) {
+  using Timer = std::chrono::steady_clock;
+  static constexpr auto kBetweenLines = std::chrono::seconds(10);
+  return [check = std::move(check), name = std::move(name), last = Timer::now()](
+             std::string_view own, double done) mutable {
+    check(own, done);
+    if (Timer::now() - last < kBetweenLines) return;
+    last = Timer::now();
+    fmt::print(stderr, "fpemu: simulating {}: {:.0f}%\n", name.empty() ? own : name, 100 * done);
+  };
 }
 
 Module::Module(std::string ptx)

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <atomic>
-#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
@@ -86,16 +85,11 @@ void AddMemory(sim::Launch& launch, Function& function) {
 }
 
 sim::Outcome RunWithProgress(Function& function, const sim::Launch& launch) {
-  using Timer = std::chrono::steady_clock;
-  constexpr auto kBetweenLines = std::chrono::seconds(10);
   const Interruption interruption;
-  Timer::time_point last = Timer::now();
-  return function.kernel().Run(launch, [&](std::string_view /*name*/, double done) {
-    Interruption::Check();
-    if (Timer::now() - last < kBetweenLines) return;
-    last = Timer::now();
-    fmt::print(stderr, "fpemu: simulating {}: {:.0f}%\n", function.ShortName(), 100 * done);
-  });
+  return function.kernel().Run(
+      launch, sim::WithProgressLines(
+                  [](std::string_view /*name*/, double /*done*/) { Interruption::Check(); },
+                  function.ShortName()));
 }
 
 }  // namespace
@@ -123,10 +117,8 @@ void Start(Function& function, Request request, void* const* arguments) {
       launch.multiprocessors *
       BlocksOfMultiprocessor(function, sim::Volume(launch.block), launch.shared_bytes);
   if (const Failure objection = ObjectionOfCard(function, request); objection.status != kSuccess) {
-    const std::string text =
-        fmt::format("{} is not launched: {}", function.ShortName(), objection.text);
-    Log({{"rejection", text}});
-    Reject(objection.status, "{}", text);
+    RejectAndLog(objection.status,
+                 fmt::format("{} is not launched: {}", function.ShortName(), objection.text));
   }
   if (arguments == nullptr && !needs.parameters.empty())
     Reject(kInvalidValue, "{} has no arguments", function.ShortName());

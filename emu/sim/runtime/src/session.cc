@@ -45,6 +45,11 @@ void Log(const nlohmann::json& event) {
   close(file);
 }
 
+void RejectAndLog(Status status, const std::string& text) {
+  Log({{"rejection", text}});
+  Reject(status, "{}", text);
+}
+
 std::recursive_mutex& TheLock() { return Immortal<std::recursive_mutex>(); }
 
 }  // namespace fpemu::stand_in

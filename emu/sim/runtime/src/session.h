@@ -46,6 +46,10 @@ template <typename... Args>
   throw Failure{status, fmt::format(message, std::forward<Args>(args)...)};
 }
 
+// Programs often ignore the status of a launch, a copy or a tensor map, so the summary has these
+// too.
+[[noreturn]] void RejectAndLog(Status status, const std::string& text);
+
 // For the exception that is being handled. The runtime's calls also set the last error.
 Status StatusOfException(bool is_runtime_call);
 // A kernel's fault is reported once more, by the next call that waits for the card.

@@ -84,6 +84,10 @@ struct Fault {
 // "FILE:LINE: ID: TEXT (block 0, 0, 0; thread 5, 0, 0)"
 std::string ToText(const Fault& fault);
 
+// Calls `check`, and every ten seconds says on standard error how far the kernel is. `name`
+// replaces the kernel's own there.
+Progress WithProgressLines(Progress check, std::string name = "");
+
 struct Outcome {
   int64_t instructions = 0;    // counted once for each warp
   std::optional<Fault> fault;  // the first one of the first block that has any

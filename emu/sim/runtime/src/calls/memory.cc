@@ -1,7 +1,6 @@
 // Allocating, copying and filling.
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "allocations.h"
 #include "calls.h"
@@ -44,8 +43,7 @@ void RequireRange(const void* start, size_t size, bool on_device) {
           ? fmt::format("a copy or fill names {} as device memory, which it is not", start)
           : fmt::format("a copy or fill has {} bytes at byte {} of \"{}\", which has {}", size,
                         offset, own->name, own->bytes.size());
-  Log({{"rejection", text}});
-  Reject(kInvalidValue, "{}", text);
+  RejectAndLog(kInvalidValue, text);
 }
 
 void CopyAsync(void* to, const void* from, size_t size, Direction direction) {

@@ -1,7 +1,6 @@
 // Tensor maps, with the checks that the driver documents.
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "calls.h"
 #include "fpemu/sim/simulator.h"
@@ -19,12 +18,8 @@ constexpr ElementType kElementTypes[] = {{0, 8},   {1, 16}, {2, 32}, {3, 32},  {
                                          {6, 16},  {7, 32}, {9, 64}, {10, 16}, {8, 32}, {11, 32},
                                          {12, 32}, {13, 4}, {14, 8}, {15, 8}};
 
-// Programs often ignore this call's status, so the summary has its rejections too.
 void RequireOfMap(bool holds, std::string_view rule) {
-  if (holds) return;
-  const std::string text = fmt::format("a tensor map is not made: {}", rule);
-  Log({{"rejection", text}});
-  Reject(kInvalidValue, "{}", text);
+  if (!holds) RejectAndLog(kInvalidValue, fmt::format("a tensor map is not made: {}", rule));
 }
 
 void EncodeTiled(void* to, uint32_t type, uint32_t rank, uint64_t address, const uint64_t* sizes,
