@@ -3,9 +3,9 @@
 #include <limits>
 
 #include "fpemu/formats/float_environment.h"
-#include "instructions/approximations.h"
-#include "instructions/lanewise.h"
-#include "instructions/rounding.h"
+#include "instructions/scalar/approximations.h"
+#include "instructions/scalar/lanewise.h"
+#include "instructions/scalar/rounding.h"
 
 namespace fpemu::sim {
 namespace {

@@ -1,8 +1,8 @@
-#include "instructions/lanewise.h"
+#include "instructions/scalar/lanewise.h"
 
 #include <cmath>
 
-#include "instructions/rounding.h"
+#include "instructions/scalar/rounding.h"
 
 namespace fpemu::sim {
 namespace {

@@ -1,9 +1,9 @@
-#include "instructions/updates.h"
+#include "instructions/memory/updates.h"
 
 #include <cmath>
 
 #include "fpemu/formats/error.h"
-#include "instructions/rounding.h"
+#include "instructions/scalar/rounding.h"
 
 namespace fpemu::sim {
 

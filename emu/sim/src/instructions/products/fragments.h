@@ -2,7 +2,7 @@
 // place q = t mod 4.
 #pragma once
 
-#include "instructions/tiles.h"
+#include "instructions/products/tiles.h"
 
 namespace fpemu::sim {
 

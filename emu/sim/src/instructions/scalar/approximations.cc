@@ -1,4 +1,4 @@
-#include "instructions/approximations.h"
+#include "instructions/scalar/approximations.h"
 
 #include <fmt/core.h>
 
@@ -6,8 +6,8 @@
 #include <limits>
 
 #include "fpemu/formats/approximate.h"
-#include "instructions/lanewise.h"
-#include "instructions/rounding.h"
+#include "instructions/scalar/lanewise.h"
+#include "instructions/scalar/rounding.h"
 
 namespace fpemu::sim {
 namespace {

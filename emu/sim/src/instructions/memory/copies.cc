@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "instructions/tensor_box.h"
-#include "instructions/updates.h"
+#include "instructions/memory/tensor_box.h"
+#include "instructions/memory/updates.h"
 
 namespace fpemu::sim {
 namespace {

@@ -1,4 +1,4 @@
-#include "instructions/tensor_box.h"
+#include "instructions/memory/tensor_box.h"
 
 #include <algorithm>
 

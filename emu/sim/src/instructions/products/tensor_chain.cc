@@ -1,4 +1,4 @@
-#include "instructions/tensor_chain.h"
+#include "instructions/products/tensor_chain.h"
 
 #include <algorithm>
 #include <cstring>

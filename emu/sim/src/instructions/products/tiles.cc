@@ -1,4 +1,4 @@
-#include "instructions/tiles.h"
+#include "instructions/products/tiles.h"
 
 #include <cstring>
 

@@ -1,4 +1,4 @@
-#include "instructions/fragments.h"
+#include "instructions/products/fragments.h"
 
 #include <cstring>
 

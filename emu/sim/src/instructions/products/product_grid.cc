@@ -1,4 +1,4 @@
-#include "instructions/product_grid.h"
+#include "instructions/products/product_grid.h"
 
 #include <algorithm>
 #include <cstring>

@@ -3,9 +3,9 @@
 #include <cstring>
 
 #include "fpemu/formats/numbers.h"
-#include "instructions/lanewise.h"
-#include "instructions/tensor_product.h"
-#include "instructions/tiles.h"
+#include "instructions/products/tensor_product.h"
+#include "instructions/products/tiles.h"
+#include "instructions/scalar/lanewise.h"
 
 namespace fpemu::sim {
 namespace {

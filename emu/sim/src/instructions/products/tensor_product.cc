@@ -1,9 +1,9 @@
 // No card has confirmed these layouts. They are those under which compilers' kernels are right.
-#include "instructions/tensor_product.h"
+#include "instructions/products/tensor_product.h"
 
 #include <cstring>
 
-#include "instructions/tensor_chain.h"
+#include "instructions/products/tensor_chain.h"
 
 namespace fpemu::sim {
 namespace {

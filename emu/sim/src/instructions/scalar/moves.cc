@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "instructions/lanewise.h"
+#include "instructions/scalar/lanewise.h"
 
 namespace fpemu::sim {
 namespace {

@@ -1,7 +1,7 @@
 // What atomics and reductions make of a value in memory.
 #pragma once
 
-#include "instructions/lanewise.h"
+#include "instructions/scalar/lanewise.h"
 
 namespace fpemu::sim {
 

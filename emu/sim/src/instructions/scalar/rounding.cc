@@ -1,4 +1,4 @@
-#include "instructions/rounding.h"
+#include "instructions/scalar/rounding.h"
 
 #include <algorithm>
 #include <cfenv>

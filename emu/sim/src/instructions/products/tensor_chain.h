@@ -1,7 +1,7 @@
 // Consecutive tcgen05.mma of one warp on one accumulator, which are computed together.
 #pragma once
 
-#include "instructions/tiles.h"
+#include "instructions/products/tiles.h"
 
 namespace fpemu::sim {
 

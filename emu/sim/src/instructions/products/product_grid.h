@@ -1,7 +1,7 @@
 // A warp's mma.sync instructions, which are computed together.
 #pragma once
 
-#include "instructions/fragments.h"
+#include "instructions/products/fragments.h"
 
 namespace fpemu::sim {
 

@@ -3,7 +3,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "instructions/product_grid.h"
+#include "instructions/products/product_grid.h"
 
 namespace fpemu::sim {
 namespace {

@@ -1,7 +1,7 @@
 // Integer arithmetic, logic and bit fields. All of it is done in 64 bits, whatever the type.
 #include <algorithm>
 
-#include "instructions/lanewise.h"
+#include "instructions/scalar/lanewise.h"
 
 namespace fpemu::sim {
 namespace {

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "fpemu/emu/activation.h"
-#include "instructions/lanewise.h"
-#include "instructions/rounding.h"
+#include "instructions/scalar/lanewise.h"
+#include "instructions/scalar/rounding.h"
 
 namespace fpemu::sim {
 namespace {

@@ -1,7 +1,7 @@
 // Instructions with which a whole warp loads, stores or transposes a small matrix.
 #include <algorithm>
 
-#include "instructions/lanewise.h"
+#include "instructions/scalar/lanewise.h"
 #include "machine/memory.h"
 
 namespace fpemu::sim {

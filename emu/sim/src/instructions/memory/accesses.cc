@@ -1,7 +1,7 @@
 // Loads, stores and atomics, by single threads.
 #include <cstring>
 
-#include "instructions/updates.h"
+#include "instructions/memory/updates.h"
 #include "machine/memory.h"
 
 namespace fpemu::sim {

@@ -1,7 +1,7 @@
 // The operands of a matrix instruction, gathered into the form that Mma takes.
 #pragma once
 
-#include "instructions/tensor_box.h"
+#include "instructions/memory/tensor_box.h"
 
 namespace fpemu::sim {
 
